@@ -1,0 +1,63 @@
+"""Stream processing that moves running tasks away from slow links without losing a byte.
+
+The names below and those of `streamgrid.scheduling` are the public API. They load on first use,
+so that each kind of process imports only what it runs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from streamgrid.api import Context, InputPath, OutputPath, StopReason, task
+    from streamgrid.client import AsyncClient, Client, validate
+    from streamgrid.deploy import run, run_async
+    from streamgrid.errors import (
+        ConfigError,
+        ConnectError,
+        RequestError,
+        StreamgridError,
+        TaskError,
+    )
+    from streamgrid.protocol.status import JobStatus
+    from streamgrid.transport.tokens import new_token
+    from streamgrid.units import Duration, Rate, Size
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "ConfigError",
+    "ConnectError",
+    "Context",
+    "Duration",
+    "InputPath",
+    "JobStatus",
+    "OutputPath",
+    "Rate",
+    "RequestError",
+    "Size",
+    "StopReason",
+    "StreamgridError",
+    "TaskError",
+    "new_token",
+    "run",
+    "run_async",
+    "task",
+    "validate",
+]
+
+_HOMES = {
+    "api": ("Context", "InputPath", "OutputPath", "StopReason", "task"),
+    "client": ("AsyncClient", "Client", "validate"),
+    "deploy": ("run", "run_async"),
+    "errors": ("ConfigError", "ConnectError", "RequestError", "StreamgridError", "TaskError"),
+    "protocol.status": ("JobStatus",),
+    "transport.tokens": ("new_token",),
+    "units": ("Duration", "Rate", "Size"),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from streamgrid.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""Child processes that run users' code, and that cannot outlive their daemon.
+
+A child leads a process group, which the daemon kills when it is done with it. Should the daemon
+die first, the child's standard input closes, and a shell in the group that was waiting for just
+that kills them all. That works on any Unix, and even if the child is stuck holding the GIL.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self
+
+GRACE = 5
+"""Seconds that a child has to clean up before it is killed."""
+_MAX_LINE = 16 * 2**10
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
+        self.pid = process.pid
+        self._process = process
+        self._lifeline = lifeline
+
+    @classmethod
+    async def start(cls, module: str, sockets: Sequence[socket.socket]) -> Self:
+        """Runs `python -m module`. The child gets `sockets`, and they are closed here."""
+        descriptors = [sock.fileno() for sock in sockets]
+        their_end, lifeline = os.pipe()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-u", "-P", "-m", module, *map(str, descriptors)),
+                stdin=their_end,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=descriptors,
+                start_new_session=True,
+                env={
+                    name: value for name, value in os.environ.items() if name != "STREAMGRID_TOKEN"
+                },
+            )
+        except BaseException:
+            os.close(lifeline)
+            raise
+        finally:
+            os.close(their_end)
+            for sock in sockets:
+                sock.close()
+        return cls(process, lifeline)
+
+    async def read_output(self, on_line: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        rest = b""
+        while chunk := await self._process.stdout.read(_MAX_LINE):
+            *lines, rest = (rest + chunk).split(b"\n")
+            if len(rest) >= _MAX_LINE:
+                lines, rest = [*lines, rest], b""
+            for line in lines:
+                on_line(line.decode(errors="replace"))
+            await asyncio.sleep(0)  # a flood of output must not cost the daemon its heartbeat
+        if rest:
+            on_line(rest.decode(errors="replace"))
+
+    async def ended(self) -> str:
+        """Waits for the child to exit, and says how it did."""
+        code = await self._process.wait()
+        if code >= 0:
+            return f"exited with status {code}"
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+    async def kill(self) -> None:
+        """Ends the child and all that it started. Call it once, however the child ended."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        os.close(self._lifeline)
+        await self._process.wait()
+
+
+def guard_process_group() -> list[socket.socket]:
+    """The first thing that a child calls. Returns the sockets that it was started with."""
+    if os.getpgrp() != os.getpid():
+        sys.exit("only a streamgrid daemon may start this")
+    watch = f"read _; sleep {GRACE}; kill -s KILL 0"
+    sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
+    for sock in sockets:
+        sock.set_inheritable(False)
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+    os.posix_spawn("/bin/sh", ["sh", "-c", watch], {"PATH": os.defpath}, file_actions=quiet)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return sockets

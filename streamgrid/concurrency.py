@@ -1,0 +1,83 @@
+"""Small asyncio building blocks shared by every kind of process."""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+
+class Signal:
+    """Lets coroutines wait for a condition on state that callbacks change."""
+
+    def __init__(self) -> None:
+        self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
+
+    def notify(self) -> None:
+        """Wakes each waiter whose condition now holds."""
+        for future, condition in self._waiters.items():
+            if not future.done() and condition():
+                future.set_result(None)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Returns while `condition` holds; without yielding, if it already does."""
+        while not condition():
+            future = asyncio.get_running_loop().create_future()
+            self._waiters[future] = condition
+            try:
+                await future
+            finally:
+                del self._waiters[future]
+
+    async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        """Like `until`, but gives up after `seconds`. Says whether the condition holds."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.until(condition)
+        return bool(condition())
+
+
+class Background:
+    """Owns tasks that come and go. Unlike in a TaskGroup, one's crash leaves the rest running."""
+
+    def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
+        self._on_crash = on_crash
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def join(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def close(self) -> None:
+        self.cancel()
+        await self.join()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_crash(error)
+
+
+class Backoff:
+    """Pauses that double up to a ceiling, jittered so that peers do not retry in step."""
+
+    def __init__(self, first: float, ceiling: float) -> None:
+        self._first = self._next = first
+        self._ceiling = ceiling
+
+    def reset(self) -> None:
+        self._next = self._first
+
+    async def pause(self) -> None:
+        delay, self._next = self._next, min(self._next * 2, self._ceiling)
+        await asyncio.sleep(delay * random.uniform(0.5, 1))

@@ -1,0 +1,57 @@
+"""The exceptions streamgrid raises, and helpers that word their messages."""
+
+import os
+from collections.abc import Iterable
+
+
+class StreamgridError(Exception):
+    """A failure whose message is complete: it is shown without a traceback."""
+
+
+class ConfigError(StreamgridError):
+    """A pipeline, scenario, config file, token or address that cannot be used."""
+
+
+class ConnectError(StreamgridError):
+    """The other side could not be reached, or the connection to it broke."""
+
+
+class RequestError(StreamgridError):
+    """The coordinator refused a request, or could not carry it out."""
+
+
+class TaskError(StreamgridError):
+    """Raised by a task to fail its job with a plain message instead of a traceback."""
+
+
+class RejectedError(ConnectError):
+    """The other side is there but will not have us, and trying again will not help."""
+
+
+class ProtocolError(StreamgridError):
+    """A peer sent something that the protocol does not allow."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The way out of a misspelt name: the nearest known one, or else the choices."""
+    from difflib import get_close_matches
+
+    choices = sorted(known)
+    if nearest := get_close_matches(name, choices, n=1):
+        return f'did you mean "{nearest[0]}"?'
+    return f"choose from {listing(choices)}" if choices else "there are none to choose from"
+
+
+def listing(names: Iterable[str], limit: int = 12) -> str:
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a system call failed, in words and without the errno."""
+    if isinstance(error, OSError) and type(error).__module__ == "builtins" and error.errno:
+        return os.strerror(error.errno).lower()
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    return str(getattr(error, "strerror", None) or error) or type(error).__name__

@@ -1,0 +1,65 @@
+"""Daemon logs, on stderr: readable on a terminal, one JSON object a line anywhere else."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+Sink = Callable[[Mapping[str, Any]], None]
+
+_LEVELS = ("debug", "info", "warning", "error")
+_threshold = "info"
+_sink: ContextVar[Sink | None] = ContextVar("sink", default=None)
+
+
+def set_level(level: str) -> None:
+    global _threshold
+    _threshold = level
+
+
+@contextmanager
+def redirected(sink: Sink) -> Iterator[None]:
+    """Gives `sink` the events of this block and of the tasks that it starts."""
+    earlier = _sink.set(sink)
+    try:
+        yield
+    finally:
+        _sink.reset(earlier)
+
+
+def log_crash(error: BaseException) -> None:
+    log.error("internal error", exc_info=error)
+
+
+def _route(_: object, level: str, event: EventDict) -> EventDict:
+    if sink := _sink.get():
+        sink(event)
+    if sink or _LEVELS.index(level) < _LEVELS.index(_threshold):
+        raise structlog.DropEvent
+    return event
+
+
+def _rendering() -> list[Processor]:
+    if sys.stderr.isatty():
+        return [
+            structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
+            structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback),
+        ]
+    return [structlog.processors.TimeStamper(fmt="iso"), structlog.processors.JSONRenderer()]
+
+
+# Wrapped rather than configured, since a program that embeds a cluster may use structlog itself.
+log: FilteringBoundLogger = structlog.wrap_logger(
+    structlog.WriteLogger(sys.stderr),
+    processors=[
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+        _route,
+        *_rendering(),
+    ],
+    wrapper_class=structlog.make_filtering_bound_logger("debug"),
+)

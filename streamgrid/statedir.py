@@ -1,0 +1,36 @@
+"""A daemon's state directory: private to its user, and held by one daemon at a time."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from streamgrid.errors import StreamgridError, cause_of
+
+
+def default_state_dir(*parts: str) -> Path:
+    base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(base, "streamgrid", *parts)
+
+
+@contextmanager
+def hold(directory: Path) -> Iterator[None]:
+    """Makes `directory` if need be, and locks it until the block or the process ends."""
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (directory / "lock").open("a")
+    except OSError as error:
+        raise StreamgridError(
+            f"cannot use the state directory {directory}: {cause_of(error)}; "
+            "choose another with --state-dir"
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StreamgridError(
+                f"the state directory {directory} is in use by another daemon; "
+                "stop that one, or choose another with --state-dir"
+            ) from None
+        yield

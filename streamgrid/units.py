@@ -1,0 +1,81 @@
+"""Durations, sizes and rates as people write them. Inside, all are seconds and bytes."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PREFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_BINARY_PREFIXES = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_BYTES = {f"{prefix}B": scale for prefix, scale in (_PREFIXES | _BINARY_PREFIXES).items()}
+_BYTES_PER_SECOND = {f"{unit}/s": float(scale) for unit, scale in _BYTES.items()} | {
+    prefix + unit: scale / 8 for prefix, scale in _PREFIXES.items() for unit in ("bit/s", "bps")
+}
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(\S*)\s*")
+
+
+def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return float(value)
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if match and (not match[2] or match[2] in units):
+        return float(match[1]) * units.get(match[2], 1)
+    raise ValueError(f"{value!r} is not {expected}")
+
+
+def parse_duration(value: object) -> float:
+    return _parse(value, _SECONDS, "a duration such as 500ms, 10s, 5min or 2h")
+
+
+def parse_size(value: object) -> int:
+    return round(_parse(value, _BYTES, "a size such as 512KB or 4MiB"))
+
+
+def parse_rate(value: object) -> float:
+    return _parse(value, _BYTES_PER_SECOND, "a rate such as 512KB/s or 100Mbit/s")
+
+
+def format_size(size: float) -> str:
+    for prefix in ("T", "G", "M", "K"):
+        if size >= _PREFIXES[prefix]:
+            return f"{size / _PREFIXES[prefix]:.1f} {prefix}B"
+    return f"{size:.0f} B"
+
+
+def format_rate(rate: float) -> str:
+    return f"{format_size(rate)}/s"
+
+
+def format_duration(seconds: float) -> str:
+    if round(seconds, 1) < 60:
+        return f"{round(seconds, 1):g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Has pydantic read a value with `parse`, and is not the reason that a process imports it."""
+
+    name: str
+    parse: Callable[[object], object]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_before_validator_function(self.parse, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return {"type": ["string", "number"], "format": self.name}
+
+
+Duration = Annotated[float, Parsed("duration", parse_duration)]
+"""An option written like `500ms` or `10s`, received as seconds."""
+
+Size = Annotated[int, Parsed("size", parse_size)]
+"""An option written like `512KB` or `4MiB`, received as bytes."""
+
+Rate = Annotated[float, Parsed("rate", parse_rate)]
+"""An option written like `512KB/s` or `100Mbit/s`, received as bytes a second."""
