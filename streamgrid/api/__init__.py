@@ -1,0 +1,18 @@
+"""What a task is written against. Built-in tasks use nothing more."""
+
+from streamgrid.api.context import Batch, Context, Input, StopReason
+from streamgrid.api.definition import TaskDefinition, task
+from streamgrid.api.options import InputPath, OutputPath
+from streamgrid.errors import TaskError
+
+__all__ = [
+    "Batch",
+    "Context",
+    "Input",
+    "InputPath",
+    "OutputPath",
+    "StopReason",
+    "TaskDefinition",
+    "TaskError",
+    "task",
+]

@@ -1,0 +1,70 @@
+"""A function's parameters as options: checked, converted and described from their annotations."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+
+class PathUse(Enum):
+    READ = "read"
+    WRITE = "write"
+
+
+InputPath = Annotated[str, PathUse.READ]
+"""An option that names a file the task reads on its worker."""
+
+OutputPath = Annotated[str, PathUse.WRITE]
+"""An option that names a file the task writes on its worker."""
+
+
+class Options:
+    """The parameters of a task after `ctx`, or of a constructor after `self`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        self._open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._hints = get_type_hints(function, include_extras=True)
+        self.defaults = {
+            each.name: ... if each.default is each.empty else each.default
+            for each in parameters
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        }
+
+    def accepts(self, name: str) -> bool:
+        return self._open_ended or name in self.defaults
+
+    def path_use(self, name: str) -> PathUse | None:
+        marks = get_args(self._hints.get(name))
+        return next((mark for mark in marks if isinstance(mark, PathUse)), None)
+
+    def convert(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The keyword arguments for `values`. Raises pydantic's ValidationError."""
+        if not values and not self.defaults:
+            return {}  # spares a runner that only relays the import of pydantic
+        model = self._model.model_validate(values)
+        converted = zip(self.defaults, (value for _, value in model), strict=False)
+        return {**values, **{name: value for name, value in converted if name in values}}
+
+    def json_schema(self) -> dict[str, Any]:
+        schema = self._model.model_json_schema()
+        del schema["title"]
+        return schema
+
+    @cached_property
+    def _model(self) -> "type[BaseModel]":
+        from pydantic import ConfigDict, Field, create_model
+
+        # Fields go by alias, since an option may well be called `json`, `copy` or `schema`.
+        fields: dict[str, Any] = {
+            f"option_{index}": (self._hints.get(name, Any), Field(default, alias=name))
+            for index, (name, default) in enumerate(self.defaults.items())
+        }
+        config = ConfigDict(
+            extra="ignore" if self._open_ended else "forbid", arbitrary_types_allowed=True
+        )
+        return create_model("Options", __config__=config, **fields)

@@ -1,0 +1,110 @@
+"""Frames, the unit on every connection between workers: kind, number, length, payload."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from streamgrid.errors import ProtocolError
+
+HEADER = struct.Struct("!BQI")
+MAX_PAYLOAD = 16 * 2**20
+"""Only a single large record makes a frame this big; all else is split at `PIECE`."""
+PIECE = 256 * 2**10
+
+
+class Kind(IntEnum):
+    # From producer to consumer: numbered, and kept until consumed.
+    BYTES = 1
+    RECORDS = 2
+    END = 3
+    # About one connection of a channel.
+    PING = 16
+    PONG = 17
+    RESUME = 18
+    ACK = 19
+    # Outside any channel.
+    MESSAGE = 32
+    CHUNK = 33
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    number: int = 0
+    payload: bytes | memoryview = b""
+
+    @property
+    def header(self) -> bytes:
+        return HEADER.pack(self.kind, self.number, len(self.payload))
+
+    @property
+    def size(self) -> int:
+        return HEADER.size + len(self.payload)
+
+
+_POSITION = struct.Struct("!QQQ")
+
+
+class Position(NamedTuple):
+    """Where a consumer is: the payload of RESUME and ACK."""
+
+    consumed: int
+    """Frames handed to the task."""
+    received: int
+    """Frames that have arrived whole."""
+    bytes_received: int
+    """Bytes that have arrived on this connection, whole frames or not."""
+
+    def pack(self) -> bytes:
+        return _POSITION.pack(*self)
+
+    @classmethod
+    def unpack(cls, payload: bytes | memoryview) -> Self:
+        if len(payload) < _POSITION.size:
+            raise ProtocolError("a position is cut short")
+        return cls(*_POSITION.unpack_from(payload))
+
+
+class FrameParser:
+    """Cuts a byte stream into frames. The stream is read straight into `buffer()`."""
+
+    _MIN_BUFFER = 4096
+
+    def __init__(self) -> None:
+        self._buffer = memoryview(bytearray(self._MIN_BUFFER))
+        self._start = self._end = 0
+        self._awaited = HEADER.size
+
+    def buffer(self) -> memoryview:
+        """Free space, with room for all of the frame under way."""
+        if self._start + self._awaited > len(self._buffer):
+            partial = self._buffer[self._start : self._end]
+            # Room for a few frames makes this copy rare.
+            roomy = self._awaited + min(3 * self._awaited, 3 * PIECE)
+            if roomy > len(self._buffer):
+                self._buffer = memoryview(bytearray(roomy))
+            self._buffer[: len(partial)] = partial
+            self._start, self._end = 0, len(partial)
+        return self._buffer[self._end :]
+
+    def advance(self, count: int) -> Iterator[Frame]:
+        """The frames that `count` more bytes in the buffer complete."""
+        self._end += count
+        while self._end - self._start >= HEADER.size:
+            code, number, length = HEADER.unpack_from(self._buffer, self._start)
+            if code not in _KINDS:
+                raise ProtocolError(f"unknown kind of frame {code}")
+            if length > MAX_PAYLOAD:
+                raise ProtocolError(f"a frame of {length} bytes is over the limit of {MAX_PAYLOAD}")
+            self._awaited = HEADER.size + length
+            stop = self._start + self._awaited
+            if stop > self._end:
+                return
+            payload = bytes(self._buffer[stop - length : stop])
+            self._start, self._awaited = stop, HEADER.size
+            yield Frame(_KINDS[code], number, payload)
+        if self._start == self._end:
+            self._start = self._end = 0
+
+
+_KINDS = {kind.value: kind for kind in Kind}

@@ -1,0 +1,220 @@
+"""Every control message, and their encoding: msgpack maps whose `type` key names the class."""
+
+import msgspec
+from msgspec import Struct
+
+from streamgrid.errors import ProtocolError
+from streamgrid.protocol.orders import Assignment, Cleared, Report
+from streamgrid.protocol.spec import JobSpec
+from streamgrid.protocol.status import JobStatus, JobSummary, LinkStatus, Migration, WorkerStatus
+
+MAX_MESSAGE = 64 * 2**20
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# On any connection.
+
+
+class Hello(_Message, frozen=True):
+    protocol: int
+    preamble: bytes = b""
+
+
+class Accepted(_Message, frozen=True):
+    pass
+
+
+class Refused(_Message, frozen=True):
+    reason: str
+
+
+class Heartbeat(_Message, frozen=True):
+    pass
+
+
+# Between a worker and the coordinator.
+
+
+class Join(_Message, frozen=True):
+    name: str
+    incarnation: str
+    """New each time the daemon starts, which tells a restart from a reconnection."""
+    labels: dict[str, str]
+    address: str
+    listening_on: str
+    jobs: list[str]
+    """Those that it holds something of, so that it can be told how each stands."""
+
+
+class Joined(_Message, frozen=True):
+    heartbeat: float
+    timeout: float
+
+
+class Leave(_Message, frozen=True):
+    pass
+
+
+class FetchBundle(_Message, frozen=True):
+    digest: str
+
+
+class BundleData(_Message, frozen=True):
+    digest: str
+    data: bytes
+
+
+class Probe(_Message, frozen=True):
+    """Measure the link from `source` to the worker that gets this."""
+
+    source: str
+    address: str
+
+
+class Probed(_Message, frozen=True):
+    source: str
+    bandwidth: float
+    error: str | None = None
+
+
+# From a daemon to a process that it starts.
+
+
+class Credentials(Struct, frozen=True):
+    """PEM text. The key is encrypted, so that it can pass through a file on its way to OpenSSL."""
+
+    authority: str
+    chain: str
+    password: bytes
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
+
+
+class RunnerSetup(_Message, frozen=True):
+    job: str
+    worker: str
+    credentials: Credentials
+    code: str | None
+    max_window: int
+    connect_timeout: float
+
+
+# Between two runners.
+
+
+class Attach(_Message, frozen=True):
+    """Makes this connection the one that carries a channel."""
+
+    producer: str
+    consumer: str
+    epoch: int
+    peer_epoch: int
+
+
+class AwaitState(_Message, frozen=True):
+    """Makes this connection the one over which instance `predecessor` hands over."""
+
+    predecessor: int
+    successor: int
+
+
+class StateFollows(_Message, frozen=True):
+    size: int
+    parked_for: float
+
+
+# From a client, each with one answer: Refused, or else the message beneath it.
+
+
+class Submit(_Message, frozen=True):
+    id: str
+    """Chosen by the client, so that a repeated request starts no second job."""
+    spec: JobSpec
+    bundle: bytes | None = None
+    start_within: float | None = None
+
+
+class GetJob(_Message, frozen=True):
+    job: str
+    wait: float = 0.0
+    """How long to hold the answer back for the job to end."""
+
+
+class Cancel(_Message, frozen=True):
+    job: str
+
+
+class JobReply(_Message, frozen=True):
+    status: JobStatus
+
+
+class ListJobs(_Message, frozen=True):
+    limit: int
+
+
+class JobsReply(_Message, frozen=True):
+    jobs: list[JobSummary]
+
+
+class ListWorkers(_Message, frozen=True):
+    pass
+
+
+class WorkersReply(_Message, frozen=True):
+    workers: list[WorkerStatus]
+
+
+class ListLinks(_Message, frozen=True):
+    measure: bool = False
+
+
+class LinksReply(_Message, frozen=True):
+    links: list[LinkStatus]
+
+
+class Migrate(_Message, frozen=True):
+    job: str
+    task: str
+    worker: str
+
+
+class Drain(_Message, frozen=True):
+    worker: str
+    undo: bool = False
+
+
+class MovesReply(_Message, frozen=True):
+    migrations: list[Migration]
+
+
+Request = Submit | GetJob | Cancel | ListJobs | ListWorkers | ListLinks | Migrate | Drain
+Reply = JobReply | JobsReply | WorkersReply | LinksReply | MovesReply
+Message = (
+    (Hello | Accepted | Refused | Heartbeat)
+    | (Join | Joined | Leave | FetchBundle | BundleData | Probe | Probed)
+    | (Assignment | Report | Cleared | RunnerSetup)
+    | (Attach | AwaitState | StateFollows)
+    | Request
+    | Reply
+)
+
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes | bytearray | memoryview) -> Message:
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"cannot decode a message: {error}") from None
+
+
+def unexpected(message: Message) -> ProtocolError:
+    return ProtocolError(f"unexpected message {type(message).__name__}")

@@ -1,0 +1,107 @@
+"""How the coordinator steers a job: it states what should run, and runners state what does.
+
+Assignments and reports are whole states, not changes. The latest one supersedes all before it, so
+after a lost connection or a restart it is enough to say it again.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from streamgrid.protocol.spec import TaskSpec
+from streamgrid.protocol.status import ChannelStatus, Progress
+
+
+class Peer(Struct, frozen=True):
+    """Where another task of the job is. Epoch 0 is a task that has not started."""
+
+    worker: str = ""
+    address: str = ""
+    epoch: int = 0
+    finished: bool = False
+
+
+class Order(Struct, frozen=True):
+    """One instance that a runner is to hold."""
+
+    task: str
+    epoch: int
+    spec: TaskSpec
+    arguments: dict[str, bytes]
+    """The results of the tasks that it needs, in the value codec."""
+    inputs: dict[str, Peer]
+    outputs: dict[str, Peer]
+    resumes: bool = False
+    """It goes on from an earlier instance's state, and must never start afresh."""
+    predecessor: Peer | None = None
+    """Set until the move is committed: fetch the state from this instance, and stand by."""
+    successor: int | None = None
+    """Park, and hand over to the instance with this epoch."""
+    may_commit: bool = False
+
+
+class Assignment(Struct, frozen=True, tag=True):
+    """All that one worker is to run of one job. An instance that is left out is retired."""
+
+    job: str
+    orders: tuple[Order, ...] = ()
+    bundle: str | None = None
+    over: bool = False
+    """The job has ended."""
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    PREPARED = "prepared"
+    """A successor has its code and its connections."""
+    RESTORED = "restored"
+    """A successor has all of the state."""
+    RUNNING = "running"
+    COMMITTING = "committing"
+    """Waiting in `ready_to_commit`."""
+    FINISHED = "finished"
+    """The task has returned, and its consumers have taken all that it sent."""
+    FAILED = "failed"
+
+
+class Counters(Struct, frozen=True):
+    """Totals over all of a task's instances. Replayed frames count once."""
+
+    bytes_in: int = 0
+    bytes_out: int = 0
+    progress: Progress | None = None
+
+
+class Handover(Struct, frozen=True):
+    """How a predecessor's side of a move stands, once it has parked or failed to."""
+
+    successor: int
+    error: str | None = None
+
+
+class InstanceReport(Struct, frozen=True):
+    task: str
+    epoch: int
+    phase: Phase
+    counters: Counters | None = None
+    seconds_here: float = 0.0
+    """How long it had been running when its inputs' counters were read."""
+    inputs: tuple[ChannelStatus, ...] = ()
+    inputs_ended: bool = False
+    handover: Handover | None = None
+    state_received: int = 0
+    pause: float | None = None
+    note: str | None = None
+    result: bytes | None = None
+    error: str | None = None
+
+
+class Report(Struct, frozen=True, tag=True):
+    job: str
+    instances: tuple[InstanceReport, ...]
+
+
+class Cleared(Struct, frozen=True, tag=True):
+    """The job is over, and nothing of it still runs on this worker."""
+
+    job: str

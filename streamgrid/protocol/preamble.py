@@ -1,0 +1,64 @@
+"""The fixed-size exchange that opens a connection to a worker, before TLS.
+
+It is all that a worker reads from a peer that has not proved the token, and it only selects who
+gets the socket. The dialler repeats it inside TLS, where it cannot be forged.
+"""
+
+import hashlib
+import struct
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from streamgrid.errors import ProtocolError
+from streamgrid.protocol import VERSION
+
+_MAGIC = b"SGRD"
+_PREAMBLE = struct.Struct("!4sH8s8s8s")
+_ANSWER = struct.Struct("!4sHB")
+PREAMBLE_SIZE = _PREAMBLE.size
+ANSWER_SIZE = _ANSWER.size
+
+
+def tag(name: str) -> bytes:
+    """A fixed-size stand-in for a worker's name or a job's id."""
+    return hashlib.blake2b(name.encode(), digest_size=8).digest()
+
+
+DAEMON = tag("")
+"""The route to the worker daemon itself; any other is the tag of a job."""
+
+
+class Preamble(NamedTuple):
+    origin: bytes
+    target: bytes
+    route: bytes
+    version: int = VERSION
+
+    def pack(self) -> bytes:
+        return _PREAMBLE.pack(_MAGIC, self.version, self.origin, self.target, self.route)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        magic, version, origin, target, route = _PREAMBLE.unpack(data)
+        if magic != _MAGIC:
+            raise ProtocolError("the peer is not a streamgrid worker")
+        return cls(origin, target, route, version)
+
+
+class Answer(IntEnum):
+    PROCEED = 0
+    NO_SUCH_JOB = 1
+    WRONG_WORKER = 2
+    WRONG_VERSION = 3
+
+    def pack(self) -> bytes:
+        return _ANSWER.pack(_MAGIC, VERSION, self)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        magic, version, code = _ANSWER.unpack(data)
+        if magic == _MAGIC and version != VERSION:
+            raise ProtocolError(f"it speaks protocol {version}, and this worker {VERSION}")
+        if magic != _MAGIC or code not in set(cls):
+            raise ProtocolError("what answers there is not a streamgrid worker")
+        return cls(code)

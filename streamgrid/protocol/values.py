@@ -1,0 +1,148 @@
+"""The value codec: state, records, options and results come back with the type they went in.
+
+Plain values are plain msgpack. Any other is an array that opens with an empty extension, whose
+code names the type, followed by the parts that rebuild it. Types are matched exactly, so a
+subclass is refused rather than quietly turned into its base. Codes are a stored format: never
+reuse one.
+"""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PosixPath
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import msgpack
+
+from streamgrid.errors import ProtocolError, StreamgridError
+
+MAX_DEPTH = 100
+
+
+class UnencodableError(StreamgridError):
+    """A value that cannot travel between workers."""
+
+
+class _Type(NamedTuple):
+    code: int
+    split: Callable[[Any], Iterable[Any]]
+    build: Callable[..., Any]
+
+
+class _RefusedError(Exception):
+    def __init__(self, what: str) -> None:
+        self.what = what
+        self.path: list[str] = []
+
+
+_FACTORIES = {
+    kind.__name__: kind for kind in (int, float, str, bytes, list, dict, set, Counter, deque)
+}
+
+
+def _split_defaultdict(value: defaultdict[Any, Any]) -> tuple[str, dict[Any, Any]]:
+    if value.default_factory not in _FACTORIES.values():
+        raise _RefusedError("a defaultdict whose factory is not a built-in type")
+    return getattr(value.default_factory, "__name__", ""), dict(value)
+
+
+def _split_time(value: time | datetime) -> tuple[Any, ...]:
+    return value.hour, value.minute, value.second, value.microsecond, value.tzinfo, value.fold
+
+
+def _split_timezone(value: timezone) -> tuple[Any, ...]:
+    offset, name = value.utcoffset(None), value.tzname(None)
+    return (offset,) if name == timezone(offset).tzname(None) else (offset, name)
+
+
+def _split_zone(value: ZoneInfo) -> tuple[str]:
+    if not value.key:
+        raise _RefusedError("a ZoneInfo without a key")
+    return (value.key,)
+
+
+_TYPES: dict[type, _Type] = {
+    tuple: _Type(1, iter, lambda *items: items),
+    set: _Type(2, iter, lambda *items: set(items)),
+    frozenset: _Type(3, iter, lambda *items: frozenset(items)),
+    int: _Type(4, lambda v: (hex(v),), lambda digits: int(digits, 16)),
+    bytearray: _Type(5, lambda v: (bytes(v),), lambda data: bytearray(memoryview(data))),
+    complex: _Type(6, lambda v: (v.real, v.imag), complex),
+    Decimal: _Type(7, lambda v: (str(v),), Decimal),
+    Fraction: _Type(8, lambda v: v.as_integer_ratio(), lambda top, bottom: Fraction(top, bottom)),
+    UUID: _Type(9, lambda v: (v.hex,), UUID),
+    PosixPath: _Type(10, lambda v: (str(v),), PosixPath),
+    date: _Type(11, lambda v: (v.year, v.month, v.day), date),
+    time: _Type(12, _split_time, lambda *parts: time(*parts[:-1], fold=parts[-1])),
+    datetime: _Type(
+        13,
+        lambda v: (v.year, v.month, v.day, *_split_time(v)),
+        lambda *parts: datetime(*parts[:-1]).replace(fold=parts[-1]),
+    ),
+    timedelta: _Type(14, lambda v: (v.days, v.seconds, v.microseconds), timedelta),
+    timezone: _Type(15, _split_timezone, timezone),
+    ZoneInfo: _Type(16, _split_zone, ZoneInfo),
+    deque: _Type(17, lambda v: (list(v), v.maxlen), deque),
+    Counter: _Type(18, lambda v: (dict(v),), Counter),
+    OrderedDict: _Type(19, lambda v: (dict(v),), OrderedDict),
+    defaultdict: _Type(20, _split_defaultdict, lambda name, v: defaultdict(_FACTORIES[name], v)),
+}
+_BY_CODE = {each.code: each for each in _TYPES.values()}
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+
+
+def encode(value: Any, name: str = "the value") -> bytes:
+    """Raises UnencodableError, which points at the culprit within `name`."""
+    try:
+        data: bytes = msgpack.packb(_lower(value, MAX_DEPTH), unicode_errors="surrogatepass")
+    except _RefusedError as refusal:
+        path = "".join(list(reversed(refusal.path))[:8])
+        raise UnencodableError(
+            f"{name}{path} is {refusal.what}, which cannot travel between workers; "
+            "use plain data such as numbers, text, bytes, lists and dicts"
+        ) from None
+    return data
+
+
+def decode(data: bytes | memoryview) -> Any:
+    try:
+        return msgpack.unpackb(
+            data,
+            strict_map_key=False,
+            unicode_errors="surrogatepass",
+            ext_hook=lambda code, _: _BY_CODE[code],
+            list_hook=_rebuild,
+        )
+    except Exception as error:  # damaged parts can make any constructor raise anything
+        raise ProtocolError(f"cannot decode a value: {error!r}") from None
+
+
+def _lower(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind in _PLAIN or (kind is int and -(2**63) <= value < 2**64):
+        return value
+    if depth == 0:
+        raise _RefusedError(f"circular, or nested more than {MAX_DEPTH} deep")
+    if kind is not dict and kind is not list:
+        if (known := _TYPES.get(kind)) is None:
+            raise _RefusedError(f"of type {kind.__qualname__}")
+        parts = (_lower(part, depth - 1) for part in known.split(value))
+        return (msgpack.ExtType(known.code, b""), *parts)  # a tuple, so that it can be a key
+    lowered = value.copy() if kind is list else {}
+    for key, item in enumerate(value) if kind is list else value.items():
+        try:
+            lowered[_lower(key, depth - 1)] = _lower(item, depth - 1)
+        except _RefusedError as refusal:
+            refusal.path.append(f"[{key!r}]")
+            raise
+    return lowered
+
+
+def _rebuild(items: list[Any]) -> Any:
+    if items and type(items[0]) is _Type:
+        return items[0].build(*items[1:])
+    return items
