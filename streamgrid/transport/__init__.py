@@ -1,0 +1,1 @@
+"""Connections between processes, and the channels that outlive them."""

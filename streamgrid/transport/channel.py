@@ -1,0 +1,215 @@
+"""The two ends of a channel, each running its ledger over whichever wire it has at the moment.
+
+On every new wire the consumer says where it is and the producer goes on from there. A first
+connection, a reconnection and a migration of either end are all that one step.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from streamgrid.errors import ProtocolError
+from streamgrid.protocol.frames import PIECE, Frame, Kind, Position
+from streamgrid.transport.ledger import Inbox, Outbox
+from streamgrid.transport.window import Window
+from streamgrid.transport.wire import Wire
+
+TICK = 1.0
+SILENT_TICKS = 10
+"""Counted in ticks rather than seconds, so that our own blocked loop is not held against a peer."""
+_IDLE = 0.001
+
+
+class ChannelEnd(ABC):
+    def __init__(self, on_change: Callable[[], None], on_error: Callable[[str], None]) -> None:
+        self.wire: Wire | None = None
+        self.peer_epoch = 0
+        self.connected = False
+        """The peer has been heard on the present wire."""
+        self.connections = 0
+        self.released = False
+        """The peer has finished, so this end needs no more wires."""
+        self.trouble: str | None = None
+        """Why the last wire was lost."""
+        self._on_change = on_change
+        self._on_error = on_error
+        self._earlier_bytes = 0
+        self._heard = self._silent_ticks = 0
+        self._flush_due = False
+
+    @property
+    def bytes_received(self) -> int:
+        """On all wires so far."""
+        return self._earlier_bytes + (self.wire.bytes_received if self.wire else 0)
+
+    def fence(self, epoch: int) -> None:
+        """Shuts out every instance of the peer that is older than `epoch`."""
+        if epoch > self.peer_epoch:
+            self.peer_epoch = epoch
+            self._unbind()
+
+    def bind(self, wire: Wire, peer_epoch: int) -> None:
+        """Replaces the present wire, unless `wire` leads to an instance that has been fenced."""
+        if self.released or peer_epoch < self.peer_epoch:
+            wire.abort()
+            return
+        self._unbind()
+        self.wire, self.peer_epoch = wire, peer_epoch
+        self._heard = self._silent_ticks = 0
+        self._greet(wire)
+        wire.listen(self)
+
+    def release(self) -> None:
+        self.released = True
+        self._unbind()
+
+    def tick(self) -> None:
+        """Called every TICK: keeps the wire alive, and drops one that has gone silent."""
+        if self.wire is None:
+            return
+        self._silent_ticks = (
+            self._silent_ticks + 1 if self.wire.bytes_received == self._heard else 0
+        )
+        self._heard = self.wire.bytes_received
+        if self._silent_ticks >= SILENT_TICKS:
+            self.wire_lost(f"nothing arrived for {SILENT_TICKS * TICK:g} s")
+        else:
+            self._keep_alive(self.wire)
+
+    def frame_received(self, frame: Frame) -> None:
+        assert self.wire
+        try:
+            self._handle(self.wire, frame)
+        except ProtocolError as error:
+            self._unbind()
+            self._on_error(str(error))
+            return
+        if self.wire and not self.connected:
+            self.connected, self.trouble = True, None
+            self.connections += 1
+            self._flush_soon()
+        self._on_change()
+
+    def wire_writable(self) -> None:
+        self._flush_soon()
+
+    def wire_lost(self, reason: str) -> None:
+        self.trouble = reason
+        self._unbind()
+
+    def _unbind(self) -> None:
+        if self.wire:
+            self._earlier_bytes = self.bytes_received
+            self.wire.abort()
+        self.wire, self.connected = None, False
+        self._on_change()
+
+    def _flush_soon(self) -> None:
+        """Whatever else comes up in this turn of the loop goes out in the same write."""
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush_now)
+
+    def _flush_now(self) -> None:
+        self._flush_due = False
+        if self.wire and self.connected:
+            self._flush(self.wire)
+
+    @abstractmethod
+    def _greet(self, wire: Wire) -> None: ...
+    @abstractmethod
+    def _keep_alive(self, wire: Wire) -> None: ...
+    @abstractmethod
+    def _handle(self, wire: Wire, frame: Frame) -> None: ...
+    @abstractmethod
+    def _flush(self, wire: Wire) -> None: ...
+
+
+class Sender(ChannelEnd):
+    def __init__(
+        self, window: Window, on_change: Callable[[], None], on_error: Callable[[str], None]
+    ) -> None:
+        super().__init__(on_change, on_error)
+        self.outbox = Outbox()
+        self._window = window
+        self._last_flush = 0.0
+
+    def has_room(self, overdraft: int = 0) -> bool:
+        return self.outbox.held < self._window.size + overdraft
+
+    def put(self, kind: Kind, payload: bytes | memoryview = b"") -> None:
+        if self.released:
+            return
+        self.outbox.put(kind, payload)
+        if time.monotonic() - self._last_flush > _IDLE:
+            self._flush_now()
+        else:
+            self._flush_soon()
+
+    def release(self) -> None:
+        self.outbox = Outbox()
+        super().release()
+
+    def _greet(self, wire: Wire) -> None:
+        self._window.reset()
+        self._keep_alive(wire)
+
+    def _keep_alive(self, wire: Wire) -> None:
+        wire.send(Frame(Kind.PING, time.monotonic_ns()))
+
+    def _handle(self, wire: Wire, frame: Frame) -> None:
+        if frame.kind is Kind.PONG and self.connected:
+            self._window.observe_round_trip((time.monotonic_ns() - frame.number) / 1e9)
+        elif frame.kind is (Kind.ACK if self.connected else Kind.RESUME):
+            position = Position.unpack(frame.payload)
+            if frame.kind is Kind.RESUME:
+                self.outbox.rewind(position.received)
+            self.outbox.acknowledge(position.consumed)
+            self._window.observe_delivery(position.bytes_received, time.monotonic())
+            self._flush_soon()
+        else:
+            raise ProtocolError(f"a producer got an unexpected {frame.kind.name} frame")
+
+    def _flush(self, wire: Wire) -> None:
+        while wire.writable and (frames := self._next_write()):
+            wire.send(*frames)
+            self._last_flush = time.monotonic()
+
+    def _next_write(self) -> list[Frame]:
+        frames, size = [], 0
+        while size < PIECE and (frame := self.outbox.next_to_send(self._window.size)):
+            frames.append(frame)
+            size += frame.size
+        return frames
+
+
+class Receiver(ChannelEnd):
+    def __init__(self, on_change: Callable[[], None], on_error: Callable[[str], None]) -> None:
+        super().__init__(on_change, on_error)
+        self.inbox = Inbox()
+
+    def take(self) -> Frame:
+        self._flush_soon()
+        return self.inbox.take()
+
+    def _greet(self, wire: Wire) -> None:
+        self._send_position(wire, Kind.RESUME)
+
+    def _keep_alive(self, wire: Wire) -> None:
+        self._flush(wire)
+
+    def _handle(self, wire: Wire, frame: Frame) -> None:
+        if frame.kind is Kind.PING:
+            wire.send(Frame(Kind.PONG, frame.number))
+        elif frame.kind in (Kind.BYTES, Kind.RECORDS, Kind.END):
+            self.inbox.receive(frame)
+        else:
+            raise ProtocolError(f"a consumer got an unexpected {frame.kind.name} frame")
+
+    def _flush(self, wire: Wire) -> None:
+        self._send_position(wire, Kind.ACK)
+
+    def _send_position(self, wire: Wire, kind: Kind) -> None:
+        position = Position(self.inbox.consumed, self.inbox.received, wire.bytes_received)
+        wire.send(Frame(kind, payload=position.pack()))

@@ -1,0 +1,38 @@
+"""Mutual TLS 1.3, the only way that any two processes talk over a network."""
+
+import ssl
+import tempfile
+from enum import StrEnum
+
+from streamgrid.protocol.messages import Credentials
+
+HANDSHAKE_TIMEOUT = 10.0
+
+
+class Role(StrEnum):
+    COORDINATOR = "coordinator"
+    WORKER = "worker"
+    CLIENT = "client"
+
+    @property
+    def hostname(self) -> str:
+        """The name in this role's certificates. Real host names play no part."""
+        return f"{self}.streamgrid.invalid"
+
+
+class Tls:
+    """The contexts with which one process dials and accepts."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self.dialling = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.accepting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.accepting.num_tickets = 0
+        with tempfile.NamedTemporaryFile("w") as chain:  # the ssl module loads keys from files only
+            chain.write(credentials.chain)
+            chain.flush()
+            for context in (self.dialling, self.accepting):
+                context.minimum_version = ssl.TLSVersion.TLSv1_3
+                context.verify_mode = ssl.CERT_REQUIRED
+                context.verify_flags |= ssl.VERIFY_X509_STRICT
+                context.load_verify_locations(cadata=credentials.authority)
+                context.load_cert_chain(chain.name, password=credentials.password)

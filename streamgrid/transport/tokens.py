@@ -1,0 +1,81 @@
+"""The cluster token: 32 random bytes and a checksum.
+
+Anyone who sees a certificate can test guesses at the token offline, so a password will not do.
+The checksum is how a generated token is told from one that somebody made up or mistyped.
+"""
+
+import base64
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+from streamgrid.errors import ConfigError, cause_of
+from streamgrid.statedir import default_state_dir, hold
+
+_PREFIX = "sg1_"
+_SECRET_SIZE = 32
+TOKEN_FILE = "token"
+"""Where in its state directory a coordinator keeps a token that it made itself."""
+
+
+def new_token() -> str:
+    """A new cluster secret."""
+    return _spell(secrets.token_bytes(_SECRET_SIZE))
+
+
+def secret_of(token: str, origin: str = "the token") -> bytes:
+    try:
+        secret = base64.b32decode(token.removeprefix(_PREFIX), casefold=True)[:_SECRET_SIZE]
+    except ValueError:
+        secret = b""
+    if len(secret) < _SECRET_SIZE or _spell(secret) != token:
+        raise ConfigError(
+            f"{origin} is not a streamgrid token, or was not copied whole; "
+            "make one with `streamgrid token`"
+        )
+    return secret
+
+
+def given_token(token_file: Path | None) -> str | None:
+    """The token in `token_file`, or else in STREAMGRID_TOKEN."""
+    if token_file:
+        try:
+            token, origin = (
+                token_file.read_text("utf-8-sig", "replace"),
+                f"the text in {token_file}",
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"cannot read the token file {token_file}: {cause_of(error)}"
+            ) from None
+    elif not (token := os.environ.get(origin := "STREAMGRID_TOKEN", "")):
+        return None
+    secret_of(token.strip(), origin)
+    return token.strip()
+
+
+def find_token(token_file: Path | None) -> str:
+    """The given token, or else the one that this user's own coordinator made."""
+    own = default_state_dir("coordinator", TOKEN_FILE)
+    if token := given_token(token_file) or (given_token(own) if own.exists() else None):
+        return token
+    raise ConfigError("no token: pass --token-file, or set STREAMGRID_TOKEN")
+
+
+def own_token(state_dir: Path) -> str:
+    """The token that a coordinator keeps in `state_dir`, made on the first call."""
+    path = state_dir / TOKEN_FILE
+    if not path.exists():
+        with hold(state_dir):
+            draft = path.with_suffix(".new")
+            with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                print(new_token(), file=file, flush=True)
+                os.fsync(file)
+            draft.rename(path)
+    return find_token(path)
+
+
+def _spell(secret: bytes) -> str:
+    checksum = hashlib.sha256(secret).digest()[:3]
+    return _PREFIX + base64.b32encode(secret + checksum).decode().lower()

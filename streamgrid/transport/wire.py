@@ -1,0 +1,170 @@
+"""Wires carry frames between two ends: over TLS, or within one process."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+from streamgrid.concurrency import Signal
+from streamgrid.errors import ConnectError, ProtocolError, cause_of
+from streamgrid.protocol import messages
+from streamgrid.protocol.frames import Frame, FrameParser, Kind
+from streamgrid.protocol.messages import Message
+
+
+class Listener(Protocol):
+    def frame_received(self, frame: Frame) -> None: ...
+    def wire_writable(self) -> None: ...
+    def wire_lost(self, reason: str) -> None: ...
+
+
+class Wire(ABC):
+    """Frames are awaited one by one until a listener takes over. A wire never stops reading."""
+
+    def __init__(self) -> None:
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.writable = True
+        self.lost: str | None = None
+        """Why the wire is of no more use."""
+        self._unread: deque[Frame] = deque()
+        self._listener: Listener | None = None
+        self._changed = Signal()
+
+    def send(self, *frames: Frame) -> None:
+        if self.lost is None:
+            self.bytes_sent += sum(frame.size for frame in frames)
+            self._transmit(frames)
+
+    def send_message(self, message: Message) -> None:
+        self.send(Frame(Kind.MESSAGE, payload=messages.encode(message)))
+
+    async def drain(self) -> None:
+        await asyncio.sleep(0)
+        await self._changed.until(lambda: self.writable or self.lost)
+        if self.lost:
+            raise ConnectError(self.lost)
+
+    async def receive(self, kind: Kind) -> bytes | memoryview:
+        await self._changed.until(lambda: self._unread or self.lost)
+        if not self._unread:
+            raise ConnectError(self.lost)
+        frame = self._unread.popleft()
+        if frame.kind is not kind:
+            raise ProtocolError(f"expected a {kind.name} frame, but got {frame.kind.name}")
+        return frame.payload
+
+    async def receive_message(self) -> Message:
+        return messages.decode(await self.receive(Kind.MESSAGE))
+
+    def listen(self, listener: Listener) -> None:
+        self._listener = listener
+        while self._unread and self._listener:
+            listener.frame_received(self._unread.popleft())
+        if self.lost and self._listener:
+            listener.wire_lost(self.lost)
+
+    def abort(self) -> None:
+        """Drops the wire and whatever is in flight. Its listener hears no more."""
+        self._listener = None
+        self._unread.clear()
+        self._lose("the connection was closed")
+
+    @abstractmethod
+    def _transmit(self, frames: Sequence[Frame]) -> None: ...
+
+    @abstractmethod
+    def _hang_up(self) -> None: ...
+
+    def _deliver(self, frame: Frame) -> None:
+        if self._listener:
+            self._listener.frame_received(frame)
+        elif self.lost is None:
+            self._unread.append(frame)
+            self._changed.notify()
+
+    def _lose(self, reason: str) -> None:
+        if self.lost is None:
+            self.lost = reason
+            self._hang_up()
+            self._changed.notify()
+            if self._listener:
+                self._listener.wire_lost(reason)
+
+
+class NetworkWire(Wire, asyncio.BufferedProtocol):
+    """TLS decrypts straight into the parser's buffer, which doubles the rate of a StreamReader."""
+
+    _transport: asyncio.Transport
+    _JOIN_BELOW = 16 * 2**10  # one TLS record
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parser = FrameParser()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._parser.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.bytes_received += nbytes
+        try:
+            for frame in self._parser.advance(nbytes):
+                self._deliver(frame)
+        except ProtocolError as error:
+            self._lose(str(error))
+
+    def pause_writing(self) -> None:
+        self.writable = False
+
+    def resume_writing(self) -> None:
+        self.writable = True
+        self._changed.notify()
+        if self._listener:
+            self._listener.wire_writable()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lose(cause_of(exc) if exc else "the connection was closed")
+
+    def _transmit(self, frames: Sequence[Frame]) -> None:
+        parts: list[bytes | bytearray | memoryview] = []
+        small = bytearray()
+        for frame in frames:
+            small += frame.header
+            if len(frame.payload) < self._JOIN_BELOW:
+                small += frame.payload
+            else:
+                parts += small, frame.payload
+                small = bytearray()
+        if not self._transport.is_closing():
+            self._transport.writelines([*parts, small] if small else parts)
+
+    def _hang_up(self) -> None:
+        if hasattr(self, "_transport"):  # a failed handshake never made one
+            self._transport.abort()
+
+
+class LocalWire(Wire):
+    """Joins two tasks of one runner. Payloads are passed, not copied."""
+
+    _other: "LocalWire"
+
+    @staticmethod
+    def pair() -> tuple["LocalWire", "LocalWire"]:
+        near, far = LocalWire(), LocalWire()
+        near._other, far._other = far, near
+        return near, far
+
+    def _transmit(self, frames: Sequence[Frame]) -> None:
+        asyncio.get_running_loop().call_soon(self._other._arrive, frames)
+
+    def _arrive(self, frames: Sequence[Frame]) -> None:
+        for frame in frames:
+            self.bytes_received += frame.size
+            self._deliver(frame)
+
+    def _hang_up(self) -> None:
+        asyncio.get_running_loop().call_soon(self._other._lose, "the connection was closed")
