@@ -1,0 +1,115 @@
+"""The user's modules beside a pipeline, packed into one blob that its hash names."""
+
+import hashlib
+import importlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from streamgrid.errors import ConfigError, ProtocolError, cause_of
+
+MAX_SIZE = 8 * 2**20
+MAX_FILES = 2000
+_RESERVED = sys.stdlib_module_names | {"streamgrid"}
+_import_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    data: bytes
+
+    @classmethod
+    def collect(cls, folder: Path, modules: Collection[str]) -> Self | None:
+        """The Python files in `folder`, or None if it holds none of `modules`."""
+        stems = [folder.joinpath(*module.split(".")) for module in modules if _is_module(module)]
+        own = [stem for stem in stems if stem.with_suffix(".py").is_file() or stem.is_dir()]
+        if not own:
+            return None
+        files, size = dict[str, bytes](), 0
+        try:
+            for path in _python_files(folder, {parent for stem in own for parent in stem.parents}):
+                name = path.relative_to(folder).as_posix()
+                if name.removesuffix(".py").partition("/")[0] in _RESERVED:
+                    continue  # it would shadow a module that the runner itself depends on
+                size += path.stat().st_size
+                if size > MAX_SIZE or len(files) == MAX_FILES:
+                    raise ConfigError(
+                        f"the Python files in {folder} are over the limit of {MAX_FILES} files and "
+                        f"{MAX_SIZE} bytes; move the pipeline and its modules to their own folder"
+                    )
+                files[name] = path.read_bytes()
+        except OSError as error:
+            raise ConfigError(f"cannot read {error.filename}: {cause_of(error)}") from None
+        return cls(msgspec.msgpack.encode(files, order="sorted"))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        try:
+            files = msgspec.msgpack.decode(self.data, type=dict[str, bytes])
+        except msgspec.DecodeError as error:
+            raise ProtocolError(f"the bundle of modules is damaged: {error}") from None
+        for name in files:
+            if not (name.endswith(".py") and all(map(str.isidentifier, name[:-3].split("/")))):
+                raise ProtocolError(f"the bundle of modules holds {name!r}, which is no module")
+        return files
+
+    def unpack(self, directory: Path) -> None:
+        for name, source in self.files.items():
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / name).write_bytes(source)
+
+    @contextmanager
+    def importable(self) -> Iterator[Path]:
+        """Lets this process import exactly what would be shipped, and forget it afterwards.
+
+        Yields the directory that the modules then seem to come from.
+        """
+        roots = {name.removesuffix(".py").partition("/")[0] for name in self.files} - {"__main__"}
+
+        def evict() -> dict[str, object]:
+            names = [name for name in list(sys.modules) if name.partition(".")[0] in roots]
+            return {name: sys.modules.pop(name) for name in names}
+
+        with _import_lock, tempfile.TemporaryDirectory() as directory, redirect_stdout(sys.stderr):
+            self.unpack(Path(directory))
+            hidden = evict()
+            sys.path.insert(0, directory)
+            importlib.invalidate_caches()
+            try:
+                yield Path(directory)
+            finally:
+                sys.path.remove(directory)
+                sys.path_importer_cache.pop(directory, None)
+                evict()
+                sys.modules.update(hidden)  # type: ignore[arg-type]
+
+
+def _is_module(name: str) -> bool:
+    return all(map(str.isidentifier, name.split(".")))
+
+
+def _python_files(folder: Path, on_the_way: Collection[Path]) -> Iterator[Path]:
+    """Skips what cannot be imported, dot-files included, and never wanders through data."""
+    entries = sorted(folder.iterdir())
+    if folder not in on_the_way and (
+        folder / "pyvenv.cfg" in entries or not any(entry.suffix == ".py" for entry in entries)
+    ):
+        return
+    for entry in entries:
+        if entry.suffix == ".py" and entry.stem.isidentifier() and entry.is_file():
+            yield entry
+        elif entry.name.isidentifier() and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+            yield from _python_files(entry, on_the_way)

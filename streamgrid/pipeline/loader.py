@@ -1,0 +1,187 @@
+"""Turns a pipeline file into a job specification, or says all that is wrong with it."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from graphlib import CycleError
+from pathlib import Path
+
+from streamgrid.api import TaskDefinition
+from streamgrid.api.options import Options
+from streamgrid.errors import ConfigError, suggest
+from streamgrid.pipeline import graph
+from streamgrid.pipeline.bundle import Bundle
+from streamgrid.pipeline.document import Document
+from streamgrid.pipeline.model import PipelineModel, PluginModel, TaskModel
+from streamgrid.pipeline.parsing import Place
+from streamgrid.pipeline.paths import Paths
+from streamgrid.protocol import values
+from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
+
+MAX_TASKS = 2000
+
+
+@dataclass(frozen=True)
+class Registry:
+    """What `uses` can name. Both lookups raise ConfigError."""
+
+    task: Callable[[str], TaskDefinition]
+    scheduler_options: Callable[[str], Options]
+    default_scheduler: str
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    spec: JobSpec
+    bundle: Bundle | None
+    folder: Path
+
+
+def load(
+    path: Path,
+    registry: Registry,
+    *,
+    local: bool,
+    scheduler: str | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Pipeline:
+    """`local` says that every worker is on this machine, and `scheduler` overrides the file's."""
+    document = Document(path, variables)
+    model = document.parse(PipelineModel)
+    folder = path.absolute().parent
+    if not 0 < len(model.tasks) <= MAX_TASKS:
+        document.complain(("tasks",), f"a pipeline needs from 1 to {MAX_TASKS} tasks")
+        document.raise_problems()
+    chosen = model.scheduler
+    if chosen is None or scheduler not in (None, chosen.uses):
+        chosen = PluginModel.model_validate({"uses": scheduler or registry.default_scheduler})
+
+    plugins = (chosen, *model.tasks.values())
+    bundle = Bundle.collect(folder, {p.uses.partition(":")[0] for p in plugins if ":" in p.uses})
+    checker = _Checker(document, model, registry, Paths(document, folder if local else None))
+    with ExitStack() as stack:
+        copy = stack.enter_context(bundle.importable()) if bundle else folder
+        try:
+            scheduler_spec, tasks = checker.scheduler(chosen), checker.tasks()
+        except ConfigError as error:  # tracebacks should point at the user's files, not our copies
+            raise ConfigError(str(error).replace(str(copy), str(folder))) from None
+    name = model.name or re.sub(r"[^\w.-]|^[.-]", "_", path.stem, flags=re.ASCII)[:63]
+    spec = JobSpec(name, tasks, scheduler_spec, bundle.digest if bundle else None)
+    return Pipeline(spec, bundle, folder)
+
+
+@dataclass(frozen=True)
+class _Checker:
+    document: Document
+    model: PipelineModel
+    registry: Registry
+    paths: Paths
+
+    def scheduler(self, chosen: PluginModel) -> SchedulerSpec:
+        try:
+            self._check_options(
+                ("scheduler",), chosen, self.registry.scheduler_options(chosen.uses)
+            )
+        except ConfigError as error:
+            if chosen is not self.model.scheduler:
+                raise
+            self.document.complain(("scheduler", "uses"), str(error))
+        return SchedulerSpec(chosen.uses, values.encode(chosen.options))
+
+    def tasks(self) -> dict[str, TaskSpec]:
+        tasks = {name: self._task(name, task) for name, task in self.model.tasks.items()}
+        self.paths.refuse_clashes()
+        self.document.raise_problems()
+        try:
+            tasks = graph.in_order(tasks)
+        except CycleError as error:
+            cycle = error.args[1]
+            message = f"tasks form a cycle: {' -> '.join(cycle)}; remove one of these edges"
+            self.document.complain(("tasks", cycle[0]), message)
+        else:
+            self._refuse_deadlock(tasks)
+        self.document.raise_problems()
+        return tasks
+
+    def _task(self, name: str, task: TaskModel) -> TaskSpec:
+        self._check_edges(name, task)
+        try:
+            definition = self.registry.task(task.uses)
+        except ConfigError as error:
+            self.document.complain(("tasks", name, "uses"), f'task "{name}": {error}')
+            return TaskSpec(task.uses, b"")
+        self._check_role(name, task, definition)
+        self._check_needs(name, task, definition.options)
+        self._check_options(("tasks", name), task, definition.options, task.needs)
+        self.paths.resolve(name, task, definition.options)
+        return TaskSpec(
+            task.uses,
+            values.encode(task.options),
+            tuple(task.inputs),
+            task.needs,
+            task.worker,
+            task.labels,
+            definition.movable,
+        )
+
+    def _check_edges(self, name: str, task: TaskModel) -> None:
+        known = self.model.tasks
+        for index, source in enumerate(task.inputs):
+            if source not in known:
+                problem = f'has unknown input "{source}"; {suggest(source, known.keys() - {name})}'
+                self._complain(name, ("inputs", index), problem)
+            elif source in task.inputs[:index]:
+                self._complain(
+                    name, ("inputs", index), f'has the input "{source}" twice; remove one'
+                )
+        for option, source in task.needs.items():
+            if source not in known:
+                problem = f'needs unknown task "{source}"; {suggest(source, known.keys() - {name})}'
+                self._complain(name, ("needs", option), problem)
+
+    def _check_role(self, name: str, task: TaskModel, definition: TaskDefinition) -> None:
+        if definition.role == "source" and task.inputs:
+            self._complain(name, ("inputs",), f"is a source ({task.uses}); remove its inputs")
+        if definition.role in ("transform", "sink") and not task.inputs:
+            self._complain(name, (), f"has nothing to read ({task.uses}); add inputs: [TASK]")
+        if definition.role == "sink":
+            for other, consumer in self.model.tasks.items():
+                if name in consumer.inputs:
+                    problem = f'reads from "{name}", which sends nothing; take that task\'s input'
+                    self._complain(other, ("inputs",), problem)
+
+    def _check_needs(self, name: str, task: TaskModel, options: Options) -> None:
+        for option in task.needs:
+            if not options.accepts(option):
+                problem = f'has no option "{option}"; {suggest(option, options.defaults)}'
+                self._complain(name, ("needs", option), problem)
+            elif option in task.options:
+                problem = f'gets "{option}" from both "with" and "needs"; remove one'
+                self._complain(name, ("needs", option), problem)
+
+    def _check_options(
+        self, place: Place, plugin: PluginModel, options: Options, later: Collection[str] = ()
+    ) -> None:
+        self.document.check(
+            plugin.options,
+            (*place, "with"),
+            options.convert,
+            options.json_schema,
+            supplied_later=later,
+        )
+
+    def _refuse_deadlock(self, tasks: Mapping[str, TaskSpec]) -> None:
+        finishing = graph.can_finish(tasks)
+        for name, task in tasks.items():
+            for option, source in task.needs.items():
+                if source not in finishing and task.inputs:
+                    self._complain(
+                        name,
+                        ("needs", option),
+                        f'would wait for ever: "{source}" cannot finish while the stream to a task '
+                        "that has not started is backed up; give the waiting task its own source",
+                    )
+
+    def _complain(self, name: str, place: Place, message: str) -> None:
+        self.document.complain(("tasks", name, *place), f'task "{name}" {message}')

@@ -1,0 +1,48 @@
+"""The shape of a pipeline file."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from streamgrid.protocol.spec import NAME, NAME_RULE
+
+
+def _check_name(name: str) -> str:
+    if not NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot be a name; use {NAME_RULE}")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+
+
+class Section(BaseModel):
+    """A mapping in one of our YAML files. A key that we do not know is a mistake."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class PluginModel(Section):
+    uses: str = Field(description="A built-in, or module:name for your own")
+    options: dict[str, Any] = Field({}, alias="with", description="Its options")
+
+
+class TaskModel(PluginModel):
+    inputs: list[str] = Field([], description="The tasks that stream to this one")
+    needs: dict[str, str] = Field(
+        {}, description="Option to task: start once that task has finished, with its result"
+    )
+    worker: Name | None = Field(None, description="Run on this worker, and never move")
+    labels: dict[str, str] = Field({}, description="Run only on workers with all of these labels")
+
+
+class PipelineModel(Section):
+    name: Name | None = Field(None, description="The file's name, unless given")
+    scheduler: Annotated[
+        PluginModel | None,
+        BeforeValidator(
+            lambda value: {"uses": value} if isinstance(value, str) else value,
+            json_schema_input_type=str | PluginModel,
+        ),
+    ] = Field(None, description="Decides where tasks run and when they move")
+    tasks: dict[Name, TaskModel]

@@ -1,0 +1,81 @@
+"""The rules for options that name files."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamgrid.api.options import Options, PathUse
+from streamgrid.pipeline.document import Document
+from streamgrid.pipeline.model import TaskModel
+
+
+@dataclass(frozen=True)
+class _File:
+    task: str
+    option: str
+    use: PathUse
+    worker: str | None
+    path: str
+
+
+class Paths:
+    """Makes a pipeline's paths absolute, and refuses two tasks that would spoil one file.
+
+    `folder` is where relative paths start when all workers are on this machine, and otherwise None.
+    """
+
+    def __init__(self, document: Document, folder: Path | None) -> None:
+        self._document = document
+        self._folder = folder
+        self._files: list[_File] = []
+
+    def resolve(self, name: str, task: TaskModel, options: Options) -> None:
+        for option in options.defaults:
+            if (use := options.path_use(option)) is None:
+                continue
+            if self._folder is None and task.worker is None:
+                self._document.complain(
+                    ("tasks", name),
+                    f'task "{name}" uses a file, so on a cluster it needs worker: NAME',
+                )
+            if not isinstance(path := task.options.get(option), str):
+                continue
+            file = _File(name, option, use, task.worker, path)
+            if not path or "\0" in path:
+                self._complain(file, f"has {path!r} for a path; name a file")
+            elif self._folder is not None:
+                task.options[option] = os.path.join(self._folder, os.path.expanduser(path))
+                self._files.append(_File(name, option, use, None, task.options[option]))
+            elif os.path.isabs(path):
+                self._files.append(file)
+            else:
+                self._complain(
+                    file, f'has the relative path "{path}"; on a cluster, start it with /'
+                )
+
+    def refuse_clashes(self) -> None:
+        seen: dict[object, _File] = {}
+        for file in sorted(self._files, key=lambda file: file.use is PathUse.WRITE):
+            for identity in self._identities(file):
+                other = seen.setdefault(identity, file)
+                if other is not file and file.use is PathUse.WRITE:
+                    role = "input" if other.use is PathUse.READ else "output"
+                    self._complain(
+                        file,
+                        f"would write {file.path}, which is also the {role} of "
+                        f'task "{other.task}"; choose another path',
+                    )
+
+    def _identities(self, file: _File) -> Iterator[object]:
+        if self._folder is None:
+            yield file.worker, os.path.normpath(file.path)
+            return
+        yield os.path.realpath(file.path)
+        if os.path.exists(file.path):
+            status = os.stat(file.path)
+            yield status.st_dev, status.st_ino
+
+    def _complain(self, file: _File, message: str) -> None:
+        place = ("tasks", file.task, "with", file.option)
+        self._document.complain(place, f'task "{file.task}" {message}')

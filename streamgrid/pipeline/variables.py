@@ -1,0 +1,26 @@
+"""`${NAME}` and `${NAME:-default}`, filled in after parsing so that a value is never syntax."""
+
+import re
+from collections.abc import Mapping
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
+
+
+def substitute(text: str, variables: Mapping[str, str]) -> str:
+    """Raises ValueError for a reference that is malformed or has no value."""
+
+    def fill(match: re.Match[str]) -> str:
+        name, default = match["name"], match["default"]
+        if match[0] == "$${":
+            return "${"
+        if name is None:
+            raise ValueError(
+                "write a variable as ${NAME} or ${NAME:-default}, and a plain ${ as $${"
+            )
+        if default is not None:
+            return variables.get(name) or default
+        if name not in variables:
+            raise ValueError(f"{name} is not set; set it, or give a default as ${{{name}:-value}}")
+        return variables[name]
+
+    return _REFERENCE.sub(fill, text)

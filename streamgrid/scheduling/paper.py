@@ -1,0 +1,78 @@
+"""The method of Yoshinaga and Koide (2006), with migration and without."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from annotated_types import Ge, Gt, Lt
+
+from streamgrid.resources.links import PAPER_HISTORY, Link
+from streamgrid.scheduling.flow import FlowMonitor
+from streamgrid.scheduling.interface import Move, Scheduler, TaskView, View
+from streamgrid.units import Duration, Rate
+
+
+class Static(Scheduler):
+    """Places each task where its input links' predicted bandwidths sum highest, and leaves it."""
+
+    def __init__(self, history: Annotated[Duration, Gt(0)] = PAPER_HISTORY) -> None:
+        self._history = history
+
+    def place(self, task: TaskView, view: View) -> str:
+        sources = view.input_workers(task)
+
+        def merit(worker: str) -> tuple[float, int]:
+            total = sum(view.bandwidth(source, worker, self._history) for source in sources)
+            return total, -view.workers[worker].tasks
+
+        return max(_elsewhere(task), key=merit)
+
+    def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
+        return () if task.worker in task.candidates else _deciding_links(task, view)
+
+
+class Paper(Static):
+    """Places like `static`, and moves a task when its input flow collapses."""
+
+    def __init__(
+        self,
+        window: Annotated[Duration, Gt(0)] = 10.0,
+        drop: Annotated[float, Ge(0), Lt(1)] = 0.1,
+        floor: Rate = 80_000 / 8,
+        history: Annotated[Duration, Gt(0)] = PAPER_HISTORY,
+    ) -> None:
+        super().__init__(history)
+        self._settings = window, drop, floor
+        self._monitors: dict[int, FlowMonitor] = {}
+
+    def review(self, view: View) -> Move | None:
+        watched = [task for task in view.tasks.values() if _is_watched(task)]
+        self._monitors = {
+            task.epoch: self._monitors.get(task.epoch) or FlowMonitor(*self._settings)
+            for task in watched
+        }
+        for task in watched:
+            self._monitors[task.epoch].observe(task.seconds_here, task.bytes_received)
+        for task in watched:
+            trigger = self._monitors[task.epoch].trigger
+            if trigger and task.can_move and _elsewhere(task):
+                return Move(task.name, self.place(task, view), trigger)
+        return None
+
+    def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
+        return () if task.inputs_ended else _deciding_links(task, view)
+
+
+def _is_watched(task: TaskView) -> bool:
+    return task.movable and bool(task.inputs) and not task.inputs_ended
+
+
+def _elsewhere(task: TaskView) -> list[str]:
+    return [worker for worker in task.candidates if worker != task.worker]
+
+
+def _deciding_links(task: TaskView, view: View) -> list[Link]:
+    """The links whose bandwidth could change where the task goes next."""
+    sources, targets = set(view.input_workers(task)), _elsewhere(task)
+    if len(sources) == 1 and sources.issubset(targets):
+        return []  # no link beats staying beside the only sender
+    return [(source, target) for source in sources for target in targets if source != target]

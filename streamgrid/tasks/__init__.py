@@ -1,0 +1,25 @@
+"""The built-in tasks, and tasks by the name that a pipeline gives them."""
+
+from streamgrid import plugins
+from streamgrid.api import TaskDefinition
+from streamgrid.errors import ConfigError
+
+BUILTINS = {
+    "file.read": "streamgrid.tasks.file_read:read",
+    "file.write": "streamgrid.tasks.file_write:write",
+    "relay": "streamgrid.tasks.passing:relay",
+    "checksum": "streamgrid.tasks.passing:checksum",
+    "compress": "streamgrid.tasks.compression:compress",
+    "decompress": "streamgrid.tasks.compression:decompress",
+}
+
+
+def find(uses: str) -> TaskDefinition:
+    found = plugins.load(uses, BUILTINS, "task type")
+    if not isinstance(found, TaskDefinition):
+        raise ConfigError(f'"{uses}" is not a task; decorate it with @streamgrid.task')
+    try:
+        _ = found.options
+    except NameError as error:
+        raise ConfigError(f'cannot read the annotations of "{uses}": {error}') from None
+    return found

@@ -1,0 +1,151 @@
+"""`compress` and `decompress`.
+
+A codec's own state cannot be saved. So `compress` makes each batch a frame of its own (joined,
+frames are still one valid file), and `decompress` saves the input of the frame that it is in.
+"""
+
+import asyncio
+import sys
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from streamgrid.api import Context, TaskError, task
+from streamgrid.tasks.passing import expect_bytes
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+Codec = Literal["zstd", "gzip"]
+
+_GZIP = 16 + zlib.MAX_WBITS
+_COMPRESSORS: dict[Codec, Callable[[bytes, int], bytes]] = {
+    "gzip": lambda data, level: zlib.compress(data, level, _GZIP),
+    "zstd": lambda data, level: zstd.compress(
+        data,
+        options={
+            zstd.CompressionParameter.compression_level: level,
+            zstd.CompressionParameter.checksum_flag: 1,
+        },
+    ),
+}
+_LEVELS = {"zstd": (3, 19), "gzip": (6, 9)}  # the default, and the highest
+_SLICE = 64 * 2**10
+_PIECE = 256 * 2**10
+MAX_SAVED_FRAME = 8 * 2**20
+
+
+@task(role="transform")
+async def compress(ctx: Context, codec: Codec = "zstd", level: int | None = None) -> None:
+    """Compresses bytes into a stream that `decompress`, zstd or gunzip can read."""
+    default, highest = _LEVELS[codec]
+    if level is not None and not 1 <= level <= highest:
+        raise TaskError(f"{codec} has levels 1 to {highest}, not {level}")
+    pack = _COMPRESSORS[codec]
+    async for batch in ctx.input:
+        ctx.state["begun"] = True
+        await ctx.emit(await asyncio.to_thread(pack, expect_bytes(ctx, batch), level or default))
+    if not ctx.state.get("begun"):
+        await ctx.emit(pack(b"", default))  # an empty file is not a valid compressed one
+
+
+@task(role="transform")
+async def decompress(ctx: Context, codec: Codec = "zstd") -> None:
+    """Decompresses each input, and fails if one is damaged or cut short."""
+    unpackers = {origin: _Unpacker(codec, origin, saved) for origin, saved in ctx.state.items()}
+    with ExitStack() as hold:
+
+        async def emit_all(unpacker: _Unpacker) -> None:
+            while (piece := unpacker.next_piece()) is not None:
+                hold.close()
+                if not all(each.saveable for each in unpackers.values()):
+                    hold.enter_context(ctx.unsaveable())
+                await ctx.emit(piece)
+                await ctx.safe_point()
+
+        for unpacker in unpackers.values():
+            await emit_all(unpacker)
+        async for batch in ctx.input:
+            if (origin := ctx.input.origin) not in unpackers:
+                ctx.state[origin] = {"input": bytearray(), "emitted": 0}
+                unpackers[origin] = _Unpacker(codec, origin, ctx.state[origin])
+            ctx.state[origin]["input"] += expect_bytes(ctx, batch)
+            await emit_all(unpackers[origin])
+    if not unpackers:
+        raise TaskError(f"its input is empty, which is not a {codec} stream")
+    for unpacker in unpackers.values():
+        unpacker.finish()
+
+
+class _Unpacker:
+    """Decompresses one input in bounded pieces.
+
+    `saved` holds the input from the start of the present frame, and how much of that frame's
+    output has been emitted. To resume, the frame is read again and that much is skipped. A frame
+    longer than MAX_SAVED_FRAME is not kept, so nothing can be saved until it ends.
+    """
+
+    saveable: bool
+    _fed: int
+    _produced: int
+    _brimming: bool
+    """The decoder may have more output without more input."""
+
+    def __init__(self, codec: Codec, origin: str, saved: dict[str, Any]) -> None:
+        self._codec = codec
+        self._origin = origin
+        self._saved = saved
+        self._begin_frame()
+
+    def next_piece(self) -> bytes | None:
+        """More output, perhaps none; or None once it needs more input."""
+        unread = self._saved["input"]
+        data = b""
+        if not self._brimming:
+            if self._fed == len(unread):
+                return None
+            data = bytes(unread[self._fed : self._fed + _SLICE])
+            self._fed += len(data)
+        piece = self._decompress(data)
+        skip = self._saved["emitted"] - self._produced
+        self._produced += len(piece)
+        self._saved["emitted"] = max(self._saved["emitted"], self._produced)
+        if self._decoder.eof:
+            del unread[: self._fed - len(self._decoder.unused_data)]
+            self._saved["emitted"] = 0
+            self._begin_frame()
+        elif self._fed > MAX_SAVED_FRAME or not self.saveable:
+            # Keeps the last slice, in which the next frame may begin.
+            del unread[: max(0, self._fed - _SLICE)]
+            self._fed, self.saveable = min(self._fed, _SLICE), False
+        return piece[skip:]
+
+    def finish(self) -> None:
+        if self._saved["input"]:
+            raise TaskError(f'the {self._codec} stream from "{self._origin}" is cut short')
+
+    def _begin_frame(self) -> None:
+        self.saveable = True
+        self._decoder: Any = (
+            zstd.ZstdDecompressor() if self._codec == "zstd" else zlib.decompressobj(_GZIP)
+        )
+        self._fed = self._produced = 0
+        self._brimming = False
+
+    def _decompress(self, data: bytes) -> bytes:
+        try:
+            if self._codec == "zstd":
+                piece: bytes = self._decoder.decompress(data, _PIECE)
+                self._brimming = not self._decoder.needs_input
+            else:
+                piece = self._decoder.decompress(self._decoder.unconsumed_tail + data, _PIECE)
+                self._brimming = len(piece) == _PIECE
+        except (zlib.error, zstd.ZstdError) as error:
+            raise TaskError(
+                f'what "{self._origin}" sends is damaged, or is not {self._codec} ({error}); '
+                "check the codec option"
+            ) from None
+        return piece

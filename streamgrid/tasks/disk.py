@@ -1,0 +1,59 @@
+"""What the file tasks share: a thread for their I/O, and a record of the files in use."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, ParamSpec, Self, TypeVar
+
+from streamgrid.api import Context, TaskError
+from streamgrid.errors import cause_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Use = Literal["read", "write"]
+
+_claims: dict[tuple[str, int, int], tuple[Use, str]] = {}
+"""By job, device and inode. A job's tasks on one worker share a process, and so this table."""
+
+
+class Disk:
+    """Runs one file's blocking calls off the loop, in order.
+
+    Cancelling a call does not stop its thread, but a later one, such as the call that closes the
+    file, always waits its turn.
+    """
+
+    def __init__(self, ctx: Context, path: str, use: Use) -> None:
+        self._ctx = ctx
+        self._path = path
+        self._use = use
+        self._thread = ThreadPoolExecutor(max_workers=1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(wait=False)
+
+    async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
+        except OSError as error:
+            raise self.failure(cause_of(error)) from None
+
+    def failure(self, cause: str) -> TaskError:
+        return TaskError(f"cannot {self._use} {self._ctx.worker}:{self._path}: {cause}")
+
+    def claim(self, status: os.stat_result) -> None:
+        """Catches an output that is an input under another name, which validation cannot see."""
+        key = self._ctx.job, status.st_dev, status.st_ino
+        use, other = _claims.setdefault(key, (self._use, self._ctx.name))
+        if use != self._use:
+            role = "input" if use == "read" else "output"
+            raise self.failure(f'it is also the {role} of task "{other}"; choose another path')
+
+
+def version(status: os.stat_result) -> tuple[int, int, int]:
+    """Differs once a file has been changed or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
