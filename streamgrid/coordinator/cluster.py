@@ -1,0 +1,61 @@
+"""Which workers there are, and what each may run. No I/O."""
+
+from collections.abc import Iterable
+
+from streamgrid.coordinator.records import Placement, WorkerRecord
+from streamgrid.errors import listing, suggest
+from streamgrid.protocol.spec import TaskSpec
+from streamgrid.protocol.status import WorkerState
+
+
+class Cluster:
+    def __init__(self, workers: Iterable[WorkerRecord] = ()) -> None:
+        self.workers = {worker.name: worker for worker in workers}
+        self.connected: set[str] = set()
+        """A worker that is not connected keeps its tasks until it is lost, but gets no new ones."""
+
+    def state(self, name: str) -> WorkerState:
+        if name not in self.connected:
+            return WorkerState.DOWN
+        return WorkerState.DRAINING if self.workers[name].draining else WorkerState.UP
+
+    def fate(self, placement: Placement) -> str | None:
+        """Why the instance at `placement` no longer exists, if it does not."""
+        worker = self.workers.get(placement.worker)
+        if worker and worker.incarnation == placement.incarnation:
+            return worker.lost and f'worker "{worker.name}" {worker.lost}'
+        return f'worker "{placement.worker}" has restarted'
+
+    def candidates(self, task: TaskSpec) -> tuple[str, ...]:
+        names = [task.worker] if task.worker else sorted(self.connected)
+        return tuple(
+            name for name in names if self.state(name) is WorkerState.UP and self._fits(task, name)
+        )
+
+    def objection(self, task: TaskSpec, name: str) -> str | None:
+        """Why a task that is not pinned may not go to worker `name`."""
+        if name not in self.workers:
+            return f'there is no worker "{name}"; {suggest(name, self.connected)}'
+        if self.state(name) is not WorkerState.UP:
+            return f'worker "{name}" is {self.state(name)}'
+        if not self._fits(task, name):
+            return f'worker "{name}" lacks the labels {spell_labels(task.labels)}'
+        return None
+
+    def shortage(self, name: str, task: TaskSpec) -> str:
+        """What a task that has no candidates is waiting for."""
+        up = [worker for worker in sorted(self.connected) if self.state(worker) is WorkerState.UP]
+        present = f"workers up: {listing(up) or 'none'}"
+        if task.worker is None:
+            labelled = f" with the labels {spell_labels(task.labels)}" if task.labels else ""
+            return f'a worker{labelled} to join, for task "{name}" ({present})'
+        if self.state(task.worker) is WorkerState.DOWN:
+            return f'worker "{task.worker}" to join, for task "{name}" ({present})'
+        return f'a worker for task "{name}": {self.objection(task, task.worker)}'
+
+    def _fits(self, task: TaskSpec, name: str) -> bool:
+        return task.labels.items() <= self.workers[name].labels.items()
+
+
+def spell_labels(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())

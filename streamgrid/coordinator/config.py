@@ -1,0 +1,33 @@
+"""The coordinator's settings: the keys of its config file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamgrid.transport.addresses import DEFAULT_COORDINATOR, AddressText
+from streamgrid.units import Duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoordinatorConfig:
+    __pydantic_config__ = {"extra": "forbid"}
+
+    listen: AddressText = DEFAULT_COORDINATOR
+    token_file: Path | None = None
+    state_dir: Path | None = None
+    heartbeat: Duration = 1.0
+    worker_timeout: Duration = 10.0
+    """A worker that is silent for this long is lost."""
+    safe_point_timeout: Duration = 10.0
+    """A move is aborted if the task takes longer to reach a safe point."""
+    scheduler_timeout: Duration = 10.0
+    """A user's scheduler that takes longer over one answer fails its job."""
+    probe_interval: Duration = 20.0
+    keep_jobs: int = 1000
+    """How many ended jobs are remembered."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and value <= 0:
+                raise ValueError(f"{name} must be more than 0")
+        if self.worker_timeout < 4 * self.heartbeat:
+            raise ValueError("worker_timeout must be at least four heartbeats")

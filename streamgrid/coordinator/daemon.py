@@ -1,0 +1,137 @@
+"""Accepts workers and clients, and passes on what each says."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Self
+
+from streamgrid import statedir
+from streamgrid.concurrency import Background, Signal
+from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.driver import Services
+from streamgrid.coordinator.jobs import Jobs
+from streamgrid.coordinator.membership import Membership
+from streamgrid.coordinator.prober import Prober
+from streamgrid.coordinator.requests import Requests
+from streamgrid.coordinator.store import Store
+from streamgrid.errors import ConnectError, RequestError, StreamgridError
+from streamgrid.logs import log, log_crash
+from streamgrid.protocol import messages as m
+from streamgrid.protocol.orders import Assignment, Cleared, Report
+from streamgrid.transport import certificates
+from streamgrid.transport.addresses import Address, listen
+from streamgrid.transport.control import ControlConnection, answer_hello
+from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
+
+DATABASE = "coordinator.db"
+_CLIENT_IDLE = 60.0
+_CLIENT_HEARTBEAT = 1.0
+
+
+class Coordinator:
+    address: Address
+
+    def __init__(self, config: CoordinatorConfig, store: Store, cluster: Cluster) -> None:
+        offset = time.time() - time.monotonic()
+
+        def clock() -> float:
+            """Unix time that never steps while we run."""
+            return time.monotonic() + offset
+
+        self._config = config
+        self._store = store
+        self._background = Background(log_crash)
+        self.membership = Membership(config, cluster, store, on_change=lambda: self._jobs.poke())
+        send = self.membership.send
+        self._prober = Prober(cluster, send, clock, config.probe_interval)
+        services = Services(
+            config, store, self._prober, clock, send, lambda: self._jobs.load(), Signal()
+        )
+        self._jobs: Jobs = Jobs(cluster, services)
+        self._requests = Requests(cluster, self._jobs, services)
+
+    @classmethod
+    @asynccontextmanager
+    async def serving(
+        cls, config: CoordinatorConfig, state_dir: Path, token: str
+    ) -> AsyncIterator[Self]:
+        """Serves for the length of the block. Jobs go on without it, for the next to adopt."""
+        async with AsyncExitStack() as stack:
+            port = stack.enter_context(listen(Address.parse(config.listen)))
+            stack.enter_context(statedir.hold(state_dir))
+            store = Store(state_dir / DATABASE, config.keep_jobs)
+            await store.open()
+            stack.push_async_callback(store.close)
+            self = cls(config, store, Cluster(await store.workers()))
+            self.address = Address.of(port)
+            for part in (self._background, self._prober, self._jobs):
+                stack.push_async_callback(part.close)
+            await self._jobs.adopt()
+            self._background.spawn(self.membership.watch())
+            server = await asyncio.start_server(
+                lambda *streams: self._accept(ControlConnection(*streams)),
+                sock=port.dup(),
+                backlog=512,
+                ssl=Tls(certificates.issue(token, Role.COORDINATOR)).accepting,
+                ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
+            )
+            stack.callback(server.close)
+            yield self
+
+    def _accept(self, connection: ControlConnection) -> None:
+        self._background.spawn(self._serve(connection))
+
+    async def _serve(self, connection: ControlConnection) -> None:
+        try:
+            await answer_hello(connection)
+            first = await connection.receive(_CLIENT_IDLE)
+            if isinstance(first, m.Join):
+                with connection.heartbeats(self._config.heartbeat):
+                    await self._serve_worker(connection, first)
+            else:
+                await self._serve_client(connection, first)
+        except ConnectError:
+            pass
+        except StreamgridError as error:
+            log.warning("refused a peer", cause=str(error))
+            if isinstance(error, RequestError):
+                connection.send(m.Refused(str(error)))
+        finally:
+            await connection.close()
+
+    async def _serve_client(self, connection: ControlConnection, request: m.Message) -> None:
+        while True:
+            try:
+                with connection.heartbeats(_CLIENT_HEARTBEAT):
+                    connection.send(await self._requests.answer(request))
+            except StreamgridError as error:
+                connection.send(m.Refused(str(error)))
+            request = await connection.receive(_CLIENT_IDLE)
+
+    async def _serve_worker(self, connection: ControlConnection, join: m.Join) -> None:
+        async with self.membership.session(join, connection):
+            for job in set(join.jobs) - self._jobs.active.keys():
+                connection.send(Assignment(job, over=True))
+            for job, driver in self._jobs.active.items():
+                driver.job.on_join(join.name, holds_job=job in join.jobs)
+            self._jobs.poke()
+            while not isinstance(message := await connection.receive(), m.Leave):
+                await self._hear(join.name, message)
+            await self.membership.lose(join.name, "has shut down")
+
+    async def _hear(self, worker: str, message: m.Message) -> None:
+        match message:
+            case Report() if driver := self._jobs.active.get(message.job):
+                driver.hear(worker, message)
+            case Cleared() if driver := self._jobs.active.get(message.job):
+                driver.job.on_cleared(worker)
+                driver.poke()
+            case Report() if message.instances:  # it missed the end of the job
+                self.membership.send(worker, Assignment(message.job, over=True))
+            case m.Probed():
+                self._prober.on_probed(worker, message)
+            case m.FetchBundle() if data := await self._store.bundle(message.digest):
+                self.membership.send(worker, m.BundleData(message.digest, data))

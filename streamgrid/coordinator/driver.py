@@ -1,0 +1,125 @@
+"""Runs one job's state machine: steps it, carries out its instructions, asks its scheduler."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import asdict
+
+from streamgrid.concurrency import Background, Backoff, Signal
+from streamgrid.coordinator import views
+from streamgrid.coordinator.advisers import open_adviser
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.job import Job, Save, Send
+from streamgrid.coordinator.prober import Prober
+from streamgrid.coordinator.store import Store, StoreError
+from streamgrid.logs import log, log_crash
+from streamgrid.pipeline.bundle import Bundle
+from streamgrid.protocol.messages import Message
+from streamgrid.protocol.orders import Report
+from streamgrid.scheduling.consultation import Question
+
+TICK = 0.2
+
+
+@dataclass(frozen=True)
+class Services:
+    """What the coordinator offers each job."""
+
+    config: CoordinatorConfig
+    store: Store
+    prober: Prober
+    clock: Callable[[], float]
+    send: Callable[[str, Message], None]
+    load: Callable[[], Mapping[str, int]]
+    stepped: Signal
+    """Notified after any job's instructions have been carried out."""
+
+
+class Driver:
+    def __init__(self, job: Job, services: Services) -> None:
+        self.job = job
+        self.trouble: str | None = None
+        """Why a decision cannot be written down, which holds the job still."""
+        self._services = services
+        self._log = log.bind(job=job.record.id)
+        self._poked = Signal()
+        self._due = True
+
+    def poke(self) -> None:
+        """Call this after giving the job an event."""
+        self._due = True
+        self._poked.notify()
+
+    def hear(self, worker: str, report: Report) -> None:
+        self.job.on_report(worker, report, self._services.clock())
+        self.poke()
+
+    async def run(self) -> None:
+        record, services = self.job.record, self._services
+        scheduling = Background(self._crashed)
+        scheduling.spawn(self._schedule())
+        try:
+            while not record.state.ended:
+                await self._poked.within(TICK, lambda: self._due)
+                self._due = False
+                for instruction in self._step():
+                    if isinstance(instruction, Save):
+                        await self._save()
+                    else:
+                        services.send(instruction.worker, instruction.assignment)
+                services.stepped.notify()
+        finally:
+            await scheduling.close()
+        self._log.info("job ended", state=str(record.state), error=record.error)
+
+    def _step(self) -> list[Save | Send]:
+        record = self.job.record
+        before = record.move
+        instructions = self.job.step(self._services.clock())
+        if before and record.move is not before:
+            ended = (record.migrations if before.committed else record.aborted_migrations)[-1]
+            self._log.info(
+                "task moved" if before.committed else "move aborted",
+                **{key: value for key, value in asdict(ended).items() if value is not None},
+            )
+        return instructions
+
+    async def _save(self) -> None:
+        backoff = Backoff(0.1, 5.0)
+        while True:
+            try:
+                await self._services.store.save_job(self.job.record)
+            except StoreError as error:
+                self.trouble = str(error)
+                self._log.error("cannot save the job; retrying", cause=self.trouble)
+                await backoff.pause()
+            else:
+                self.trouble = None
+                return
+
+    async def _schedule(self) -> None:
+        job, services = self.job, self._services
+        spec, config, prober = job.record.spec, services.config, services.prober
+        data = await services.store.bundle(spec.bundle) if spec.bundle else None
+        bundle = Bundle(data) if data else None
+        async with open_adviser(
+            job.record.id, spec.scheduler, bundle, config.scheduler_timeout
+        ) as ask:
+            while not job.record.outcome:
+                now = services.clock()
+                view = views.scheduler_view(job, services.load(), prober.history, now)
+                to_place = tuple(name for name in job.to_place(now) if not spec.tasks[name].worker)
+                advice = await ask(Question(view, to_place, max_age=3 * config.probe_interval))
+                job.on_advice(advice)
+                self.poke()
+                if advice.error:
+                    return
+                prober.measure_soon(advice.awaited_links)
+                prober.keep_measured(advice.watched_links)
+                await asyncio.sleep(TICK / 4 if advice.awaited_links else TICK)
+
+    def _crashed(self, error: BaseException) -> None:
+        log_crash(error)
+        self.job.fail(f"the coordinator could not consult the scheduler: {error}")
+        self.poke()

@@ -1,0 +1,114 @@
+"""Workers' connections: who may join, who is still there, and sending to them."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.records import WorkerRecord
+from streamgrid.coordinator.store import Store, StoreError
+from streamgrid.errors import RequestError
+from streamgrid.logs import log
+from streamgrid.protocol.messages import Join, Joined, Message
+from streamgrid.protocol.spec import NAME, NAME_RULE
+from streamgrid.transport.control import ControlConnection
+from streamgrid.units import format_duration
+
+_KEPT_LOST = 100
+
+
+class Membership:
+    def __init__(
+        self,
+        config: CoordinatorConfig,
+        cluster: Cluster,
+        store: Store,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.listening_on: dict[str, str] = {}
+        self._config = config
+        self._cluster = cluster
+        self._store = store
+        self._on_change = on_change
+        self._connections: dict[str, ControlConnection] = {}
+
+    def send(self, worker: str, message: Message) -> None:
+        if connection := self._connections.get(worker):
+            connection.send(message)
+
+    @asynccontextmanager
+    async def session(self, join: Join, connection: ControlConnection) -> AsyncIterator[None]:
+        """The worker is connected for the length of the block. Raises RequestError to refuse it."""
+        name, cluster = join.name, self._cluster
+        await self._check_name(join)
+        if stale := self._connections.get(name):
+            stale.abort()
+        earlier = cluster.workers.pop(name, None)
+        same = earlier is not None and earlier.incarnation == join.incarnation
+        draining = same and earlier is not None and earlier.draining
+        record = WorkerRecord(name, join.incarnation, join.labels, join.address, draining)
+        cluster.workers[name], self._connections[name] = record, connection
+        self.listening_on[name] = join.listening_on
+        try:
+            connection.send(Joined(self._config.heartbeat, self._config.worker_timeout))
+            cluster.connected.add(name)
+            if record != earlier:
+                await self._store.save_worker(record)
+            log.info("worker joined", worker=name, address=join.address, again=same)
+            yield
+        finally:
+            if self._connections.get(name) is connection:
+                del self._connections[name]
+                cluster.connected.discard(name)
+                log.info("worker disconnected", worker=name)
+                self._on_change()
+
+    async def lose(self, name: str, fate: str) -> None:
+        worker = self._cluster.workers[name]
+        worker.lost = fate
+        self._cluster.connected.discard(name)
+        if connection := self._connections.pop(name, None):
+            connection.abort()
+        log.info("worker lost", worker=name, cause=fate)
+        self._on_change()
+        with suppress(StoreError):  # unsaved, it would only be lost again after a restart
+            await self._store.save_worker(worker)
+            lost = [each.name for each in self._cluster.workers.values() if each.lost]
+            if len(lost) > _KEPT_LOST:
+                del self._cluster.workers[lost[0]]
+                await self._store.forget_worker(lost[0])
+
+    async def watch(self) -> None:
+        """Counts missed beats, not seconds, so that a pause of our own loses nobody."""
+        config = self._config
+        limit = math.ceil(config.worker_timeout / config.heartbeat)
+        heard: dict[str, tuple[tuple[ControlConnection, int] | None, int]] = {}
+        while True:
+            await asyncio.sleep(config.heartbeat)
+            earlier, heard = heard, {}
+            for name in [name for name, each in self._cluster.workers.items() if not each.lost]:
+                connection = self._connections.get(name)
+                mark = (connection, connection.bytes_received) if connection else None
+                before, missed = earlier.get(name, (None, 0))
+                heard[name] = mark, missed + 1 if mark in (None, before) else 0
+                if heard[name][1] >= limit:
+                    silence = format_duration(config.worker_timeout)
+                    await self.lose(name, f"has not been heard from for {silence}")
+
+    async def _check_name(self, join: Join) -> None:
+        """A name in use is refused once its holder is heard again, and free once it is lost."""
+        if not NAME.fullmatch(join.name):
+            raise RequestError(f"{join.name!r} cannot be a worker's name; use {NAME_RULE}")
+        while holder := self._connections.get(join.name):
+            worker = self._cluster.workers[join.name]
+            if worker.incarnation == join.incarnation:
+                return
+            heard = holder.bytes_received
+            await asyncio.sleep(self._config.heartbeat)
+            if self._connections.get(join.name) is holder and holder.bytes_received > heard:
+                raise RequestError(
+                    f'a worker named "{join.name}" has already joined, from {worker.address}; '
+                    "choose another --name"
+                )

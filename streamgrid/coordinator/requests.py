@@ -1,0 +1,162 @@
+"""Answers to clients' requests. Each may be repeated without harm, should its answer be lost."""
+
+from itertools import permutations
+
+from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.driver import Services
+from streamgrid.coordinator.job import Job
+from streamgrid.coordinator.jobs import Jobs
+from streamgrid.errors import RequestError, suggest
+from streamgrid.protocol import messages as m
+from streamgrid.protocol.status import LinkStatus, Migration, WorkerStatus
+from streamgrid.resources import recent_mean
+
+_MAX_WORKERS_TO_MEASURE = 16
+
+
+class Requests:
+    def __init__(self, cluster: Cluster, jobs: Jobs, services: Services) -> None:
+        self._cluster = cluster
+        self._jobs = jobs
+        self._services = services
+
+    async def answer(self, request: m.Message) -> m.Reply:
+        match request:
+            case m.Submit():
+                await self._jobs.submit(request)
+                return m.JobReply(self._jobs.status(await self._jobs.find(request.id)))
+            case m.GetJob():
+                job = await self._jobs.find(request.job)
+                await self._services.stepped.within(request.wait, lambda: self._is_over(job))
+                return m.JobReply(self._jobs.status(job))
+            case m.Cancel():
+                job = await self._jobs.find(request.job)
+                job.cancel()
+                self._jobs.poke()
+                await self._services.stepped.until(lambda: self._is_over(job))
+                return m.JobReply(self._jobs.status(job))
+            case m.ListJobs():
+                return m.JobsReply(await self._jobs.summaries(request.limit))
+            case m.ListWorkers():
+                return m.WorkersReply(self._workers())
+            case m.ListLinks():
+                return m.LinksReply(await self._links(request.measure))
+            case m.Migrate():
+                return m.MovesReply(await self._migrate(request))
+            case m.Drain():
+                return m.MovesReply(await self._drain(request))
+        raise m.unexpected(request)
+
+    def _is_over(self, job: Job) -> bool:
+        return job.record.id not in self._jobs.active
+
+    def _workers(self) -> list[WorkerStatus]:
+        running = self._jobs.by_worker()
+        return [
+            WorkerStatus(
+                name,
+                worker.labels,
+                self._cluster.state(name),
+                worker.address,
+                [f"{job.record.spec.name}/{task}" for job, task in running.get(name, ())],
+            )
+            for name, worker in sorted(self._cluster.workers.items())
+        ]
+
+    async def _links(self, measure: bool) -> list[LinkStatus]:
+        prober, workers = self._services.prober, self._cluster.connected
+        if measure:
+            if len(workers) > _MAX_WORKERS_TO_MEASURE:
+                raise RequestError(
+                    f"every link can be measured among at most {_MAX_WORKERS_TO_MEASURE} workers, "
+                    f"and there are {len(workers)}"
+                )
+            await prober.measure(list(permutations(workers, 2)))
+        now = self._services.clock()
+        return [
+            LinkStatus(
+                *link,
+                samples[-1].bandwidth,
+                recent_mean(samples, now),
+                round(now - samples[-1].time, 3),
+                samples[-1].error,
+            )
+            for link, samples in sorted(prober.history.samples().items())
+        ]
+
+    async def _migrate(self, request: m.Migrate) -> list[Migration]:
+        job = await self._jobs.find(request.job)
+        move = job.migrate(request.task, request.worker)
+        self._jobs.poke()
+        await self._services.stepped.until(lambda: move.settled)
+        if move.error:
+            raise RequestError(f'task "{move.task}" did not move to "{move.worker}": {move.error}')
+        return [move.migration] if move.migration else []
+
+    async def _drain(self, request: m.Drain) -> list[Migration]:
+        """Jobs move their own tasks off a draining worker. This watches them do it."""
+        name = request.worker
+        if (worker := self._cluster.workers.get(name)) is None:
+            raise RequestError(
+                f'there is no worker "{name}"; {suggest(name, self._cluster.workers)}'
+            )
+        worker.draining = not request.undo
+        evictions = [_Eviction(driver.job, name) for driver in self._jobs.active.values()]
+        await self._services.store.save_worker(worker)
+        self._jobs.poke()
+        if request.undo:
+            return []
+        await self._services.stepped.until(
+            lambda: not worker.draining or all(each.settled() for each in evictions)
+        )
+        if stuck := [line for each in evictions for line in each.stuck()]:
+            heading = f'worker "{name}" takes no new tasks, but still runs these:'
+            raise RequestError("\n  ".join([heading, *stuck]))
+        return [migration for each in evictions for migration in each.moved()]
+
+
+class _Eviction:
+    """How one job's leaving of a draining worker is going."""
+
+    def __init__(self, job: Job, worker: str) -> None:
+        self._job = job
+        self._worker = worker
+        move = job.record.move
+        self._first_epoch = move.target.epoch if move else job.record.last_epoch + 1
+        for task in job.record.tasks:
+            job.moves.forgive(task)
+
+    def settled(self) -> bool:
+        move = self._job.record.move
+        if move and self._worker in (move.source.worker, move.target.worker):
+            return False
+        return all(self._obstacle(task) for task in self._remaining())
+
+    def stuck(self) -> list[str]:
+        job = self._job.record.spec.name
+        return [f"{job}/{task}: {self._obstacle(task) or 'undone'}" for task in self._remaining()]
+
+    def moved(self) -> list[Migration]:
+        return self._own(self._job.record.migrations)
+
+    def _remaining(self) -> list[str]:
+        return [task for task, at in self._job.live_tasks().items() if at.worker == self._worker]
+
+    def _obstacle(self, task: str) -> str | None:
+        if immobility := self._job.moves.immobility(task):
+            return immobility
+        if not self._job.candidates(task):
+            return "no other worker can take it"
+        failures = (
+            each for each in self._own(self._job.record.aborted_migrations) if each.task == task
+        )
+        return next(
+            (f'its move to "{each.target}" failed: {each.error}' for each in failures), None
+        )
+
+    def _own(self, migrations: list[Migration]) -> list[Migration]:
+        return [
+            each
+            for each in migrations
+            if each.epoch >= self._first_epoch and each.source == self._worker
+        ]

@@ -1,0 +1,107 @@
+"""A job as clients see it, and as its scheduler does."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import asdict
+
+from streamgrid.coordinator.job import Job
+from streamgrid.protocol.orders import Phase
+from streamgrid.protocol.status import JobStatus, JobSummary, TaskState, TaskStatus
+from streamgrid.resources import LinkHistory
+from streamgrid.scheduling import TaskView, View, WorkerView
+from streamgrid.units import format_duration
+
+_BUSY_AFTER = 2.0
+
+
+def summary(job: Job, now: float) -> JobSummary:
+    record = job.record
+    elapsed = round((record.ended_at or now) - record.submitted_at, 3)
+    return JobSummary(
+        record.id,
+        record.spec.name,
+        record.state,
+        record.error,
+        job.waiting_for(),
+        record.submitted_at,
+        elapsed,
+    )
+
+
+def status(job: Job, now: float) -> JobStatus:
+    record = job.record
+    tasks = {
+        name: TaskStatus(
+            task.placement.worker if task.placement else None,
+            task.state,
+            task.counters.bytes_in,
+            task.counters.bytes_out,
+            task.result,
+            task.counters.progress,
+            _note(job, name, now),
+        )
+        for name, task in record.tasks.items()
+    }
+    reports = filter(None, map(job.report_of, job.live_tasks()))
+    return JobStatus(
+        **asdict(summary(job, now)),
+        scheduler=record.spec.scheduler.uses,
+        tasks=tasks,
+        channels=[channel for report in reports for channel in report.inputs],
+        migrations=record.migrations,
+        aborted_migrations=record.aborted_migrations,
+    )
+
+
+def scheduler_view(job: Job, load: Mapping[str, int], history: LinkHistory, now: float) -> View:
+    workers = {
+        name: WorkerView(
+            name=name, labels=job.cluster.workers[name].labels, tasks=load.get(name, 0)
+        )
+        for name in sorted(job.cluster.connected)
+    }
+    tasks = {name: _task_view(job, name, now) for name in job.record.tasks}
+    return View(now=now, tasks=tasks, workers=workers, links=history.samples())
+
+
+def _task_view(job: Job, name: str, now: float) -> TaskView:
+    spec, task, report = job.record.spec.tasks[name], job.record.tasks[name], job.report_of(name)
+    return TaskView(
+        name=name,
+        uses=spec.uses,
+        inputs=spec.inputs,
+        outputs=job.record.spec.consumers(name),
+        worker=task.placement.worker if task.placement else spec.worker,
+        candidates=job.candidates(name),
+        movable=job.is_movable(name),
+        can_move=job.can_move(name, now),
+        epoch=task.placement.epoch if task.placement else 0,
+        seconds_here=report.seconds_here if report else 0.0,
+        bytes_received=sum(channel.bytes_received for channel in report.inputs) if report else 0,
+        inputs_ended=report.inputs_ended if report else False,
+        bytes_in=task.counters.bytes_in,
+        bytes_out=task.counters.bytes_out,
+    )
+
+
+def _note(job: Job, name: str, now: float) -> str | None:
+    task, move = job.record.tasks[name], job.moves.current
+    if task.state not in (TaskState.PENDING, TaskState.RUNNING):
+        return None
+    if task.placement is None:
+        needed = job.record.spec.tasks[name].needs.values()
+        late = [
+            f'"{each}"' for each in needed if job.record.tasks[each].state is not TaskState.FINISHED
+        ]
+        return f"waiting for {', '.join(late)} to finish" if late else None
+    if move and move.record.task == name:
+        return f'moving to "{move.record.target.worker}": {move.stage.value}'
+    if task.placement.worker not in job.cluster.connected:
+        return "its worker is not connected to the coordinator"
+    if (report := job.report_of(name)) is None:
+        return None
+    if (silence := now - job.heard_at[report.epoch]) > _BUSY_AFTER:
+        return f"busy: its runner has not reported for {format_duration(round(silence))}"
+    if report.phase is Phase.COMMITTING and not task.may_commit:
+        return "waiting for the other tasks before it commits"
+    return report.note

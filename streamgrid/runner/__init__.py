@@ -1,0 +1,1 @@
+"""The process in which one job's tasks run on one worker."""

@@ -1,0 +1,33 @@
+"""A runner's process. The worker daemon starts it with the descriptors of two sockets."""
+
+import os
+import signal
+import socket
+import sys
+
+import uvloop
+
+from streamgrid.children import guard_process_group
+from streamgrid.protocol import messages
+from streamgrid.protocol.messages import RunnerSetup
+from streamgrid.runner.service import Runner
+from streamgrid.transport.control import ControlConnection
+from streamgrid.transport.courier import receive_sockets
+
+
+async def serve(control: socket.socket, chute: socket.socket) -> None:
+    daemon = await ControlConnection.over(control)
+    setup = await daemon.receive()
+    if not isinstance(setup, RunnerSetup):
+        raise messages.unexpected(setup)
+    if setup.code:
+        sys.path.insert(0, setup.code)
+    runner = Runner(setup, daemon)
+    receive_sockets(chute, runner.adopt)
+    await runner.run()
+    # Neither a thread nor a child process that a task left behind may keep the runner alive.
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(*guard_process_group()))

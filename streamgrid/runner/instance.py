@@ -1,0 +1,230 @@
+"""The life of one task on one worker: take over, run, deliver, and perhaps hand over.
+
+An instance never decides anything about a move. Once parked it stays parked, and once restored it
+stands by, until an order from the coordinator says otherwise.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from streamgrid import tasks
+from streamgrid.api import StopReason, TaskDefinition, TaskError
+from streamgrid.concurrency import Background, Signal
+from streamgrid.errors import ConnectError, StreamgridError
+from streamgrid.plugins import describe_failure
+from streamgrid.protocol import values
+from streamgrid.protocol.frames import Kind
+from streamgrid.protocol.messages import Accepted, AwaitState, RunnerSetup
+from streamgrid.protocol.orders import Handover, InstanceReport, Order, Peer, Phase
+from streamgrid.runner import handover
+from streamgrid.runner.context import RunningContext
+from streamgrid.runner.handover import Snapshot
+from streamgrid.runner.streams import Dial, Streams
+from streamgrid.transport.wire import Wire
+from streamgrid.units import format_duration
+
+MAX_RESULT = 4 * 2**20
+_MAX_ERROR = 16_000
+_LONG_UNSAFE = 5.0
+
+
+class Instance:
+    def __init__(
+        self, order: Order, setup: RunnerSetup, dial: Dial, report_now: Callable[[], None]
+    ) -> None:
+        self.order = order
+        self._dial = dial
+        self._report_now = report_now
+        self._changed = Signal()
+        self._background = Background(self._fail)
+        self.streams = Streams(order, setup, dial, self._changed, self._fail)
+        self._ctx = RunningContext(
+            (setup.job, order.task, setup.worker), self.streams, self._changed, self._await_commit
+        )
+        self._phase = Phase.STARTING
+        self._started_at: float | None = None
+        self._result: bytes | None = None
+        self._error: str | None = None
+        # As a successor.
+        self._from_predecessor: Wire | None = None
+        self._parked_at: float | None = None
+        self._pause: float | None = None
+        # As a predecessor.
+        self._to_successor: dict[int, Wire] = {}
+        self._handover: Handover | None = None
+        self._background.spawn(self._live())
+
+    def follow(self, order: Order) -> None:
+        earlier, self.order = self.order, order
+        self.streams.follow(order)
+        if order.successor != earlier.successor:
+            self._unpark()
+            if earlier.successor and (wire := self._to_successor.pop(earlier.successor, None)):
+                wire.abort()
+            if successor := order.successor:
+                self._ctx.safe_points.park(lambda: self._save_for(successor))
+        self._changed.notify()
+
+    def expect_successor(self, request: AwaitState, wire: Wire) -> None:
+        for epoch in [epoch for epoch, each in self._to_successor.items() if each.lost]:
+            del self._to_successor[epoch]
+        self._to_successor[request.successor] = wire
+        wire.send_message(Accepted())
+
+    async def retire(self, job_is_over: bool) -> None:
+        """Detaches the context first, so that `finally` blocks can emit nothing."""
+        moved = self._ctx.safe_points.parked and not job_is_over
+        self._stop(StopReason.MOVED if moved else StopReason.CANCELLED)
+        await self._background.join()
+
+    def report(self) -> InstanceReport:
+        started = self._started_at is not None
+        return InstanceReport(
+            self.order.task,
+            self.order.epoch,
+            self._phase,
+            counters=self._ctx.counters if started else None,
+            seconds_here=time.monotonic() - self._started_at if self._started_at else 0.0,
+            inputs=self.streams.input_status(),
+            inputs_ended=self.streams.inputs_ended,
+            handover=self._handover,
+            state_received=self._from_predecessor.bytes_received if self._from_predecessor else 0,
+            pause=self._pause,
+            note=self._note() if self._phase is Phase.RUNNING else None,
+            result=self._result if self._phase is Phase.FINISHED else None,
+            error=self._error,
+        )
+
+    async def _live(self) -> None:
+        definition = tasks.find(self.order.spec.uses)
+        options = _options(definition, self.order)
+        if self.order.predecessor:
+            await self._take_over(self.order.predecessor)
+        elif self.order.resumes:
+            raise TaskError("its saved state is gone")
+        self.streams.open()
+        self._started_at = self._ctx.last_safe = time.monotonic()
+        self._enter(Phase.RUNNING)
+        if self._parked_at:
+            self._background.spawn(self._time_the_pause(self._parked_at))
+        if self._result is None:
+            self._result = await self._run(definition, options)
+            for sender in self.streams.outputs.values():
+                sender.put(Kind.END)
+        await self._ctx.wait(self._changed.until(lambda: self.streams.delivered))
+        self._enter(Phase.FINISHED)
+
+    async def _run(self, definition: TaskDefinition, options: dict[str, Any]) -> bytes:
+        ctx = self._ctx
+        ctx.guards_first_emit = definition.checkpoint and bool(self.order.inputs)
+        try:
+            result = await definition(ctx, **options)
+        except BaseException as error:
+            if ctx.stop_reason:
+                raise asyncio.CancelledError from None
+            await ctx.unparked()  # if the move is committed, this failure never happened
+            raise TaskError(_explain(error)) from None
+        await ctx.unparked()
+        encoded = values.encode(result, "its result")
+        if len(encoded) > MAX_RESULT:
+            raise TaskError(f"its result is over the limit of {MAX_RESULT} bytes; emit it instead")
+        return encoded
+
+    async def _await_commit(self) -> None:
+        self._enter(Phase.COMMITTING)
+        await self._changed.until(lambda: self.order.may_commit)
+
+    async def _take_over(self, predecessor: Peer) -> None:
+        await self.streams.prepare()
+        wire = self._from_predecessor = await self._dial(predecessor)
+        try:
+            asked_at = time.monotonic()
+            wire.send_message(AwaitState(predecessor.epoch, self.order.epoch))
+            await wire.receive_message()
+            round_trip = time.monotonic() - asked_at
+            self._enter(Phase.PREPARED)
+            snapshot, self._parked_at = await handover.receive(wire, round_trip)
+        except ConnectError as error:
+            raise TaskError(f'the hand-over from "{predecessor.worker}" broke: {error}') from None
+        finally:
+            wire.abort()
+        snapshot.restore(self._ctx, self.streams)
+        self._result = snapshot.result
+        self._enter(Phase.RESTORED)
+        await self._changed.until(lambda: self.order.predecessor is None)
+
+    async def _time_the_pause(self, parked_at: float) -> None:
+        await self._changed.until(lambda: self.streams.connected)
+        self._pause = time.monotonic() - parked_at
+        self._report_now()
+
+    def _save_for(self, successor: int) -> None:
+        parked_at = time.monotonic()
+        try:
+            snapshot = Snapshot.take(self._ctx, self.streams, self._result)
+        except values.UnencodableError as error:
+            self._unpark()  # nothing has left this worker, so it is safe to go on
+            self._handover = Handover(successor, str(error))
+        else:
+            self._handover = Handover(successor)
+            self._background.spawn(self._hand_over(successor, snapshot, parked_at))
+        self._report_now()
+
+    async def _hand_over(self, successor: int, snapshot: Snapshot, parked_at: float) -> None:
+        # A broken wire is the successor's to report: only it knows whether it got everything.
+        if wire := self._to_successor.get(successor):
+            with suppress(ConnectError):
+                await handover.send(wire, snapshot, parked_at)
+
+    def _unpark(self) -> None:
+        self._ctx.safe_points.unpark()
+        self._handover = None
+
+    def _note(self) -> str | None:
+        ctx = self._ctx
+        unsafe_for = time.monotonic() - ctx.last_safe
+        at_work = not (ctx.safe_points.safe or ctx.waiting_for_room)
+        if self.order.spec.movable and at_work and unsafe_for > _LONG_UNSAFE:
+            return self.streams.trouble or f"no safe point for {format_duration(round(unsafe_for))}"
+        return self.streams.trouble
+
+    def _enter(self, phase: Phase) -> None:
+        self._phase = phase
+        self._report_now()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._ctx.stop_reason is None:
+            self._error = _explain(error)[:_MAX_ERROR].encode(errors="backslashreplace").decode()
+            self._stop(StopReason.CANCELLED)
+            self._enter(Phase.FAILED)
+
+    def _stop(self, reason: StopReason) -> None:
+        if self._ctx.stop_reason:
+            return  # cancelling twice would cut the task's own clean-up short
+        self._ctx.stop_reason = reason
+        self._background.cancel()
+        self.streams.close()
+        for wire in self._to_successor.values():
+            wire.abort()
+        self._changed.notify()
+
+
+def _options(definition: TaskDefinition, order: Order) -> dict[str, Any]:
+    given = values.decode(order.spec.options)
+    given |= {name: values.decode(result) for name, result in order.arguments.items()}
+    try:
+        return definition.options.convert(given)
+    except ValueError as invalid:
+        error = invalid.errors()[0]  # type: ignore[attr-defined]  # pydantic's, not imported here
+        option = error["loc"][0]
+        source = f' from task "{order.spec.needs[option]}"' if option in order.spec.needs else ""
+        raise TaskError(
+            f'option "{option}" got {error["input"]!r:.80}{source}: {error["msg"].lower()}'
+        ) from None
+
+
+def _explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, StreamgridError) else describe_failure(error)

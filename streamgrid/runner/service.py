@@ -1,0 +1,104 @@
+"""Keeps a runner's instances in line with the latest assignment, and reports on them."""
+
+import asyncio
+import socket
+import traceback
+from contextlib import suppress
+
+from streamgrid.concurrency import Background, Signal
+from streamgrid.errors import ConnectError, ProtocolError
+from streamgrid.protocol import messages
+from streamgrid.protocol.messages import Attach, AwaitState, RunnerSetup
+from streamgrid.protocol.orders import Assignment, Peer, Report
+from streamgrid.protocol.preamble import tag
+from streamgrid.runner.instance import Instance
+from streamgrid.transport import dialling
+from streamgrid.transport.control import ControlConnection
+from streamgrid.transport.tls import Tls
+from streamgrid.transport.wire import LocalWire, Wire
+
+REPORT_EVERY = 0.2
+_PURPOSE_TIMEOUT = 300.0
+"""A prepared wire stays silent for as long as the hand-over takes. After this it is redialled."""
+
+
+class Runner:
+    def __init__(self, setup: RunnerSetup, daemon: ControlConnection) -> None:
+        self._setup = setup
+        self._daemon = daemon
+        self._tls = Tls(setup.credentials)
+        self._instances: dict[int, Instance] = {}
+        self._background = Background(traceback.print_exception)
+        self._retiring = Background(traceback.print_exception)
+        self._changed = Signal()
+        self._report_due = False
+
+    async def run(self) -> None:
+        """Returns once there is nothing left to run, or the daemon is gone."""
+        self._background.spawn(self._report_regularly())
+        try:
+            with suppress(ConnectError):
+                while True:
+                    assignment = await self._daemon.receive()
+                    if not isinstance(assignment, Assignment):
+                        raise messages.unexpected(assignment)
+                    self._follow(assignment)
+                    if not assignment.orders:
+                        break
+        finally:
+            self._follow(Assignment(self._setup.job, over=True))
+            await self._retiring.join()
+            await self._background.close()
+
+    def adopt(self, sock: socket.socket, preamble: bytes) -> None:
+        """Takes a socket that the daemon accepted for this job."""
+        self._background.spawn(self._accept(sock, preamble))
+
+    def _follow(self, assignment: Assignment) -> None:
+        orders = {order.epoch: order for order in assignment.orders}
+        for epoch in self._instances.keys() - orders.keys():
+            self._retiring.spawn(self._instances.pop(epoch).retire(assignment.over))
+        for epoch, order in orders.items():
+            if epoch in self._instances:
+                self._instances[epoch].follow(order)
+            else:
+                self._instances[epoch] = Instance(order, self._setup, self._dial, self._report_now)
+
+    async def _dial(self, peer: Peer) -> Wire:
+        if peer.worker == self._setup.worker:
+            near, far = LocalWire.pair()
+            self._background.spawn(self._route(far))
+            return near
+        route = tag(self._setup.job)
+        return await dialling.dial(self._tls, self._setup.worker, peer.worker, peer.address, route)
+
+    async def _accept(self, sock: socket.socket, preamble: bytes) -> None:
+        with suppress(ConnectError):
+            await self._route(await dialling.accept(self._tls, sock, preamble))
+
+    async def _route(self, wire: Wire) -> None:
+        """Gives a wire to the instance that its first message asks for."""
+        try:
+            async with asyncio.timeout(_PURPOSE_TIMEOUT):
+                purpose = await wire.receive_message()
+        except (ConnectError, ProtocolError, TimeoutError):
+            purpose = None
+        match purpose:
+            case Attach(peer_epoch=epoch) if epoch in self._instances:
+                self._instances[epoch].streams.accept(purpose, wire)
+            case AwaitState(predecessor=epoch) if epoch in self._instances:
+                self._instances[epoch].expect_successor(purpose, wire)
+            case _:
+                wire.abort()
+
+    def _report_now(self) -> None:
+        self._report_due = True
+        self._changed.notify()
+
+    async def _report_regularly(self) -> None:
+        while True:
+            await self._changed.within(REPORT_EVERY, lambda: self._report_due)
+            self._report_due = False
+            if not self._daemon.congested:
+                reports = tuple(instance.report() for instance in self._instances.values())
+                self._daemon.send(Report(self._setup.job, reports))

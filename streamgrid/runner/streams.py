@@ -1,0 +1,176 @@
+"""One instance's channels, and keeping them connected.
+
+Of a channel's two instances, the one with the higher epoch dials. A task that has just started or
+moved has the highest, so nobody else has to learn where it went before data can flow.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from streamgrid.concurrency import Background, Backoff, Signal
+from streamgrid.errors import ConnectError, TaskError
+from streamgrid.protocol.messages import Attach, RunnerSetup
+from streamgrid.protocol.orders import Order, Peer
+from streamgrid.protocol.status import ChannelStatus
+from streamgrid.transport.channel import TICK, ChannelEnd, Receiver, Sender
+from streamgrid.transport.dialling import UnreachableError
+from streamgrid.transport.window import Window
+from streamgrid.transport.wire import Wire
+
+Dial = Callable[[Peer], Awaitable[Wire]]
+
+
+class Streams:
+    def __init__(
+        self,
+        order: Order,
+        setup: RunnerSetup,
+        dial: Dial,
+        changed: Signal,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        def broken(peer: str, reason: str) -> None:
+            on_failure(TaskError(f'its stream with "{peer}" is inconsistent: {reason}'))
+
+        self.inputs = {
+            name: Receiver(changed.notify, partial(broken, name)) for name in order.inputs
+        }
+        self.outputs = {
+            name: Sender(Window(setup.max_window), changed.notify, partial(broken, name))
+            for name in order.outputs
+        }
+        self._ends: dict[str, ChannelEnd] = {**self.inputs, **self.outputs}
+        self._order = order
+        self._connect_timeout = setup.connect_timeout
+        self._dial = dial
+        self._changed = changed
+        self._background = Background(on_failure)
+        self._open = False
+        self._prepared: dict[Peer, Wire] = {}
+        self._peers: dict[str, Peer] = {}
+        self._diallers: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def connected(self) -> bool:
+        return all(end.connected or end.released for end in self._ends.values())
+
+    @property
+    def inputs_ended(self) -> bool:
+        return all(receiver.inbox.ended for receiver in self.inputs.values())
+
+    @property
+    def delivered(self) -> bool:
+        return not any(sender.outbox.held for sender in self.outputs.values())
+
+    @property
+    def trouble(self) -> str | None:
+        for name, end in self._ends.items():
+            if end.trouble and not end.released and not self._peers[name].finished:
+                return f'no connection with "{name}": {end.trouble}'
+        return None
+
+    def input_status(self) -> tuple[ChannelStatus, ...]:
+        return tuple(
+            ChannelStatus(
+                name,
+                self._order.task,
+                end.connected,
+                end.connections,
+                end.bytes_received,
+                end.inbox.queued,
+            )
+            for name, end in self.inputs.items()
+        )
+
+    async def prepare(self) -> None:
+        """Dials every peer ahead of a move. These wires fence nothing until `open`."""
+
+        async def prepare_one(name: str, peer: Peer) -> None:
+            try:
+                self._prepared[peer] = await self._dial(peer)
+            except ConnectError:
+                if not self._neighbours[name].finished:
+                    raise
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for name, peer in self._neighbours.items():
+                    if peer.epoch and not peer.finished:
+                        group.create_task(prepare_one(name, peer))
+        except* ConnectError as failures:
+            raise failures.exceptions[0] from None
+
+    def open(self) -> None:
+        self._open = True
+        self._background.spawn(self._tick())
+        self.follow(self._order)
+
+    def follow(self, order: Order) -> None:
+        """Takes note of peers that have started, moved or finished."""
+        self._order = order
+        if not self._open:
+            return
+        for name, peer in self._neighbours.items():
+            if peer == self._peers.get(name):
+                continue
+            self._peers[name] = peer
+            if dialler := self._diallers.pop(name, None):
+                dialler.cancel()
+            self._ends[name].fence(peer.epoch)
+            if peer.finished:
+                self._ends[name].release()
+            elif 0 < peer.epoch < order.epoch:
+                self._diallers[name] = self._background.spawn(self._keep_connected(name, peer))
+
+    def accept(self, attach: Attach, wire: Wire) -> None:
+        name = attach.producer if attach.consumer == self._order.task else attach.consumer
+        if self._open and name in self._ends:
+            self._ends[name].bind(wire, attach.epoch)
+        else:
+            wire.abort()
+
+    def close(self) -> None:
+        self._background.cancel()
+        for end in self._ends.values():
+            end.release()
+        for wire in self._prepared.values():
+            wire.abort()
+
+    @property
+    def _neighbours(self) -> dict[str, Peer]:
+        return self._order.inputs | self._order.outputs
+
+    async def _keep_connected(self, name: str, peer: Peer) -> None:
+        end, me = self._ends[name], self._order
+        edge = (name, me.task) if name in self.inputs else (me.task, name)
+        backoff = Backoff(0.01, 1.0)
+        give_up_at = time.monotonic() + self._connect_timeout
+        while end.peer_epoch == peer.epoch:  # a newer instance of the peer does its own dialling
+            try:
+                wire = self._prepared.pop(peer, None) or await self._dial(peer)
+            except ConnectError as error:
+                end.trouble = None if end.connected else str(error)
+                # A path that once worked may come back. One that never has is a mistake.
+                untried = not (end.connections or me.resumes)
+                if (
+                    isinstance(error, UnreachableError)
+                    and untried
+                    and time.monotonic() > give_up_at
+                ):
+                    raise TaskError(f"{error}; check its --advertise and any firewall") from None
+            else:
+                wire.send_message(Attach(*edge, me.epoch, peer.epoch))
+                connections = end.connections
+                end.bind(wire, peer.epoch)
+                await self._changed.until(lambda: end.wire is None)
+                if end.connections > connections:
+                    backoff.reset()
+            await backoff.pause()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK)
+            for end in self._ends.values():
+                end.tick()

@@ -1,0 +1,29 @@
+"""A worker's settings: the keys of its config file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from streamgrid.transport.addresses import DEFAULT_COORDINATOR, AddressText
+from streamgrid.transport.window import DEFAULT_CAP
+from streamgrid.units import Duration, Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    __pydantic_config__ = {"extra": "forbid"}
+
+    name: str = ""
+    coordinator: AddressText = DEFAULT_COORDINATOR
+    token_file: Path | None = None
+    listen: AddressText | None = None
+    """By default any free port, on the address from which it reaches the coordinator."""
+    advertise: AddressText | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    state_dir: Path | None = None
+    max_window: Size = DEFAULT_CAP
+    connect_timeout: Duration = 30.0
+    """How long a stream may take to connect for the first time."""
+
+    def __post_init__(self) -> None:
+        if self.max_window < 2**16:
+            raise ValueError("max_window must be at least 64KiB")

@@ -1,0 +1,119 @@
+"""One runner process, from the daemon's side."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+
+from msgspec.structs import replace
+
+from streamgrid.children import GRACE, Child
+from streamgrid.concurrency import Background, Signal
+from streamgrid.errors import ConnectError, StreamgridError, cause_of
+from streamgrid.logs import log, log_crash
+from streamgrid.protocol.messages import RunnerSetup
+from streamgrid.protocol.orders import Assignment, InstanceReport, Phase, Report
+from streamgrid.transport.control import ControlConnection
+from streamgrid.transport.courier import SocketSender
+from streamgrid.worker.code import CodeStore
+
+
+class Supervisor:
+    """Passes assignments down and reports up. If the runner dies, reports that in its place.
+
+    A dead runner is never replaced: its instances had state, and must not start afresh.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        setup: RunnerSetup,
+        code: CodeStore,
+        report: Callable[[Report], None],
+    ) -> None:
+        self._assignment = assignment
+        self._setup = setup
+        self._code = code
+        self._report = report
+        self._log = log.bind(job=setup.job)
+        self._changed = Signal()
+        self._runner: ControlConnection | None = None
+        self._last_output: deque[str] = deque(maxlen=10)
+        self._death: str | None = None
+        near, self._far_chute = socket.socketpair()
+        self.sockets = SocketSender(near)
+
+    @property
+    def dismissed(self) -> bool:
+        return not self._assignment.orders
+
+    def assign(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        if self._runner:
+            self._runner.send(assignment)
+        self._changed.notify()
+
+    async def run(self) -> None:
+        """Returns once the runner has been dismissed and is gone."""
+        background = Background(log_crash)
+        life = background.spawn(self._supervise())
+        try:
+            while not await self._changed.within(1.0, lambda: self.dismissed):
+                self._report_death()
+            if self._runner:
+                await asyncio.wait([life], timeout=GRACE)
+        finally:
+            await background.close()
+            self.sockets.close()
+            self._far_chute.close()
+
+    async def _supervise(self) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                setup = self._setup
+                if digest := self._assignment.bundle:
+                    code = await stack.enter_async_context(self._code.use(digest))
+                    setup = replace(setup, code=str(code))
+                cause = await self._run_process(setup)
+        except (OSError, StreamgridError) as error:
+            cause = f"could not start: {cause_of(error)}"
+        if not self.dismissed:
+            self._log.error("runner died", cause=cause)
+            self._death = "\n".join([f"its runner process {cause}", *self._last_output])
+            self._report_death()
+
+    async def _run_process(self, setup: RunnerSetup) -> str:
+        near, far = socket.socketpair()
+        async with AsyncExitStack() as stack:
+            runner = await ControlConnection.over(near)
+            stack.callback(runner.abort)
+            child = await Child.start("streamgrid.runner", [far, self._far_chute])
+            self._log.info("runner started", pid=child.pid)
+            readers = Background(log_crash)
+            output = readers.spawn(child.read_output(self._log_output))
+            readers.spawn(self._relay_reports(runner))
+            stack.push_async_callback(readers.close)
+            stack.push_async_callback(asyncio.wait, [output], timeout=1.0)
+            stack.push_async_callback(child.kill)
+            self._runner = runner
+            runner.send(setup)
+            runner.send(self._assignment)
+            return await child.ended()
+
+    async def _relay_reports(self, runner: ControlConnection) -> None:
+        with suppress(ConnectError):
+            while isinstance(report := await runner.receive(), Report):
+                self._report(report)
+
+    def _log_output(self, line: str) -> None:
+        self._last_output.append(line[:500])
+        self._log.info("task output", line=line)
+
+    def _report_death(self) -> None:
+        if self._death:
+            failures = (
+                InstanceReport(order.task, order.epoch, Phase.FAILED, error=self._death)
+                for order in self._assignment.orders
+            )
+            self._report(Report(self._setup.job, tuple(failures)))
