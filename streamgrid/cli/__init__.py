@@ -1,0 +1,23 @@
+"""The command line. Each command imports what it needs when it runs, so `--help` stays quick."""
+
+import click
+
+from streamgrid.cli import cluster, daemons, jobs, local, pipelines
+from streamgrid.cli.common import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def streamgrid() -> None:
+    """Stream processing that moves running tasks away from slow links without losing a byte.
+
+    Try `streamgrid demo`, then `streamgrid init`.
+    """
+
+
+for module in (local, daemons, jobs, cluster, pipelines):
+    for command in module.COMMANDS:
+        streamgrid.add_command(command)
+
+
+def main() -> None:
+    streamgrid(prog_name="streamgrid")

@@ -1,0 +1,116 @@
+"""What commands share: options, exit statuses, and a way to run their coroutines."""
+
+import signal
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import click
+
+from streamgrid.errors import ConfigError, StreamgridError
+from streamgrid.units import parse_duration
+
+if TYPE_CHECKING:
+    from streamgrid.client import AsyncClient
+
+T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+FILE = click.Path(path_type=Path)
+
+
+class Commands(click.Group):
+    """Turns our errors into a message and an exit status, and lists commands in our order."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StreamgridError as error:
+            say(str(error))
+            ctx.exit(BAD_USAGE if isinstance(error, ConfigError) else FAILED)
+        except KeyboardInterrupt as interrupt:
+            say(f"interrupted: {interrupt}" if interrupt.args else "interrupted")
+            ctx.exit(INTERRUPTED)
+
+
+def printable(text: str) -> str:
+    """Text from tasks and peers must not steer the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    """For people. Standard output is kept for data."""
+    click.echo(printable(message), err=True)
+
+
+def complete(work: Awaitable[T], if_interrupted: Callable[[], str] = lambda: "") -> T:
+    """Runs `work`. Ctrl-C or SIGTERM cancels it, and lets it clean up."""
+    import asyncio
+
+    import uvloop
+
+    async def main() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return uvloop.run(main())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt(*filter(None, [if_interrupted()])) from None
+
+
+class Remote(NamedTuple):
+    """The coordinator that a command talks to."""
+
+    coordinator: str | None
+    token_file: Path | None
+
+    def ask(
+        self,
+        request: "Callable[[AsyncClient], Awaitable[T]]",
+        if_interrupted: Callable[[], str] = lambda: "",
+    ) -> T:
+        from streamgrid.client import AsyncClient
+
+        async def session() -> T:
+            async with AsyncClient(self.coordinator, token_file=self.token_file) as client:
+                return await request(client)
+
+        return complete(session(), if_interrupted)
+
+
+def connection_options(command: Command) -> Command:
+    token_help = "A file that holds the cluster's token. [default: $STREAMGRID_TOKEN]"
+    address_help = (
+        "The coordinator's address. [default: $STREAMGRID_COORDINATOR, or 127.0.0.1:7410]"
+    )
+    command = click.option("--token-file", type=FILE, metavar="FILE", help=token_help)(command)
+    return click.option("--coordinator", metavar="HOST:PORT", help=address_help)(command)
+
+
+def talks_to_coordinator(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the connection options, and passes them on as one Remote."""
+
+    @connection_options
+    @wraps(command)
+    def wrapper(coordinator: str | None, token_file: Path | None, **options: Any) -> None:
+        command(Remote(coordinator, token_file), **options)
+
+    return wrapper
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+scheduler_option = click.option(
+    "--scheduler", metavar="NAME", help="paper, static or module:Class, in place of the pipeline's."
+)
+
+
+def timeout_option(help: str) -> Callable[[Command], Command]:
+    return click.option("--timeout", type=parse_duration, metavar="DURATION", help=help)

@@ -1,0 +1,184 @@
+"""Commands that start a cluster."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from streamgrid.cli.common import FILE, connection_options, say
+from streamgrid.errors import ConfigError
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from _typeshed import DataclassInstance
+
+Config = TypeVar("Config", bound="DataclassInstance")
+
+
+def _daemon_options(command: Callable[..., None]) -> Callable[..., None]:
+    levels = click.Choice(["debug", "info", "warning", "error"])
+    for option in (
+        click.option("--log-level", type=levels, default="info", show_default=True),
+        click.option("--config", type=FILE, metavar="FILE", help="Settings; flags override them."),
+        click.option("--state-dir", type=FILE, metavar="DIR", help="Where it keeps its files."),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+def token() -> None:
+    """Print a new cluster secret."""
+    from streamgrid.transport.tokens import new_token
+
+    click.echo(new_token())
+
+
+@click.command()
+@click.option("--listen", metavar="HOST:PORT", help="By default, the coordinator's address.")
+@connection_options
+@_daemon_options
+def coordinator(
+    listen: str | None, coordinator: str | None, config: Path | None, log_level: str, **flags: Any
+) -> None:
+    """Run the coordinator.
+
+    Given no token, it makes one, keeps it in its state directory, and prints how to join.
+    """
+    from streamgrid import statedir
+    from streamgrid.coordinator.config import CoordinatorConfig
+    from streamgrid.coordinator.daemon import Coordinator
+    from streamgrid.logs import log
+    from streamgrid.transport import tokens
+
+    settings = _settings(CoordinatorConfig, config, "listen", listen=listen or coordinator, **flags)
+    state_dir = settings.state_dir or statedir.default_state_dir("coordinator")
+    given = tokens.given_token(settings.token_file)
+    token = given or tokens.own_token(state_dir)
+
+    async def serve(stop: "asyncio.Event") -> None:
+        async with Coordinator.serving(settings, state_dir, token) as daemon:
+            log.info("listening", address=str(daemon.address), state_dir=str(state_dir))
+            if not given:
+                _say_how_to_join(*daemon.address, state_dir.absolute() / tokens.TOKEN_FILE)
+            await stop.wait()
+        log.info("stopped")
+
+    _serve(serve, log_level)
+
+
+@click.command()
+@click.option("--name", help="What pipelines call it. One of a kind in the cluster.")
+@click.option("--listen", metavar="HOST:PORT", help="Its one inbound port. [default: any free one]")
+@click.option("--advertise", metavar="HOST:PORT", help="Where other workers reach that port.")
+@click.option("--label", "labels", metavar="KEY=VALUE", multiple=True, help="May be repeated.")
+@click.option("--stop-at-end-of-stdin", is_flag=True, hidden=True)
+@connection_options
+@_daemon_options
+def worker(
+    labels: tuple[str, ...],
+    stop_at_end_of_stdin: bool,
+    config: Path | None,
+    log_level: str,
+    **flags: Any,
+) -> None:
+    """Run a worker. It waits for the coordinator if that is not up yet."""
+    import asyncio
+    from dataclasses import replace
+
+    from streamgrid.protocol.spec import NAME, NAME_RULE
+    from streamgrid.transport.addresses import Address
+    from streamgrid.transport.tokens import find_token
+    from streamgrid.worker.config import WorkerConfig
+    from streamgrid.worker.daemon import Worker
+
+    settings = _settings(WorkerConfig, config, "coordinator", **flags)
+    settings = replace(settings, labels=settings.labels | dict(map(_parse_label, labels)))
+    if not NAME.fullmatch(settings.name):
+        raise ConfigError(f"a worker needs a --name of {NAME_RULE}")
+    if settings.advertise and Address.parse(settings.advertise).is_wildcard:
+        raise ConfigError(f"no one can dial {settings.advertise}; advertise this machine's address")
+    daemon = Worker(settings, find_token(settings.token_file))
+
+    async def serve(stop: asyncio.Event) -> None:
+        if stop_at_end_of_stdin:
+            threading.Thread(target=_signal_at_end_of_stdin, daemon=True).start()
+        await daemon.run(stop)
+
+    _serve(serve, log_level)
+
+
+def _settings(kind: type[Config], file: Path | None, address_key: str, **flags: Any) -> Config:
+    """Flags, over the config file, over the environment. Paths in a file start at its folder."""
+    from dataclasses import replace
+
+    settings, stated = kind(), dict[str, Any]()
+    if file:
+        from streamgrid.pipeline.document import Document
+
+        document = Document(file)
+        settings, stated = document.parse(kind), document.value
+        paths = {key: value for key, value in vars(settings).items() if isinstance(value, Path)}
+        settings = replace(
+            settings, **{key: file.parent / p.expanduser() for key, p in paths.items()}
+        )
+    if address_key not in stated:
+        flags[address_key] = flags[address_key] or os.environ.get("STREAMGRID_COORDINATOR") or None
+    return replace(settings, **{key: value for key, value in flags.items() if value is not None})
+
+
+def _signal_at_end_of_stdin() -> None:
+    """Ties an embedded worker's life to that of the process that holds the pipe."""
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _parse_label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ConfigError(f'the label "{text}" is not of the form KEY=VALUE')
+    return key, value
+
+
+def _serve(daemon: "Callable[[asyncio.Event], Awaitable[None]]", log_level: str) -> None:
+    """Runs `daemon` with an event that SIGTERM and Ctrl-C set."""
+    import asyncio
+
+    import uvloop
+
+    from streamgrid import logs
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await daemon(stop)
+
+    logs.set_level(log_level)
+    uvloop.run(main())
+
+
+def _say_how_to_join(host: str, port: int, token_file: Path) -> None:
+    import shlex
+    import socket
+
+    from streamgrid.logs import log
+    from streamgrid.transport.addresses import Address
+
+    address = Address(socket.gethostname() if Address(host, port).is_wildcard else host, port)
+    flags = ["--coordinator", str(address), "--token-file", str(token_file)]
+    command = shlex.join(["streamgrid", "worker", "--name", "NAME", *flags])
+    if sys.stderr.isatty():
+        say(f"\nTo join, copy {token_file} to the machine and run:\n\n  {command}\n")
+    else:
+        log.info("to join, copy the token file to the machine and run the command", command=command)
+
+
+COMMANDS = (token, coordinator, worker)

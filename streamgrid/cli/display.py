@@ -1,0 +1,90 @@
+"""Reports on standard output: JSON for programs, aligned text for people."""
+
+import base64
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, time
+from typing import Any
+
+import click
+import msgspec
+
+from streamgrid.cli.common import printable
+from streamgrid.protocol.status import JobStatus, Migration, TaskStatus
+from streamgrid.units import format_duration, format_size
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(_jsonable(value), indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_status(status: JobStatus) -> None:
+    click.echo(printable(headline(status)))
+    print_table(
+        ("TASK", "WORKER", "STATE", "IN", "OUT", ""),
+        (
+            (name, task.worker or "-", task.state, *_volumes(task), task.note or result_text(task))
+            for name, task in status.tasks.items()
+        ),
+    )
+    for migration in moves_of(status)[-10:]:
+        click.echo(printable(describe_move(migration)))
+
+
+def headline(status: JobStatus) -> str:
+    verb = "after" if status.state.ended else "for"
+    text = (
+        f"job {status.name} ({status.id}) {status.state} {verb} {format_duration(status.elapsed)}"
+    )
+    if status.error:
+        return f"{text}: {status.error}"
+    return f"{text}, waiting for {status.waiting_for}" if status.waiting_for else text
+
+
+def moves_of(status: JobStatus) -> list[Migration]:
+    return sorted((*status.migrations, *status.aborted_migrations), key=lambda move: move.epoch)
+
+
+def describe_move(move: Migration) -> str:
+    route = f"from {move.source} to {move.target} at {format_duration(move.at)}"
+    if move.error:
+        return f"{move.task} did not move {route}: {move.error}"
+    pause = "" if move.pause_ms is None else f", pausing {move.pause_ms:.0f} ms"
+    return f"{move.task} moved {route}{pause}: {move.reason}"
+
+
+def result_text(task: TaskStatus) -> str:
+    if task.result is None:
+        return ""
+    text = json.dumps(_jsonable(task.result), ensure_ascii=False)
+    return f"returned {text}" if len(text) <= 200 else f"returned {text[:200]}... (see --json)"
+
+
+def _volumes(task: TaskStatus) -> tuple[str, str]:
+    return format_size(task.bytes_in), format_size(task.bytes_out)
+
+
+def _jsonable(value: Any) -> Any:
+    """A task may return anything that the value codec carries, which is more than JSON does."""
+    if isinstance(value, msgspec.Struct):
+        fields = msgspec.structs.fields(value)
+        return {field.encode_name: _jsonable(getattr(value, field.name)) for field in fields}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Mapping):
+        return {str(_jsonable(key)): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, Iterable):
+        return [_jsonable(item) for item in value]
+    return value.isoformat() if isinstance(value, date | time) else str(value)

@@ -1,0 +1,143 @@
+"""Commands about jobs on a cluster."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from streamgrid.cli.common import (
+    FILE,
+    Remote,
+    json_option,
+    say,
+    scheduler_option,
+    talks_to_coordinator,
+    timeout_option,
+)
+from streamgrid.errors import RequestError
+from streamgrid.units import format_duration
+
+if TYPE_CHECKING:
+    from streamgrid.client import AsyncClient
+    from streamgrid.protocol.status import JobStatus
+
+_TIME_TO_FAIL = 0.5
+"""Lets a job that has not started fail, and say why, before the client gives up on it."""
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@scheduler_option
+@click.option("--wait", is_flag=True, help="Follow the job, and exit as it ends. Ctrl-C detaches.")
+@timeout_option("Fail the job if it has not started by then. With --wait, also stop waiting.")
+@json_option
+@talks_to_coordinator
+def submit(
+    remote: Remote,
+    file: Path,
+    scheduler: str | None,
+    wait: bool,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Start a pipeline on the cluster, and print the job's id."""
+    from streamgrid.cli import display
+    from streamgrid.client import pipelines
+    from streamgrid.client.asynchronous import submit_loaded
+
+    pipeline = pipelines.load(file, local=False, scheduler=scheduler)
+
+    async def start(client: "AsyncClient") -> "JobStatus":
+        return await client.status(await submit_loaded(client, pipeline, timeout))
+
+    status = remote.ask(start)
+    if not as_json:
+        click.echo(status.id)
+    if wait:
+        _follow(remote, status.id, as_json, timeout and timeout + _TIME_TO_FAIL)
+        return
+    if as_json:
+        display.print_json(status)
+    if status.waiting_for and "worker" in status.waiting_for:
+        say(f"waiting for {status.waiting_for}")
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@talks_to_coordinator
+def status(remote: Remote, job: str, as_json: bool) -> None:
+    """Show a job. JOB is an id, or a pipeline's name for its latest job."""
+    from streamgrid.cli import display
+
+    found = remote.ask(lambda client: client.status(job))
+    (display.print_json if as_json else display.print_status)(found)
+
+
+@click.command()
+@click.argument("job")
+@timeout_option("Stop waiting, and leave the job as it is.")
+@json_option
+@talks_to_coordinator
+def wait(remote: Remote, job: str, timeout: float | None, as_json: bool) -> None:
+    """Follow a job, and exit as it ends. Ctrl-C only detaches."""
+    _follow(remote, job, as_json, timeout)
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@talks_to_coordinator
+def cancel(remote: Remote, job: str, as_json: bool) -> None:
+    """End a job, and remove its unfinished output."""
+    from streamgrid.cli import display
+
+    ended = remote.ask(lambda client: client.cancel(job))
+    if as_json:
+        display.print_json(ended)
+    if ended.state != "cancelled":
+        raise RequestError(f"too late to cancel: {display.headline(ended)}")
+    say(display.headline(ended))
+
+
+@click.command()
+@click.option("--limit", type=click.IntRange(0, 10**6), default=50, metavar="N", show_default=True)
+@json_option
+@talks_to_coordinator
+def jobs(remote: Remote, limit: int, as_json: bool) -> None:
+    """List the latest jobs, and all that are active."""
+    from streamgrid.cli import display
+
+    found = remote.ask(lambda client: client.jobs(limit))
+    if as_json:
+        display.print_json(found)
+        return
+    rows = (
+        (
+            job.id,
+            job.name,
+            job.state,
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted_at)),
+            format_duration(job.elapsed),
+            (job.error or (job.waiting_for and f"waiting for {job.waiting_for}") or "").split("\n")[
+                0
+            ],
+        )
+        for job in found
+    )
+    display.print_table(("ID", "NAME", "STATE", "SUBMITTED", "TIME", ""), rows)
+
+
+def _follow(remote: Remote, job: str, as_json: bool, timeout: float | None) -> None:
+    from streamgrid.cli.progress import Follower, conclude
+
+    with Follower() as follower:
+        ended = remote.ask(
+            lambda client: follower.follow(client, job, timeout),
+            lambda: f"detached, and the job goes on; end it with `streamgrid cancel {job}`",
+        )
+    conclude(ended, as_json)
+
+
+COMMANDS = (submit, status, wait, cancel, jobs)

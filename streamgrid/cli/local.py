@@ -1,0 +1,80 @@
+"""Commands that need no cluster, because they make their own."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from streamgrid.cli.common import FILE, complete, json_option, say, scheduler_option
+from streamgrid.errors import StreamgridError
+from streamgrid.units import format_size
+
+if TYPE_CHECKING:
+    from streamgrid.protocol.status import JobStatus
+
+_DEMO = Path(__file__).parent / "templates" / "demo"
+_DEMO_MEGABYTES = 140
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@scheduler_option
+@click.option(
+    "--network", type=FILE, metavar="FILE", help="A scenario to play between the workers."
+)
+@json_option
+def run(file: Path, scheduler: str | None, network: Path | None, as_json: bool) -> None:
+    """Run a pipeline on this machine.
+
+    Starts a worker for each name and label that FILE mentions. Ctrl-C stops the job.
+    """
+    from streamgrid.cli.progress import conclude
+
+    conclude(_run(file, scheduler, network), as_json)
+
+
+@click.command()
+@json_option
+def demo(as_json: bool) -> None:
+    """Copy a file through a relay while a link slows down."""
+    import filecmp
+    import os
+
+    from streamgrid.cli.progress import conclude
+
+    with tempfile.TemporaryDirectory(prefix="streamgrid-demo-") as folder:
+        source, copy = Path(folder, "source.bin"), Path(folder, "copy.bin")
+        with source.open("wb") as file:
+            file.writelines(os.urandom(10**6) for _ in range(_DEMO_MEGABYTES))
+        say(
+            f"Copying {format_size(source.stat().st_size)} from site-a to site-b through a relay.\n"
+            "After 8 s the link to the relay falls from 100 Mbit/s to 512 KB/s. The flow monitor\n"
+            "sees that when its second 10 s window closes, and the relay moves to another worker.\n"
+        )
+        variables = {"SOURCE": str(source), "COPY": str(copy)}
+        conclude(_run(_DEMO / "copy.yaml", None, _DEMO / "network.yaml", variables), as_json)
+        if not filecmp.cmp(source, copy, shallow=False):
+            raise StreamgridError("the copy differs from its source")
+        say("verified: the copy is identical to its source")
+
+
+def _run(
+    file: Path,
+    scheduler: str | None,
+    network: Path | None,
+    variables: Mapping[str, str] | None = None,
+) -> "JobStatus":
+    from streamgrid.cli.progress import Follower
+    from streamgrid.deploy.embedded import running
+
+    async def work() -> "JobStatus":
+        with Follower() as follower:
+            async with running(file, scheduler, network, variables, follower.say) as (client, job):
+                return await follower.follow(client, job)
+
+    return complete(work(), lambda: "the job was stopped, and its unfinished output removed")
+
+
+COMMANDS = (demo, run)

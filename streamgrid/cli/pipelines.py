@@ -1,0 +1,101 @@
+"""Commands that help to write pipelines."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from streamgrid.cli.common import FILE, json_option, say
+from streamgrid.errors import ConfigError, StreamgridError, cause_of
+
+_STARTER = Path(__file__).parent / "templates" / "starter"
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--cluster", is_flag=True, help="Also apply the rules of `submit` to file paths.")
+@json_option
+def validate(file: Path, cluster: bool, as_json: bool) -> None:
+    """Check a pipeline without running it."""
+    from streamgrid.cli import display
+    from streamgrid.client import pipelines
+
+    try:
+        pipelines.validate(file, cluster=cluster)
+    except ConfigError as error:
+        if as_json:
+            display.print_json({"valid": False, "error": str(error)})
+        raise
+    if as_json:
+        display.print_json({"valid": True, "error": None})
+    say(f"{file} is valid")
+
+
+@click.command()
+@json_option
+def tasks(as_json: bool) -> None:
+    """List the built-in task types and their options."""
+    from streamgrid import tasks as task_types
+    from streamgrid.cli import display
+
+    found = {uses: task_types.find(uses) for uses in task_types.BUILTINS}
+    if as_json:
+        display.print_json(
+            {
+                "name": uses,
+                "summary": t.summary,
+                "movable": t.movable,
+                "options": t.options.json_schema(),
+            }
+            for uses, t in found.items()
+        )
+        return
+    for uses, definition in found.items():
+        click.echo(f"{click.style(uses, bold=True)}\n  {definition.summary}")
+        for name, option in definition.options.json_schema()["properties"].items():
+            default = (
+                f"default {json.dumps(option['default'])}" if "default" in option else "required"
+            )
+            click.echo(f"    {name}: {_spell_type(option)} ({default})")
+
+
+@click.command()
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+def schema() -> None:
+    """Print the JSON Schema of pipeline files, for editors."""
+    from streamgrid import tasks as task_types
+    from streamgrid.cli import display
+    from streamgrid.pipeline.schema import pipeline_schema
+    from streamgrid.scheduling import registry
+
+    task_options = {uses: task_types.find(uses).options for uses in task_types.BUILTINS}
+    scheduler_options = {uses: registry.options_of(uses) for uses in registry.BUILTINS}
+    display.print_json(pipeline_schema(task_options, scheduler_options))
+
+
+@click.command()
+@click.argument("folder", type=FILE, default=".")
+def init(folder: Path) -> None:
+    """Write a starter project: a pipeline, a task of your own and an input."""
+    templates = sorted(path for path in _STARTER.iterdir() if path.is_file())
+    if taken := [str(folder / each.name) for each in templates if (folder / each.name).exists()]:
+        raise StreamgridError(f"{', '.join(taken)} already there; name a new folder: init FOLDER")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for template in templates:
+            (folder / template.name).write_bytes(template.read_bytes())
+            say(f"wrote {folder / template.name}")
+    except OSError as error:
+        raise StreamgridError(f"cannot write {error.filename}: {cause_of(error)}") from None
+    say(f"next: streamgrid run {shlex.quote(str(folder / 'pipeline.yaml'))}")
+
+
+def _spell_type(option: dict[str, Any]) -> str:
+    if "anyOf" in option:
+        return " or ".join(map(_spell_type, option["anyOf"]))
+    return " | ".join(option.get("enum") or [option.get("const") or option["type"]])
+
+
+COMMANDS = (validate, tasks, schema, init)

@@ -1,0 +1,141 @@
+"""Following a job on stderr: a live picture on a terminal, a line for each event anywhere else."""
+
+import sys
+from collections import deque
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Self
+
+import click
+
+from streamgrid.cli import display
+from streamgrid.cli.common import FAILED, printable, say
+from streamgrid.client import AsyncClient
+from streamgrid.client.asynchronous import still_active
+from streamgrid.errors import RequestError
+from streamgrid.protocol.status import JobState, JobStatus, TaskStatus
+from streamgrid.units import format_duration, format_rate, format_size
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+_RATE_SPAN = 3.0
+_NEWSWORTHY_WAIT = 1.0
+
+
+class Follower:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._live: Live | None = None
+        self._recent: deque[JobStatus] = deque()
+        self._last_move = 0
+        self._announced: dict[str, str | None] = {}
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            live = Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
+            self._live = self._stack.enter_context(live)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def say(self, message: str) -> None:
+        if self._live:
+            self._live.console.out(printable(message), highlight=False)
+        else:
+            say(message)
+
+    async def follow(
+        self, client: AsyncClient, job: str, timeout: float | None = None
+    ) -> JobStatus:
+        """Returns the job's last status. A `timeout` only ends the watching."""
+        began = None
+        async for status in client.watch(job):
+            self._show(status)
+            began = status.elapsed if began is None else began
+            if timeout is not None and status.elapsed - began > timeout and not status.state.ended:
+                raise RequestError(f"{still_active(status, timeout)}; it has been left to go on")
+        return status
+
+    def _show(self, status: JobStatus) -> None:
+        self._recent.append(status)
+        while len(self._recent) > 2 and status.elapsed - self._recent[0].elapsed > _RATE_SPAN:
+            self._recent.popleft()
+        for move in display.moves_of(status):
+            if move.epoch > self._last_move:
+                self._last_move = move.epoch
+                self.say(display.describe_move(move))
+        if self._live:
+            self._live.update(self._picture(status), refresh=True)
+        elif status.elapsed > _NEWSWORTHY_WAIT:
+            self._announce("waiting for", status.waiting_for)
+            for name, task in status.tasks.items():
+                broken = task.note and task.note.startswith("no connection")
+                self._announce(f"{name} has", task.note if broken else None)
+
+    def _announce(self, subject: str, news: str | None) -> None:
+        if news and news != self._announced.get(subject):
+            self.say(f"{subject} {news}")
+        self._announced[subject] = news
+
+    def _picture(self, status: JobStatus) -> "RenderableType":
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        earlier = self._recent[0]
+        span = status.elapsed - earlier.elapsed
+        tasks = Table("task", "worker", "state", box=None, pad_edge=False)
+        tasks.add_column("bytes", justify="right")
+        tasks.add_column("rate", justify="right")
+        tasks.add_column()
+        for name, task in status.tasks.items():
+            moved = _volume(task) - _volume(earlier.tasks[name])
+            rate = format_rate(moved / span) if span and task.state == "running" else ""
+            cells = (
+                name,
+                task.worker or "-",
+                task.state,
+                format_size(_volume(task)),
+                rate,
+                task.note or "",
+            )
+            tasks.add_row(*(Text(printable(cell)) for cell in cells))
+        if status.state.ended:
+            return tasks
+        done, total = _progress(status)
+        if not total:
+            return Group(Text(printable(display.headline(status))), tasks)
+        speed = (done - _progress(earlier)[0]) / span if span else 0
+        left = f"{format_duration(round((total - done) / speed))} left" if speed > 0 else ""
+        bar = Table.grid(padding=(0, 2))
+        amount = f"{format_size(done)} of {format_size(total)}"
+        bar.add_row(ProgressBar(total, done, width=30), amount, left)
+        return Group(Text(printable(display.headline(status))), bar, tasks)
+
+
+def conclude(status: JobStatus, as_json: bool) -> None:
+    """Reports how a job ended, and exits with a failure unless it succeeded."""
+    if as_json:
+        display.print_json(status)
+    else:
+        for name, task in status.tasks.items():
+            if result := display.result_text(task):
+                say(f"{name} {result}")
+    say(display.headline(status))
+    if status.state is not JobState.SUCCEEDED:
+        raise click.exceptions.Exit(FAILED)
+
+
+def _volume(task: TaskStatus) -> int:
+    return task.bytes_in or task.bytes_out
+
+
+def _progress(status: JobStatus) -> tuple[int, int]:
+    sources = [task.progress for task in status.tasks.values() if task.progress]
+    return sum(each.done for each in sources), sum(max(each.total, each.done) for each in sources)

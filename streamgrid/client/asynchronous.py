@@ -1,0 +1,139 @@
+"""The client for asyncio programs."""
+
+import math
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from msgspec.structs import replace
+
+from streamgrid.client import pipelines
+from streamgrid.client.pipelines import StrPath
+from streamgrid.client.session import Session
+from streamgrid.protocol import messages as m
+from streamgrid.protocol import values
+from streamgrid.protocol.status import JobStatus, JobSummary, LinkStatus, Migration, WorkerStatus
+from streamgrid.transport.addresses import DEFAULT_COORDINATOR, Address
+from streamgrid.transport.tokens import find_token
+from streamgrid.units import format_duration
+
+if TYPE_CHECKING:
+    from streamgrid.pipeline.loader import Pipeline
+
+_LONG_POLL = 30.0
+
+
+class AsyncClient:
+    """Talks to a coordinator. Wherever a method takes `job`, that is an id or a pipeline's name.
+
+    Args:
+        coordinator: `host:port`; by default STREAMGRID_COORDINATOR, or else this machine.
+        token: By default the one in `token_file`, or else in STREAMGRID_TOKEN.
+        reconnect_for: How many seconds a request waits for a coordinator that has gone away.
+    """
+
+    def __init__(
+        self,
+        coordinator: str | None = None,
+        *,
+        token: str | None = None,
+        token_file: StrPath | None = None,
+        reconnect_for: float = 60.0,
+    ) -> None:
+        address = coordinator or os.environ.get("STREAMGRID_COORDINATOR") or DEFAULT_COORDINATOR
+        token = token or find_token(Path(token_file) if token_file else None)
+        self._session = Session(Address.parse(address), token, reconnect_for)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def submit(
+        self,
+        pipeline: StrPath,
+        *,
+        scheduler: str | None = None,
+        variables: Mapping[str, str] | None = None,
+        start_within: float | None = None,
+    ) -> str:
+        """Returns the new job's id.
+
+        `variables` fill in `${NAME}`, ahead of the environment. A job that is still pending after
+        `start_within` seconds fails.
+        """
+        loaded = pipelines.load(pipeline, local=False, scheduler=scheduler, variables=variables)
+        return await submit_loaded(self, loaded, start_within)
+
+    async def status(self, job: str) -> JobStatus:
+        return await self._job(m.GetJob(job))
+
+    async def watch(self, job: str, interval: float = 0.25) -> AsyncIterator[JobStatus]:
+        """The job's status now, then every `interval` seconds, and last as it ended."""
+        status = await self.status(job)
+        yield status
+        while not status.state.ended:
+            status = await self._job(m.GetJob(status.id, interval))
+            yield status
+
+    async def wait(self, job: str, timeout: float | None = None) -> JobStatus:
+        """The job's status once it has ended, in success or not. Raises TimeoutError."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        status = await self.status(job)
+        while not status.state.ended:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(still_active(status, timeout or 0))
+            status = await self._job(m.GetJob(status.id, min(left, _LONG_POLL)))
+        return status
+
+    async def cancel(self, job: str) -> JobStatus:
+        """Returns once the job has ended. One that had already is left as it is."""
+        return await self._job(m.Cancel(job))
+
+    async def jobs(self, limit: int = 50) -> list[JobSummary]:
+        """The latest `limit` jobs and any older one that is still active, oldest first."""
+        return (await self._session.ask(m.ListJobs(limit), m.JobsReply)).jobs
+
+    async def workers(self) -> list[WorkerStatus]:
+        return (await self._session.ask(m.ListWorkers(), m.WorkersReply)).workers
+
+    async def links(self, *, measure: bool = False) -> list[LinkStatus]:
+        """The links that have been measured; with `measure`, all of them, just now."""
+        return (await self._session.ask(m.ListLinks(measure), m.LinksReply)).links
+
+    async def migrate(self, job: str, task: str, worker: str) -> Migration | None:
+        """Returns once the task runs on `worker`; None if it already did."""
+        reply = await self._session.ask(m.Migrate(job, task, worker), m.MovesReply)
+        return next(iter(reply.migrations), None)
+
+    async def drain(self, worker: str, *, undo: bool = False) -> list[Migration]:
+        """Gives `worker` no new tasks, and moves those it has. Raises RequestError if any stay."""
+        return (await self._session.ask(m.Drain(worker, undo), m.MovesReply)).migrations
+
+    async def _job(self, request: m.Submit | m.GetJob | m.Cancel) -> JobStatus:
+        status = (await self._session.ask(request, m.JobReply)).status
+        tasks = {
+            name: replace(task, result=task.result and values.decode(task.result))
+            for name, task in status.tasks.items()
+        }
+        return replace(status, tasks=tasks)
+
+
+async def submit_loaded(
+    client: AsyncClient, pipeline: "Pipeline", start_within: float | None = None
+) -> str:
+    bundle = pipeline.bundle.data if pipeline.bundle else None
+    request = m.Submit(secrets.token_hex(6), pipeline.spec, bundle, start_within)
+    return (await client._job(request)).id
+
+
+def still_active(status: JobStatus, waited: float) -> str:
+    cause = f", waiting for {status.waiting_for}" if status.waiting_for else ""
+    return f"job {status.id} is still {status.state} after {format_duration(waited)}{cause}"

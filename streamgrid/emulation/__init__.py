@@ -1,0 +1,1 @@
+"""Network scenarios, and playing them between processes on one machine."""
