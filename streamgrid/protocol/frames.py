@@ -68,24 +68,26 @@ class Position(NamedTuple):
 class FrameParser:
     """Cuts a byte stream into frames. The stream is read straight into `buffer()`."""
 
-    _MIN_BUFFER = 4096
+    _READ_AHEAD = 16 * 2**10
 
     def __init__(self) -> None:
-        self._buffer = memoryview(bytearray(self._MIN_BUFFER))
+        self._buffer = memoryview(bytearray(self._READ_AHEAD))
         self._start = self._end = 0
         self._awaited = HEADER.size
 
     def buffer(self) -> memoryview:
-        """Free space, with room for all of the frame under way."""
-        if self._start + self._awaited > len(self._buffer):
+        """Free space: for several small frames, or for exactly the rest of a large one.
+
+        So large frames all pass through the same memory, which stays in the processor's cache.
+        """
+        size = max(self._awaited, self._READ_AHEAD)
+        if self._start or size > len(self._buffer):
             partial = self._buffer[self._start : self._end]
-            # Room for a few frames makes this copy rare.
-            roomy = self._awaited + min(3 * self._awaited, 3 * PIECE)
-            if roomy > len(self._buffer):
-                self._buffer = memoryview(bytearray(roomy))
+            if size > len(self._buffer):
+                self._buffer = memoryview(bytearray(size))
             self._buffer[: len(partial)] = partial
             self._start, self._end = 0, len(partial)
-        return self._buffer[self._end :]
+        return self._buffer[self._end : size]
 
     def advance(self, count: int) -> Iterator[Frame]:
         """The frames that `count` more bytes in the buffer complete."""
@@ -103,8 +105,6 @@ class FrameParser:
             payload = bytes(self._buffer[stop - length : stop])
             self._start, self._awaited = stop, HEADER.size
             yield Frame(_KINDS[code], number, payload)
-        if self._start == self._end:
-            self._start = self._end = 0
 
 
 _KINDS = {kind.value: kind for kind in Kind}

@@ -29,5 +29,14 @@ async def serve(control: socket.socket, chute: socket.socket) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def keep_freed_memory() -> None:
+    """Stops glibc from giving each frame's memory back to the kernel, to fault in the next's.
+
+    Its thresholds rise to the largest block that has been freed, so it is enough to free one.
+    """
+    bytes(16 * 2**20)
+
+
 if __name__ == "__main__":
+    keep_freed_memory()
     uvloop.run(serve(*guard_process_group()))

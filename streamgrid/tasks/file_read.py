@@ -2,12 +2,14 @@
 
 import os
 import stat
+from collections.abc import Callable
 from typing import Literal
 
 from streamgrid.api import Context, InputPath, task
 from streamgrid.tasks.disk import Disk, version
 
-_BLOCK = 2**20
+_BLOCK = 4 * 2**20
+_CACHED_BLOCK = 256 * 2**10
 
 
 @task(movable=False, role="source")
@@ -26,9 +28,9 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
             size = before.st_size
             if stat.S_ISBLK(before.st_mode):
                 size = await disk.call(os.lseek, file, 0, os.SEEK_END)
-            offset = 0
+            cached, offset = _cache_reader(file), 0
             ctx.progress(offset, size)
-            while block := await disk.call(os.pread, file, _BLOCK, offset):
+            while block := cached(offset) or await disk.call(os.pread, file, _BLOCK, offset):
                 await ctx.emit(block)
                 offset += len(block)
                 ctx.progress(offset, size)
@@ -36,3 +38,16 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
                 raise disk.failure("it changed while it was being read; copy it once it is at rest")
         finally:
             await disk.call(os.close, file)
+
+
+def _cache_reader(file: int) -> Callable[[int], bytes | None]:
+    """Reads what is already in memory, which is far quicker than a trip to the thread."""
+    buffer = memoryview(bytearray(_CACHED_BLOCK))
+
+    def read_cached(offset: int) -> bytes | None:
+        try:
+            return bytes(buffer[: os.preadv(file, [buffer], offset, os.RWF_NOWAIT)])
+        except (AttributeError, OSError):  # it is not in memory, or this system cannot tell
+            return None
+
+    return read_cached

@@ -15,6 +15,8 @@ from streamgrid.tasks.passing import expect_bytes
 IfExists = Literal["fail", "replace", "append"]
 
 _EXISTS = "it already exists; remove it, or set if_exists to replace or append"
+_BLOCK = 4 * 2**20
+_MAX_GATHERED = 1024
 _WRITE_BACK_EVERY = 8 * 2**20
 
 
@@ -31,7 +33,8 @@ async def write(
                 while await disk.call(draft.copy_some_of_original):
                     pass
             async for batch in ctx.input:
-                await disk.call(draft.write, expect_bytes(ctx, batch))
+                if draft.gather(expect_bytes(ctx, batch)):
+                    await disk.call(draft.flush)
             await disk.call(draft.sync)
             await ctx.ready_to_commit()
             await disk.call(draft.publish)
@@ -51,7 +54,8 @@ class _Draft:
         self._if_exists = if_exists
         self._draft: Path | None = None
         self._original: os.stat_result | None = None
-        self._size = self._written_back = 0
+        self._gathered: list[bytes] = []
+        self._size = self._flushed = self._written_back = 0
 
     def begin(self) -> None:
         self._target = Path(os.path.realpath(self._path))  # write through a link, not over it
@@ -79,21 +83,32 @@ class _Draft:
             return False
         with self._target.open("rb") as original:
             original.seek(self._size)
-            self.write(block := original.read(2**20))
+            self.gather(block := original.read(_BLOCK))
+        self.flush()
         return bool(block)
 
-    def write(self, data: bytes) -> None:
-        self._size += self._file.write(data)
-        backlog = self._size - self._written_back
-        if backlog >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
-            # Starts the disk on it now, which leaves the final sync little to wait for.
-            os.posix_fadvise(
-                self._file.fileno(), self._written_back, backlog, os.POSIX_FADV_DONTNEED
-            )
+    def gather(self, data: bytes) -> bool:
+        """Does not block. Says whether there is enough by now to be worth a trip to the thread."""
+        self._gathered.append(data)
+        self._size += len(data)
+        return self._size - self._flushed >= _BLOCK or len(self._gathered) >= _MAX_GATHERED
+
+    def flush(self) -> None:
+        if not self._gathered:
+            return
+        written = os.writev(self._file.fileno(), self._gathered)
+        if written < self._size - self._flushed:  # go on, if only to learn why it stopped
+            self._file.write(b"".join(self._gathered)[written:])
+            self._file.flush()
+        self._gathered, self._flushed = [], self._size
+        if self._size - self._written_back >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+            # Starts the disk on what is new, which leaves the final sync little to wait for, and
+            # frees what it has finished, which keeps a large copy from emptying the page cache.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             self._written_back = self._size
 
     def sync(self) -> None:
-        self._file.flush()
+        self.flush()
         os.fsync(self._file.fileno())
         self._file.close()
 

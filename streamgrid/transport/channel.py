@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from streamgrid.errors import ProtocolError
-from streamgrid.protocol.frames import PIECE, Frame, Kind, Position
+from streamgrid.protocol.frames import Frame, Kind, Position
 from streamgrid.transport.ledger import Inbox, Outbox
 from streamgrid.transport.window import Window
 from streamgrid.transport.wire import Wire
@@ -19,6 +19,7 @@ TICK = 1.0
 SILENT_TICKS = 10
 """Counted in ticks rather than seconds, so that our own blocked loop is not held against a peer."""
 _IDLE = 0.001
+_WRITE = 2**20
 
 
 class ChannelEnd(ABC):
@@ -178,7 +179,7 @@ class Sender(ChannelEnd):
 
     def _next_write(self) -> list[Frame]:
         frames, size = [], 0
-        while size < PIECE and (frame := self.outbox.next_to_send(self._window.size)):
+        while size < _WRITE and (frame := self.outbox.next_to_send(self._window.size)):
             frames.append(frame)
             size += frame.size
         return frames

@@ -2,19 +2,20 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 
-from streamgrid.errors import ConnectError, ProtocolError, StreamgridError, cause_of
+from streamgrid.errors import ConnectError, ProtocolError, cause_of
 from streamgrid.protocol import VERSION
 from streamgrid.protocol.messages import Accepted, Hello
 from streamgrid.protocol.preamble import ANSWER_SIZE, Answer, Preamble, tag
 from streamgrid.transport.addresses import Address, connect, receive_exactly
 from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
-from streamgrid.transport.wire import NetworkWire, Wire
+from streamgrid.transport.tlswire import TlsWire
+from streamgrid.transport.wire import Wire
 
 REACH_TIMEOUT = 3.0
-_UNSENT_LIMIT = 128 * 2**10
 
 
 class UnreachableError(ConnectError):
@@ -33,31 +34,21 @@ async def dial(tls: Tls, origin: str, target: str, address: str, route: bytes) -
         ) from None
     try:
         if answer is Answer.NO_SUCH_JOB:
-            sock.close()
             raise ConnectError("it is not running this job")
-        with _new_wire(sock) as wire:
-            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                await asyncio.get_running_loop().create_connection(
-                    lambda: wire, sock=sock, ssl=tls.dialling, server_hostname=Role.WORKER.hostname
-                )
-                wire.send_message(Hello(VERSION, preamble))
-                await wire.receive_message()
-        return wire
-    except (OSError, StreamgridError) as error:
-        raise ConnectError(f'{place} did not accept worker "{origin}": {cause_of(error)}') from None
+        async with _securing(tls.dialling, sock, Role.WORKER.hostname) as wire:
+            wire.send_message(Hello(VERSION, preamble))
+            await wire.receive_message()
+    except ConnectError as error:
+        sock.close()
+        raise ConnectError(f'{place} did not accept worker "{origin}": {error}') from None
+    return wire
 
 
 async def accept(tls: Tls, sock: socket.socket, preamble: bytes) -> Wire:
     """The other side of `dial`, for a socket whose preamble the daemon has answered."""
-    try:
-        with _new_wire(sock) as wire:
-            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                loop = asyncio.get_running_loop()
-                await loop.connect_accepted_socket(lambda: wire, sock, ssl=tls.accepting)
-                if await wire.receive_message() != Hello(VERSION, preamble):
-                    raise ProtocolError("the hello does not repeat the preamble")
-    except (OSError, ProtocolError) as error:
-        raise ConnectError(cause_of(error)) from None
+    async with _securing(tls.accepting, sock, None) as wire:
+        if await wire.receive_message() != Hello(VERSION, preamble):
+            raise ProtocolError("the hello does not repeat the preamble")
     wire.send_message(Accepted())
     return wire
 
@@ -76,15 +67,21 @@ async def _knock(address: Address, preamble: bytes) -> tuple[socket.socket, Answ
     return sock, answer
 
 
-@contextmanager
-def _new_wire(sock: socket.socket) -> Iterator[NetworkWire]:
-    """A wire for `sock`, aborted unless the block completes."""
-    # Keeps unsent data out of the kernel, where it would sit ahead of every ping.
-    with suppress(AttributeError, OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
-    wire = NetworkWire()
+@asynccontextmanager
+async def _securing(
+    context: ssl.SSLContext, sock: socket.socket, server: str | None
+) -> AsyncIterator[Wire]:
+    """A wire over `sock`, aborted unless the block completes in time. Raises ConnectError."""
     try:
-        yield wire
-    except BaseException:
-        wire.abort()
-        raise
+        with sock, ExitStack() as on_failure:
+            secured = context.wrap_socket(
+                sock, server is None, do_handshake_on_connect=False, server_hostname=server
+            )
+            wire = TlsWire(secured)
+            on_failure.callback(wire.abort)
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                await wire.shake_hands()
+                yield wire
+            on_failure.pop_all()
+    except (OSError, ProtocolError) as error:
+        raise ConnectError(cause_of(error)) from None

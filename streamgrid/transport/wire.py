@@ -1,15 +1,15 @@
-"""Wires carry frames between two ends: over TLS, or within one process."""
+"""Wires carry frames between two ends. Here is what all have in common, and the in-process kind."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import Protocol
 
 from streamgrid.concurrency import Signal
-from streamgrid.errors import ConnectError, ProtocolError, cause_of
+from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.protocol import messages
-from streamgrid.protocol.frames import Frame, FrameParser, Kind
+from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import Message
 
 
@@ -84,6 +84,12 @@ class Wire(ABC):
             self._unread.append(frame)
             self._changed.notify()
 
+    def _became_writable(self) -> None:
+        self.writable = True
+        self._changed.notify()
+        if self._listener:
+            self._listener.wire_writable()
+
     def _lose(self, reason: str) -> None:
         if self.lost is None:
             self.lost = reason
@@ -91,60 +97,6 @@ class Wire(ABC):
             self._changed.notify()
             if self._listener:
                 self._listener.wire_lost(reason)
-
-
-class NetworkWire(Wire, asyncio.BufferedProtocol):
-    """TLS decrypts straight into the parser's buffer, which doubles the rate of a StreamReader."""
-
-    _transport: asyncio.Transport
-    _JOIN_BELOW = 16 * 2**10  # one TLS record
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._parser = FrameParser()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._parser.buffer()
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self.bytes_received += nbytes
-        try:
-            for frame in self._parser.advance(nbytes):
-                self._deliver(frame)
-        except ProtocolError as error:
-            self._lose(str(error))
-
-    def pause_writing(self) -> None:
-        self.writable = False
-
-    def resume_writing(self) -> None:
-        self.writable = True
-        self._changed.notify()
-        if self._listener:
-            self._listener.wire_writable()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._lose(cause_of(exc) if exc else "the connection was closed")
-
-    def _transmit(self, frames: Sequence[Frame]) -> None:
-        parts: list[bytes | bytearray | memoryview] = []
-        small = bytearray()
-        for frame in frames:
-            small += frame.header
-            if len(frame.payload) < self._JOIN_BELOW:
-                small += frame.payload
-            else:
-                parts += small, frame.payload
-                small = bytearray()
-        if not self._transport.is_closing():
-            self._transport.writelines([*parts, small] if small else parts)
-
-    def _hang_up(self) -> None:
-        if hasattr(self, "_transport"):  # a failed handshake never made one
-            self._transport.abort()
 
 
 class LocalWire(Wire):

@@ -1,0 +1,101 @@
+"""Read, relay, write on loopback, beside a chain of three socats with TLS and 256K buffers.
+
+Both are timed from the first byte in the output to the end, and start-up is reported apart.
+streamgrid's time includes syncing and renaming its output; socat does neither.
+"""
+
+import asyncio
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.harness import main, random_file, sha256
+from benchmarks.testbed import RELAY, Bed, copy_through_relay
+
+
+async def timed(output: Path, transfer: Awaitable[None]) -> tuple[float, float]:
+    """Seconds until any file in the folder `output` holds a byte, and from then until the end."""
+    began, running = time.monotonic(), asyncio.ensure_future(transfer)
+    while not (running.done() or any(path.stat().st_size for path in output.iterdir())):
+        await asyncio.sleep(0.002)
+    flowing = time.monotonic()
+    await running
+    return flowing - began, time.monotonic() - flowing
+
+
+async def with_streamgrid(bed: Bed, source: Path, copy: Path) -> None:
+    status = await bed.client.wait(await bed.submit(copy_through_relay(source, copy)))
+    assert status.state == "succeeded", status.error
+
+
+async def with_socat(identity: Path, source: Path, copy: Path) -> None:
+    tls = f"cert={identity},cafile={identity},min-version=TLS1.3"
+    processes = []
+
+    async def socat(*ends: str) -> None:
+        processes.append(await asyncio.create_subprocess_exec("socat", "-u", "-b262144", *ends))
+
+    onward = f"CREATE:{copy}"
+    try:
+        for _ in ("sink", "relay"):
+            with socket.create_server(("127.0.0.1", 0)) as vacancy:
+                port = vacancy.getsockname()[1]
+            await socat(f"OPENSSL-LISTEN:{port},bind=127.0.0.1,reuseaddr,{tls}", onward)
+            listener = psutil.Process(processes[-1].pid)
+            while not any(each.status == "LISTEN" for each in listener.net_connections()):
+                await asyncio.sleep(0.002)
+            onward = f"OPENSSL:127.0.0.1:{port},commonname=bench,{tls}"
+        await socat(f"OPEN:{source}", onward)
+        assert await asyncio.gather(*(each.wait() for each in processes)) == [0, 0, 0]
+    finally:
+        for process in processes:
+            if process.returncode is None:
+                process.kill()
+
+
+def make_identity(path: Path) -> Path:
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=bench -keyout - -out -"
+    path.write_bytes(subprocess.run(request.split(), check=True, capture_output=True).stdout)
+    return path
+
+
+async def benchmark(options, folder, targets):
+    if not shutil.which("socat"):
+        sys.exit("this benchmark needs socat; install it with your package manager")
+    source = random_file(folder / "source", options.size)
+    digest, identity = sha256(source), make_identity(folder / "identity.pem")
+    (output := folder / "output").mkdir()
+    copy = output / "copy"
+    async with Bed(folder, {"a": {}, "r1": RELAY, "b": {}}) as bed:
+        contenders = {
+            "socat": lambda: with_socat(identity, source, copy),
+            "streamgrid": lambda: with_streamgrid(bed, source, copy),
+        }
+        runs = {name: [] for name in contenders}
+        for _ in range(options.runs):
+            for name, transfer in contenders.items():
+                runs[name].append(await timed(output, transfer()))
+                assert sha256(copy) == digest
+                copy.unlink()
+    rates = {}
+    for name, times in runs.items():
+        each = sorted(options.size / seconds / 1e6 for _, seconds in times)
+        rates[name] = median(each)
+        start_up = median(start_up for start_up, _ in times)
+        print(
+            f"{name:>10}: median {rates[name]:.0f} MB/s ({each[0]:.0f} to {each[-1]:.0f}), "
+            f"start-up {start_up:.2f} s"
+        )
+    ratio = rates["streamgrid"] / rates["socat"]
+    targets.check(ratio >= 1, f"{ratio:.2f} times socat's rate", "at least 1")
+
+
+if __name__ == "__main__":
+    main(benchmark, __doc__, size="1GiB", runs=7)

@@ -1,0 +1,186 @@
+"""A cluster of separate daemons on loopback, with links that can be changed while it runs.
+
+The end-to-end tests use it too.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from streamgrid import AsyncClient, JobStatus, new_token
+from streamgrid.concurrency import Signal
+from streamgrid.emulation.network import Network
+from streamgrid.emulation.scenario import Conditions
+
+STREAMGRID = (sys.executable, "-P", "-m", "streamgrid")
+RELAY = {"role": "relay"}
+PATIENCE = 45.0
+
+
+class Daemon:
+    """A coordinator or a worker, and its log."""
+
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self.process = process
+        self.events: list[dict[str, Any]] = []
+        self._changed = Signal()
+        self._reader = asyncio.create_task(self._read_log())
+        self._reader.add_done_callback(lambda _: self._changed.notify())
+
+    async def logged(self, event: str, times: int = 1, **fields: Any) -> dict[str, Any]:
+        def matches() -> list[dict[str, Any]]:
+            return [e for e in self.events if (fields | {"event": event}).items() <= e.items()]
+
+        await self._changed.within(PATIENCE, lambda: len(matches()) >= times or self._reader.done())
+        assert len(matches()) >= times, f"no {event!r} among {self.events}"
+        return matches()[times - 1]
+
+    def runners(self) -> list[psutil.Process]:
+        return psutil.Process(self.process.pid).children()
+
+    async def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
+        with suppress(ProcessLookupError):
+            self.process.send_signal(how)
+            self.process.send_signal(signal.SIGCONT)
+        return await self.exited()
+
+    async def exited(self) -> int:
+        await self._reader
+        return await self.process.wait()
+
+    async def _read_log(self) -> None:
+        async for line in self.process.stderr:
+            try:
+                self.events.append(json.loads(line))
+            except ValueError:
+                self.events.append({"event": "text", "text": line.decode()})
+            self._changed.notify()
+
+
+class Links(Network):
+    """Every link is `default`, but for those in `changed`."""
+
+    def __init__(self, workers: list[str], locate: Callable[[str], str], default: Conditions):
+        self.changed: dict[tuple[str, str], Conditions] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        super().__init__(lambda link, _: self.changed.get(link, default), workers, locate)
+
+    def set(self, one: str, other: str, rate: float, delay: float = 0.0) -> None:
+        self.changed[one, other] = self.changed[other, one] = Conditions(rate, delay)
+
+    def cut_connections(self) -> None:
+        for connection in self._connections:
+            connection.cancel()
+
+    async def _join(self, near) -> None:
+        self._connections.add(task := asyncio.current_task())
+        task.add_done_callback(self._connections.discard)
+        await super()._join(near)
+
+
+class Bed:
+    """With `links`, workers talk through the emulator, which runs in this process."""
+
+    def __init__(
+        self,
+        folder: Path,
+        workers: Mapping[str, Mapping[str, str]],
+        links: Conditions | None = None,
+        **settings: Any,
+    ) -> None:
+        self.folder = folder
+        self.token = new_token()
+        self.address = "127.0.0.1:0"
+        self.workers: dict[str, Daemon] = {}
+        self.daemons: list[Daemon] = []
+        self._labels = workers
+        self._default_link = links
+        self._settings = settings
+        self._ports: dict[str, str] = {}
+
+    @property
+    def env(self) -> dict[str, str]:
+        own = {"STREAMGRID_TOKEN": self.token, "STREAMGRID_COORDINATOR": self.address}
+        return {**os.environ, **own, "XDG_STATE_HOME": str(self.folder / "state")}
+
+    async def __aenter__(self) -> Self:
+        self.links = self._default_link and Links(
+            list(self._labels), self._ports.__getitem__, self._default_link
+        )
+        try:
+            await self.start_coordinator()
+            self.client = AsyncClient(self.address, token=self.token)
+            await asyncio.gather(*map(self.start_worker, self._labels))
+        except BaseException:
+            await self._stop_all()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.client.close()
+        await self._stop_all()
+        crashes = [e for daemon in self.daemons for e in daemon.events if _is_crash(e)]
+        assert not crashes, crashes
+
+    async def spawn(self, *arguments: str, **env: str) -> Daemon:
+        process = await asyncio.create_subprocess_exec(
+            *STREAMGRID, *arguments, stderr=subprocess.PIPE, env=self.env | env, limit=2**20
+        )
+        self.daemons.append(Daemon(process))
+        return self.daemons[-1]
+
+    async def start_coordinator(self) -> None:
+        config = self.write("coordinator.yaml", self._settings)
+        self.coordinator = await self.spawn("coordinator", "--config", str(config))
+        self.address = (await self.coordinator.logged("listening"))["address"]
+
+    async def start_worker(self, name: str, *flags: str) -> Daemon:
+        labels = [f"--label={key}={value}" for key, value in self._labels.get(name, {}).items()]
+        via = ["--advertise", str(self.links.address)] if self.links else []
+        worker = await self.spawn("worker", "--name", name, *labels, *via, *flags)
+        self.workers[name] = worker
+        self._ports[name] = (await worker.logged("listening"))["address"]
+        await worker.logged("joined")
+        return worker
+
+    def write(self, name: str, content: Any) -> Path:
+        path = self.folder / name
+        path.write_text(content if isinstance(content, str) else json.dumps(content, default=str))
+        return path
+
+    async def submit(self, tasks: dict[str, Any], name: str = "job", **pipeline: Any) -> str:
+        return await self.client.submit(self.write(f"{name}.yaml", {"tasks": tasks, **pipeline}))
+
+    async def until(self, job: str, condition: Callable[[JobStatus], object]) -> JobStatus:
+        async with asyncio.timeout(PATIENCE):
+            async for status in self.client.watch(job, 0.02):
+                if condition(status):
+                    return status
+        raise AssertionError(f"the job ended first: {status}")
+
+    async def _stop_all(self) -> None:
+        await asyncio.gather(*(daemon.stop() for daemon in self.daemons))
+        if self.links:
+            await self.links.close()
+
+
+def copy_through_relay(source: Path, copy: Path) -> dict[str, Any]:
+    """The paper's program, from worker "a" to worker "b"."""
+    return {
+        "read": {"uses": "file.read", "with": {"path": source}, "worker": "a"},
+        "relay": {"uses": "relay", "inputs": ["read"], "labels": RELAY},
+        "write": {"uses": "file.write", "with": {"path": copy}, "inputs": ["relay"], "worker": "b"},
+    }
+
+
+def _is_crash(event: dict[str, Any]) -> bool:
+    return "exception" in event or "Traceback" in event.get("text", "")

@@ -1,0 +1,136 @@
+"""A wire over TLS.
+
+OpenSSL reads and writes the socket itself. An asyncio transport would pass every byte through
+two memory buffers on the way, which is the difference between losing to socat and beating it.
+"""
+
+import asyncio
+import socket
+import ssl
+import struct
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from streamgrid.errors import ConnectError, ProtocolError, cause_of
+from streamgrid.protocol.frames import Frame, FrameParser
+from streamgrid.transport.wire import Wire
+
+_RECORD = 16 * 2**10
+_READ_PER_TURN = 2**20
+_UNSENT_LIMIT = 128 * 2**10
+_CORK: int | None = getattr(socket, "TCP_CORK", None)
+
+
+class TlsWire(Wire):
+    def __init__(self, sock: ssl.SSLSocket) -> None:
+        """Takes ownership of a socket that does not block, and has not shaken hands yet."""
+        super().__init__()
+        self._sock = sock
+        self._fd = sock.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._parser = FrameParser()
+        self._unsent: deque[bytes | bytearray | memoryview] = deque()
+        self._corked = False
+        with suppress(AttributeError, OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Keeps a backlog out of the kernel, where it would sit ahead of every ping.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
+
+    async def shake_hands(self) -> None:
+        while True:
+            ready = asyncio.Event()
+            try:
+                self._sock.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                self._loop.add_reader(self._fd, ready.set)
+            except ssl.SSLWantWriteError:
+                self._loop.add_writer(self._fd, ready.set)
+            except OSError as error:
+                raise ConnectError(cause_of(error)) from None
+            await ready.wait()
+            self._unwatch()
+        self._loop.add_reader(self._fd, self._read)
+
+    def _read(self) -> None:
+        """Leaves the rest for the next turn of the loop, but never inside OpenSSL, unseen."""
+        stop_at = self.bytes_received + _READ_PER_TURN
+        try:
+            while not self.lost and (self.bytes_received < stop_at or self._sock.pending()):
+                filled, more = self._fill(self._parser.buffer())
+                self.bytes_received += filled
+                for frame in self._parser.advance(filled):
+                    self._deliver(frame)
+                if not more:
+                    return
+        except (OSError, ProtocolError) as error:
+            self._lose(cause_of(error))
+
+    def _fill(self, buffer: memoryview) -> tuple[int, bool]:
+        """How many bytes it read, and whether there may be more."""
+        filled, size, read = 0, len(buffer), self._sock.read
+        try:
+            while filled < size:
+                count: int = read(size - filled, buffer[filled:])  # type: ignore[assignment]
+                if not count:
+                    raise ConnectionResetError("the connection was closed")
+                filled += count
+        except ssl.SSLWantReadError:
+            return filled, False
+        except OSError:
+            if not filled:  # otherwise it is raised again once those bytes are delivered
+                raise
+        return filled, True
+
+    def _transmit(self, frames: Sequence[Frame]) -> None:
+        small = bytearray()  # headers and short payloads share a record
+        for frame in frames:
+            small += frame.header
+            if len(frame.payload) < _RECORD:
+                small += frame.payload
+            else:
+                self._unsent += small, frame.payload
+                small = bytearray()
+        if small:
+            self._unsent.append(small)
+        if self.writable:
+            self._write()
+
+    def _write(self) -> None:
+        bulk = len(self._unsent) > 1 or len(self._unsent[0]) > _RECORD
+        try:
+            self._cork(bulk)
+            with suppress(ssl.SSLWantWriteError):  # OpenSSL goes on from there, given the same part
+                while self._unsent:
+                    sent = self._sock.send(part := self._unsent[0])
+                    self._unsent.popleft()
+                    if sent < len(part):
+                        self._unsent.appendleft(memoryview(part)[sent:])
+            self._cork(False)
+        except OSError as error:
+            self._lose(cause_of(error))
+            return
+        if self._unsent and self.writable:
+            self.writable = False
+            self._loop.add_writer(self._fd, self._write)
+        elif not self._unsent and not self.writable:
+            self._loop.remove_writer(self._fd)
+            self._became_writable()
+
+    def _cork(self, on: bool) -> None:
+        """Has the kernel send many records as one packet, rather than wake the peer for each."""
+        if _CORK and on != self._corked:
+            self._sock.setsockopt(socket.IPPROTO_TCP, _CORK, on)
+            self._corked = on
+
+    def _hang_up(self) -> None:
+        self._unwatch()
+        self._unsent.clear()
+        with suppress(OSError):  # a reset, so that the kernel sends nothing more on a slow link
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._sock.close()
+
+    def _unwatch(self) -> None:
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
