@@ -27,16 +27,18 @@ class Targets:
 Benchmark = Callable[[argparse.Namespace, Path, Targets], Awaitable[None]]
 
 
-def main(benchmark: Benchmark, description: str, **defaults: str | int) -> None:
+def main(
+    benchmark: Benchmark, description: str, folder: str | None = None, **defaults: str | int
+) -> None:
     """Each default becomes a flag; those given as text are sizes. Exits 1 on a missed target."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--dir", help="where the files go (default: the temporary folder)")
+    parser.add_argument("--dir", default=folder, help="where the files go")
     for name, default in defaults.items():
         kind = parse_size if isinstance(default, str) else int
         parser.add_argument(f"--{name}", type=kind, default=default, help=f"default: {default}")
     options, targets = parser.parse_args(), Targets()
-    with tempfile.TemporaryDirectory(prefix="streamgrid-bench-", dir=options.dir) as folder:
-        uvloop.run(benchmark(options, Path(folder), targets))
+    with tempfile.TemporaryDirectory(prefix="streamgrid-bench-", dir=options.dir) as scratch:
+        uvloop.run(benchmark(options, Path(scratch), targets))
     sys.exit(bool(targets.missed))
 
 

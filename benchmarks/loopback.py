@@ -1,10 +1,12 @@
 """Read, relay, write on loopback, beside a chain of three socats with TLS and 256K buffers.
 
 Both are timed from the first byte in the output to the end, and start-up is reported apart.
-streamgrid's time includes syncing and renaming its output; socat does neither.
+The files are in memory where the system allows, so that the disk is not what is measured. Given
+--dir on a disk, both outputs are synced within the time.
 """
 
 import asyncio
+import os
 import shutil
 import socket
 import subprocess
@@ -54,6 +56,8 @@ async def with_socat(identity: Path, source: Path, copy: Path) -> None:
             onward = f"OPENSSL:127.0.0.1:{port},commonname=bench,{tls}"
         await socat(f"OPEN:{source}", onward)
         assert await asyncio.gather(*(each.wait() for each in processes)) == [0, 0, 0]
+        with copy.open("rb") as written:
+            os.fsync(written)
     finally:
         for process in processes:
             if process.returncode is None:
@@ -98,4 +102,4 @@ async def benchmark(options, folder, targets):
 
 
 if __name__ == "__main__":
-    main(benchmark, __doc__, size="1GiB", runs=7)
+    main(benchmark, __doc__, "/dev/shm" if os.path.isdir("/dev/shm") else None, size="1GiB", runs=9)

@@ -9,8 +9,9 @@ from streamgrid.errors import ProtocolError
 
 HEADER = struct.Struct("!BQI")
 MAX_PAYLOAD = 16 * 2**20
-"""Only a single large record makes a frame this big; all else is split at `PIECE`."""
+"""Only a single large record makes a frame this big."""
 PIECE = 256 * 2**10
+"""What anything too large for one frame is cut into."""
 
 
 class Kind(IntEnum):

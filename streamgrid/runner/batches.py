@@ -8,6 +8,9 @@ from streamgrid.protocol.frames import MAX_PAYLOAD, PIECE, Frame, Kind
 
 Payloads = list[bytes | memoryview]
 
+MAX_WHOLE = 2**20
+"""Up to this many bytes arrive as they were emitted."""
+
 
 def split(batch: object) -> tuple[Kind, Payloads]:
     """The payloads share nothing that the task could still change. An empty batch has none."""
@@ -15,7 +18,7 @@ def split(batch: object) -> tuple[Kind, Payloads]:
         return Kind.RECORDS, _split_records(batch) if batch else []
     if isinstance(batch, bytes | bytearray | memoryview):
         data = bytes(batch)
-        if 0 < len(data) <= PIECE:
+        if 0 < len(data) <= MAX_WHOLE:
             return Kind.BYTES, [data]
         return Kind.BYTES, [memoryview(data)[at : at + PIECE] for at in range(0, len(data), PIECE)]
     raise TaskError(

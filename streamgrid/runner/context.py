@@ -65,9 +65,10 @@ class RunningContext(Context):
 
     async def unparked(self, condition: Callable[[], object] = lambda: True) -> None:
         """Returns once `condition` holds and the task is neither parked nor detached."""
-        await self._changed.until(
-            lambda: self.stop_reason or (not self.safe_points.parked and condition())
-        )
+        if self.safe_points.parked or not condition():
+            await self._changed.until(
+                lambda: self.stop_reason or (not self.safe_points.parked and condition())
+            )
         if self.stop_reason:
             raise asyncio.CancelledError
 

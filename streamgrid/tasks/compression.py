@@ -1,6 +1,6 @@
 """`compress` and `decompress`.
 
-A codec's own state cannot be saved. So `compress` makes each batch a frame of its own (joined,
+A codec's own state cannot be saved. So `compress` writes small independent frames (joined,
 frames are still one valid file), and `decompress` saves the input of the frame that it is in.
 """
 
@@ -44,12 +44,18 @@ async def compress(ctx: Context, codec: Codec = "zstd", level: int | None = None
     default, highest = _LEVELS[codec]
     if level is not None and not 1 <= level <= highest:
         raise TaskError(f"{codec} has levels 1 to {highest}, not {level}")
-    pack = _COMPRESSORS[codec]
+    make_frame = _COMPRESSORS[codec]
+
+    def pack(data: bytes) -> bytes:
+        # Cut at fixed offsets, so that the output is the same whichever blocks file.read chose.
+        pieces = (data[at : at + _PIECE] for at in range(0, len(data) or 1, _PIECE))
+        return b"".join(make_frame(piece, level or default) for piece in pieces)
+
     async for batch in ctx.input:
         ctx.state["begun"] = True
-        await ctx.emit(await asyncio.to_thread(pack, expect_bytes(ctx, batch), level or default))
+        await ctx.emit(await asyncio.to_thread(pack, expect_bytes(ctx, batch)))
     if not ctx.state.get("begun"):
-        await ctx.emit(pack(b"", default))  # an empty file is not a valid compressed one
+        await ctx.emit(pack(b""))  # an empty file is not a valid compressed one
 
 
 @task(role="transform")

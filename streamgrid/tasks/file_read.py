@@ -2,14 +2,16 @@
 
 import os
 import stat
-from collections.abc import Callable
+import time
 from typing import Literal
 
 from streamgrid.api import Context, InputPath, task
 from streamgrid.tasks.disk import Disk, version
 
-_BLOCK = 4 * 2**20
-_CACHED_BLOCK = 256 * 2**10
+_SMALL_BLOCK, _LARGE_BLOCK = 256 * 2**10, 2**20
+_BLOCKS_PER_TRIP = 4
+_STRETCH = 8 * 2**20
+_FAST = 100e6
 
 
 @task(movable=False, role="source")
@@ -28,26 +30,44 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
             size = before.st_size
             if stat.S_ISBLK(before.st_mode):
                 size = await disk.call(os.lseek, file, 0, os.SEEK_END)
-            cached, offset = _cache_reader(file), 0
-            ctx.progress(offset, size)
-            while block := cached(offset) or await disk.call(os.pread, file, _BLOCK, offset):
-                await ctx.emit(block)
-                offset += len(block)
-                ctx.progress(offset, size)
+            reader = _Reader(file)
+            ctx.progress(0, size)
+            while blocks := await disk.call(reader.next_blocks):
+                for end, block in blocks:
+                    await ctx.emit(block)
+                    ctx.progress(end, size)
             if version(await disk.call(os.fstat, file)) != version(before):
                 raise disk.failure("it changed while it was being read; copy it once it is at rest")
         finally:
             await disk.call(os.close, file)
 
 
-def _cache_reader(file: int) -> Callable[[int], bytes | None]:
-    """Reads what is already in memory, which is far quicker than a trip to the thread."""
-    buffer = memoryview(bytearray(_CACHED_BLOCK))
+class _Reader:
+    """Small blocks keep moves and resends cheap on a wide-area link; large ones save CPU.
 
-    def read_cached(offset: int) -> bytes | None:
-        try:
-            return bytes(buffer[: os.preadv(file, [buffer], offset, os.RWF_NOWAIT)])
-        except (AttributeError, OSError):  # it is not in memory, or this system cannot tell
-            return None
+    So blocks are large only while the file is being taken at more than _FAST bytes a second.
+    """
 
-    return read_cached
+    def __init__(self, file: int) -> None:
+        self._file = file
+        self._offset = 0
+        self._block = _SMALL_BLOCK
+        self._stretch_began = time.monotonic(), 0
+
+    def next_blocks(self) -> list[tuple[int, bytes]]:
+        """Each with the offset at which it ends."""
+        self._keep_pace()
+        blocks: list[tuple[int, bytes]] = []
+        while len(blocks) < _BLOCKS_PER_TRIP and (
+            block := os.pread(self._file, self._block, self._offset)
+        ):
+            self._offset += len(block)
+            blocks.append((self._offset, block))
+        return blocks
+
+    def _keep_pace(self) -> None:
+        now, (since, start) = time.monotonic(), self._stretch_began
+        if self._offset - start >= _STRETCH:
+            fast = self._offset - start > _FAST * (now - since)
+            self._block = _LARGE_BLOCK if fast else _SMALL_BLOCK
+            self._stretch_began = now, self._offset

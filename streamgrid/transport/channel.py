@@ -19,7 +19,7 @@ TICK = 1.0
 SILENT_TICKS = 10
 """Counted in ticks rather than seconds, so that our own blocked loop is not held against a peer."""
 _IDLE = 0.001
-_WRITE = 2**20
+_WRITE = 4 * 2**20
 
 
 class ChannelEnd(ABC):

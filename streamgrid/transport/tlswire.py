@@ -17,8 +17,7 @@ from streamgrid.protocol.frames import Frame, FrameParser
 from streamgrid.transport.wire import Wire
 
 _RECORD = 16 * 2**10
-_READ_PER_TURN = 2**20
-_UNSENT_LIMIT = 128 * 2**10
+_READ_PER_TURN = 4 * 2**20
 _CORK: int | None = getattr(socket, "TCP_CORK", None)
 
 
@@ -32,10 +31,8 @@ class TlsWire(Wire):
         self._parser = FrameParser()
         self._unsent: deque[bytes | bytearray | memoryview] = deque()
         self._corked = False
-        with suppress(AttributeError, OSError):
+        with suppress(OSError):  # a socket that is already dead fails the handshake instead
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Keeps a backlog out of the kernel, where it would sit ahead of every ping.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
 
     async def shake_hands(self) -> None:
         while True:

@@ -9,7 +9,7 @@ from collections import deque
 
 FLOOR = 512 * 2**10
 DEFAULT_CAP = 16 * 2**20
-_TURNAROUND = 0.005
+_TURNAROUND = 0.025
 """Added to the round trip, for the time that two busy processes take to get to their sockets."""
 _MEMORY = 3.0
 
