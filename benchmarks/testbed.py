@@ -6,6 +6,7 @@ The end-to-end tests use it too.
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -116,6 +117,7 @@ class Bed:
         self.links = self._default_link and Links(
             list(self._labels), self._ports.__getitem__, self._default_link
         )
+        shutil.copy(Path(__file__).with_name("workloads.py"), self.folder)
         try:
             await self.start_coordinator()
             self.client = AsyncClient(self.address, token=self.token)
@@ -180,6 +182,23 @@ def copy_through_relay(source: Path, copy: Path) -> dict[str, Any]:
         "relay": {"uses": "relay", "inputs": ["read"], "labels": RELAY},
         "write": {"uses": "file.write", "with": {"path": copy}, "inputs": ["relay"], "worker": "b"},
     }
+
+
+def scrambled_stream(stop: Path) -> dict[str, Any]:
+    """Flows from "a" to "b" until `stop` exists. `assert_intact` then checks every hop."""
+    return {
+        "source": {"uses": "workloads:noise", "with": {"until": stop}, "worker": "a"},
+        "relay": {"uses": "relay", "inputs": ["source"], "labels": RELAY},
+        "scramble": {"uses": "workloads:scramble", "inputs": ["relay"], "labels": RELAY},
+        "sink": {"uses": "checksum", "inputs": ["scramble"], "worker": "b"},
+    }
+
+
+def assert_intact(status: JobStatus) -> None:
+    assert status.state == "succeeded", status.error
+    sent, received = status.tasks["source"].result, status.tasks["sink"].result
+    assert status.tasks["scramble"].result == {"taken": sent, "given": received}
+    assert status.tasks["relay"].bytes_in == status.tasks["relay"].bytes_out == sent["length"]
 
 
 def _is_crash(event: dict[str, Any]) -> bool:

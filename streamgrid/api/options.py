@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -44,8 +44,8 @@ class Options:
 
     def convert(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The keyword arguments for `values`. Raises pydantic's ValidationError."""
-        if not values and not self.defaults:
-            return {}  # spares a runner that only relays the import of pydantic
+        if self._plainly_valid(values):
+            return dict(values)
         model = self._model.model_validate(values)
         converted = zip(self.defaults, (value for _, value in model), strict=False)
         return {**values, **{name: value for name, value in converted if name in values}}
@@ -54,6 +54,19 @@ class Options:
         schema = self._model.model_json_schema()
         del schema["title"]
         return schema
+
+    def _plainly_valid(self, values: Mapping[str, Any]) -> bool:
+        """Spares most runners the import of pydantic, which is half of their start-up."""
+
+        def fits(value: Any, hint: Any) -> bool:
+            if get_origin(hint) is Literal:
+                return type(value) is str and value in get_args(hint)
+            return type(value) is (str if hint in (InputPath, OutputPath) else hint)
+
+        return values.keys() <= self.defaults.keys() and all(
+            fits(values[name], self._hints.get(name)) if name in values else default is not ...
+            for name, default in self.defaults.items()
+        )
 
     @cached_property
     def _model(self) -> "type[BaseModel]":

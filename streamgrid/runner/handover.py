@@ -1,6 +1,12 @@
-"""What a moving task takes with it, and how that crosses to its successor."""
+"""What a moving task takes with it, and how that crosses to its successor.
+
+First comes the snapshot, in chunks. Then, for each output, come the frames that its consumer has
+yet to take, which is why a task need never emit the same thing twice. They go newest first: the
+consumer is still taking the oldest, and whatever it has taken by then need not be sent at all.
+"""
 
 import time
+from collections import deque
 from typing import Self
 
 import msgspec
@@ -21,64 +27,64 @@ class InputPosition(Struct, frozen=True):
     ended: bool
 
 
-class OutputBacklog(Struct, frozen=True):
-    """Carrying these is why a task need not emit the same thing twice."""
-
-    consumed: int
-    frames: list[tuple[Kind, memoryview]]
-
-
 class Snapshot(Struct, frozen=True):
     state: bytes
     counters: Counters
     inputs: dict[str, InputPosition]
-    outputs: dict[str, OutputBacklog]
+    emitted: dict[str, int]
+    """How many frames each output has been given."""
     result: bytes | None
     """Set if the coroutine has returned, and only its last frames are left to deliver."""
 
     @classmethod
     def take(cls, ctx: RunningContext, streams: Streams, result: bytes | None) -> Self:
         """Raises UnencodableError if the state cannot travel."""
+        inboxes = {name: receiver.inbox for name, receiver in streams.inputs.items()}
         return cls(
             values.encode(ctx.saved_state if result is None else {}, "ctx.state"),
             ctx.counters,
-            {
-                name: InputPosition(end.inbox.consumed, end.inbox.ended)
-                for name, end in streams.inputs.items()
-            },
-            {
-                name: OutputBacklog(
-                    end.outbox.consumed,
-                    [(frame.kind, memoryview(frame.payload)) for frame in end.outbox.frames],
-                )
-                for name, end in streams.outputs.items()
-            },
+            {name: InputPosition(inbox.consumed, inbox.ended) for name, inbox in inboxes.items()},
+            {name: sender.outbox.emitted for name, sender in streams.outputs.items()},
             result,
         )
 
-    def restore(self, ctx: RunningContext, streams: Streams) -> None:
-        ctx.restore(values.decode(self.state), self.counters)
-        for name, position in self.inputs.items():
-            streams.inputs[name].inbox = Inbox(position.consumed, position.ended)
-        for name, backlog in self.outputs.items():
-            streams.outputs[name].outbox = Outbox(backlog.consumed, backlog.frames)
 
-
-async def send(wire: Wire, snapshot: Snapshot, parked_at: float) -> None:
+async def send(wire: Wire, snapshot: Snapshot, streams: Streams, parked_at: float) -> None:
+    """Only while the task stays parked."""
     data = memoryview(msgspec.msgpack.encode(snapshot))
     wire.send_message(StateFollows(len(data), time.monotonic() - parked_at))
     for at in range(0, len(data), PIECE):
         wire.send(Frame(Kind.CHUNK, payload=data[at : at + PIECE]))
         await wire.drain()
+    for name in snapshot.emitted:
+        outbox = streams.outputs[name].outbox
+        for frame in reversed(outbox.frames):
+            if frame.number < outbox.consumed:
+                break
+            wire.send(frame)
+            await wire.drain()
+        wire.send(Frame(Kind.CHUNK))
 
 
-async def receive(wire: Wire, round_trip: float) -> tuple[Snapshot, float]:
-    """The snapshot, and when by our own clock the predecessor parked."""
+async def receive(
+    wire: Wire, ctx: RunningContext, streams: Streams, round_trip: float
+) -> tuple[bytes | None, float]:
+    """Restores `ctx` and `streams`. Returns any result, and by our clock when the task parked."""
     header = await wire.receive_message()
     if not isinstance(header, StateFollows):
         raise messages.unexpected(header)
     parked_at = time.monotonic() - round_trip / 2 - header.parked_for
     data = bytearray()
     while len(data) < header.size:
-        data += await wire.receive(Kind.CHUNK)
-    return msgspec.msgpack.decode(data, type=Snapshot), parked_at
+        data += (await wire.receive(Kind.CHUNK)).payload
+    snapshot = msgspec.msgpack.decode(data, type=Snapshot)
+
+    ctx.restore(values.decode(snapshot.state), snapshot.counters)
+    for name, position in snapshot.inputs.items():
+        streams.inputs[name].inbox = Inbox(position.consumed, position.ended)
+    for name, emitted in snapshot.emitted.items():
+        backlog = deque[Frame]()
+        while (frame := await wire.receive(*Kind)).kind is not Kind.CHUNK:
+            backlog.appendleft(frame)
+        streams.outputs[name].outbox = Outbox(emitted - len(backlog), backlog)
+    return snapshot.result, parked_at

@@ -146,13 +146,13 @@ class Instance:
             await wire.receive_message()
             round_trip = time.monotonic() - asked_at
             self._enter(Phase.PREPARED)
-            snapshot, self._parked_at = await handover.receive(wire, round_trip)
+            self._result, self._parked_at = await handover.receive(
+                wire, self._ctx, self.streams, round_trip
+            )
         except ConnectError as error:
             raise TaskError(f'the hand-over from "{predecessor.worker}" broke: {error}') from None
         finally:
             wire.abort()
-        snapshot.restore(self._ctx, self.streams)
-        self._result = snapshot.result
         self._enter(Phase.RESTORED)
         await self._changed.until(lambda: self.order.predecessor is None)
 
@@ -177,7 +177,7 @@ class Instance:
         # A broken wire is the successor's to report: only it knows whether it got everything.
         if wire := self._to_successor.get(successor):
             with suppress(ConnectError):
-                await handover.send(wire, snapshot, parked_at)
+                await handover.send(wire, snapshot, self.streams, parked_at)
 
     def _unpark(self) -> None:
         self._ctx.safe_points.unpark()

@@ -21,24 +21,26 @@ def _cost(frame: Frame) -> int:
 class Outbox:
     """Numbers a producer's frames, and keeps each until it is consumed."""
 
-    def __init__(
-        self, consumed: int = 0, frames: Iterable[tuple[Kind, bytes | memoryview]] = ()
-    ) -> None:
+    def __init__(self, consumed: int = 0, frames: Iterable[Frame] = ()) -> None:
         self.consumed = consumed
         self.held = 0
         """The credit that unconsumed frames take up."""
         self._in_flight = 0
         self._sent: deque[Frame] = deque()
         self._unsent: deque[Frame] = deque()
-        for kind, payload in frames:
-            self.put(kind, payload)
+        for frame in frames:
+            self.put(frame.kind, frame.payload)
+
+    @property
+    def emitted(self) -> int:
+        return self.consumed + len(self._sent) + len(self._unsent)
 
     @property
     def frames(self) -> list[Frame]:
         return [*self._sent, *self._unsent]
 
     def put(self, kind: Kind, payload: bytes | memoryview = b"") -> None:
-        frame = Frame(kind, self.consumed + len(self._sent) + len(self._unsent), payload)
+        frame = Frame(kind, self.emitted, payload)
         self._unsent.append(frame)
         self.held += _cost(frame)
 
@@ -60,7 +62,7 @@ class Outbox:
 
     def rewind(self, received: int) -> None:
         """Goes on from where a newly connected consumer says that it is."""
-        last = self.consumed + len(self._sent) + len(self._unsent)
+        last = self.emitted
         if not self.consumed <= received <= last:
             raise ProtocolError(
                 f"cannot resume at frame {received}, outside {self.consumed} to {last}"

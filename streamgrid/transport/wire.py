@@ -46,17 +46,17 @@ class Wire(ABC):
         if self.lost:
             raise ConnectError(self.lost)
 
-    async def receive(self, kind: Kind) -> bytes | memoryview:
+    async def receive(self, *kinds: Kind) -> Frame:
         await self._changed.until(lambda: self._unread or self.lost)
         if not self._unread:
             raise ConnectError(self.lost)
         frame = self._unread.popleft()
-        if frame.kind is not kind:
-            raise ProtocolError(f"expected a {kind.name} frame, but got {frame.kind.name}")
-        return frame.payload
+        if frame.kind not in kinds:
+            raise ProtocolError(f"unexpected {frame.kind.name} frame")
+        return frame
 
     async def receive_message(self) -> Message:
-        return messages.decode(await self.receive(Kind.MESSAGE))
+        return messages.decode((await self.receive(Kind.MESSAGE)).payload)
 
     def listen(self, listener: Listener) -> None:
         self._listener = listener
