@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -35,6 +35,16 @@ def log_crash(error: BaseException) -> None:
     log.error("internal error", exc_info=error)
 
 
+class _Stderr:
+    """A full disk or a closed pipe under the log must not stop the daemon."""
+
+    def msg(self, line: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(f"{line}\n")
+
+    debug = info = warning = error = msg
+
+
 def _route(_: object, level: str, event: EventDict) -> EventDict:
     if sink := _sink.get():
         sink(event)
@@ -54,7 +64,7 @@ def _rendering() -> list[Processor]:
 
 # Wrapped rather than configured, since a program that embeds a cluster may use structlog itself.
 log: FilteringBoundLogger = structlog.wrap_logger(
-    structlog.WriteLogger(sys.stderr),
+    _Stderr(),
     processors=[
         structlog.processors.add_log_level,
         structlog.processors.format_exc_info,

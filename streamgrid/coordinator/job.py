@@ -148,13 +148,12 @@ class Job:
         return [Save(), *self._sends()]
 
     def _read_reports(self) -> None:
-        moving = self.record.move.task if self.record.move else None
         for name, placement in self.live_tasks().items():
             task, report = self.record.tasks[name], self.reports.get(placement.epoch)
             phase = report.phase if report else Phase.STARTING
             if report and report.counters:
                 task.counters = report.counters
-            if report and phase is Phase.FINISHED and name != moving:
+            if report and phase is Phase.FINISHED:
                 task.result = report.result
                 self._set(task, TaskState.FINISHED)
             elif report and phase is Phase.FAILED:

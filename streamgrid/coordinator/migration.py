@@ -62,7 +62,8 @@ class Move:
             # A path that died since it was prepared must not hold up the move that would escape it.
             pause = new.pause if new else None
             overdue = now - self._since > STALL_TIMEOUT
-            return Complete(pause) if pause is not None or overdue else None
+            finished = new is not None and new.phase is Phase.FINISHED
+            return Complete(pause) if pause is not None or finished or overdue else None
 
         handover = old.handover if old else None
         if handover and handover.successor != self.record.target.epoch:

@@ -1,0 +1,89 @@
+import asyncio
+import shutil
+import subprocess
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from benchmarks.harness import random_file
+from benchmarks.testbed import PATIENCE, RELAY, STREAMGRID, Bed
+from streamgrid.emulation.scenario import Conditions
+
+WORKERS = {"a": {}, "b": {}, "r1": RELAY, "r2": RELAY}
+
+
+@pytest.fixture(autouse=True)
+def usertasks(tmp_path):
+    shutil.copy(Path(__file__).with_name("usertasks.py"), tmp_path)
+
+
+@pytest.fixture
+async def make_bed(tmp_path):
+    """Starts real daemons. With a `rate`, their links are emulated."""
+    async with AsyncExitStack() as stack:
+
+        async def make_bed(*names, rate=None, **settings):
+            workers = {name: WORKERS[name] for name in names or WORKERS}
+            links = rate and Conditions(rate)
+            return await stack.enter_async_context(Bed(tmp_path, workers, links, **settings))
+
+        yield make_bed
+
+
+@pytest.fixture
+async def bed(make_bed):
+    return await make_bed()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return random_file(tmp_path / "source", 12 * 10**6 + 1)
+
+
+@pytest.fixture
+def out(tmp_path):
+    """An empty folder, in which any leftover shows."""
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(tmp_path):
+    async def cli(*arguments, env=None):
+        process = await asyncio.create_subprocess_exec(
+            *STREAMGRID,
+            *map(str, arguments),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=tmp_path,
+            env=env,
+        )
+        try:
+            out, err = await process.communicate()
+        finally:
+            if process.returncode is None:
+                process.kill()
+        return Outcome(process.returncode, out.decode(), err.decode())
+
+    return cli
+
+
+@pytest.fixture
+def eventually():
+    """Waits for something that gives no signal of its own, such as a file or another's process."""
+
+    async def eventually(condition):
+        async with asyncio.timeout(PATIENCE):
+            while not (result := condition()):
+                await asyncio.sleep(0.01)
+        return result
+
+    return eventually

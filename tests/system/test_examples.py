@@ -1,0 +1,90 @@
+"""The examples in configs/ and in the docs work as they are written."""
+
+import asyncio
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.testbed import RELAY
+from streamgrid import run_async
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.pipeline.document import Document
+from streamgrid.worker.config import WorkerConfig
+
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT / "configs"
+
+
+def examples(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def paths(write, out):
+    return {"SOURCE": str(write("source", b"some data\n" * 9999)), "COPY": str(out / "copy")}
+
+
+def test_the_example_configs_show_the_defaults():
+    assert Document(CONFIGS / "coordinator.yaml").parse(CoordinatorConfig) == CoordinatorConfig()
+    worker = WorkerConfig(name="relay-1", labels=RELAY)
+    assert Document(CONFIGS / "worker.yaml").parse(WorkerConfig) == worker
+
+
+async def test_the_papers_program_on_the_papers_network(paths):
+    network = CONFIGS / "paper-network.yaml"
+    status = await run_async(CONFIGS / "copy.yaml", network=network, variables=paths)
+    assert re.fullmatch("r[1-6]", status.tasks["relay"].worker)
+    assert Path(paths["COPY"]).read_bytes() == Path(paths["SOURCE"]).read_bytes()
+
+
+async def test_the_backup_checks_itself(paths):
+    tasks = (await run_async(CONFIGS / "backup.yaml", variables=paths)).tasks
+    assert tasks["sent"].result == tasks["stored"].result
+    assert tasks["write"].bytes_in < tasks["sent"].result["length"]
+
+
+async def test_the_documented_pipeline_scenario_and_scheduler(write, paths):
+    write("widest.py", *examples("docs/scheduling.md", "python"))
+    status = await run_async(
+        write("copy.yaml", *examples("README.md", "yaml")),
+        scheduler="widest:Widest",
+        network=write("net.yaml", *examples("docs/scenarios.md", "yaml")),
+        variables=paths,
+    )
+    assert (status.state, status.scheduler) == ("succeeded", "widest:Widest")
+
+
+async def test_the_documented_tasks(write):
+    write("totals.py", "\n".join(examples("docs/tasks.md", "python")))
+    tasks = {
+        "count": {"uses": "totals:count_to", "with": {"last": 100}},
+        "total": {"uses": "totals:running_total", "inputs": ["count"]},
+    }
+    assert (await run_async(write("p.yaml", {"tasks": tasks}))).tasks["total"].result == 5050
+
+
+async def test_the_documented_client(make_bed, write, paths, tmp_path):
+    bed = await make_bed("r1")
+    for name in ("site-a", "site-b"):
+        await bed.start_worker(name)
+    write("copy.yaml", *examples("README.md", "yaml"))
+    program = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-c", *examples("docs/client.md", "python")),
+        cwd=tmp_path,
+        env=bed.env | paths,
+        stdout=subprocess.PIPE,
+    )
+    printed, _ = await program.communicate()
+    assert printed.endswith(b"succeeded 99990\n")
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / path).exists(), (page, path)
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub("[^a-z ]", "", h).replace(" ", "-") for h in headings]

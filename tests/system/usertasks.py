@@ -1,0 +1,133 @@
+"""Tasks and schedulers as users might write them, well or badly. Shipped beside test pipelines."""
+
+import asyncio
+import ctypes
+import hashlib
+import os
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from streamgrid import Context, task
+from streamgrid.scheduling import Move, Scheduler
+
+
+async def exists(path):
+    while not os.path.exists(path):
+        await asyncio.sleep(0.01)
+
+
+@task
+async def numbers(ctx: Context, count: int, start: int = 0) -> int:
+    for n in range(ctx.state.get("next", start), start + count):
+        await ctx.emit([{"n": n, "pair": (n, {n})}])
+        ctx.state["next"] = n + 1
+        await ctx.safe_point()
+    return start + count
+
+
+@task
+async def collect(ctx: Context, gate: str = "/") -> dict:
+    await ctx.wait(exists(gate))
+    async for batch in ctx.input:
+        for record in batch:
+            assert record.pop("pair") == (record["n"], {record["n"]})
+            ctx.state.setdefault(ctx.input.origin, []).append(record["n"])
+    return ctx.state
+
+
+@task
+async def echo(ctx: Context, value: Any = None, number: int = 0):
+    print("echoing", value)
+    return value
+
+
+@task
+async def first_batch(ctx: Context) -> int:
+    return len(await anext(ctx.input))
+
+
+@task
+async def fail_at_end(ctx: Context, gate: str = "/"):
+    async for _ in ctx.input:
+        pass
+    await exists(gate)
+    raise ValueError("the figures do not add up")
+
+
+@task
+async def header_first(ctx: Context):
+    await ctx.emit(b"header")
+
+
+@task
+async def exits(ctx: Context):
+    raise SystemExit(3)
+
+
+@task
+async def segfaults(ctx: Context):
+    ctypes.string_at(0)
+
+
+@task
+async def returns_a_hash(ctx: Context):
+    return hashlib.sha256()
+
+
+@task
+async def idle(ctx: Context, gate: str, log: str = os.devnull, poison: bool = False) -> list:
+    ctx.state.setdefault("route", []).append((ctx.worker, ctx.resumed))
+    if poison:
+        ctx.state["hash"] = hashlib.sha256()
+    try:
+        await ctx.wait(exists(gate))
+        return ctx.state["route"]
+    finally:
+        with open(log, "a") as file:
+            print(ctx.worker, ctx.stop_reason, file=file)
+        if ctx.stop_reason:
+            ctx.state["route"].clear()
+            await ctx.emit(b"from a finally block")
+
+
+@task
+async def never_safe(ctx: Context, gate: str) -> str:
+    await exists(gate)
+    return ctx.worker
+
+
+@task
+async def holds_the_gil(ctx: Context, seconds: int, pid_file: str = os.devnull):
+    child = subprocess.Popen(["sleep", "100"])
+    await asyncio.sleep(0.3)  # lets the runner report that the task is running
+    Path(pid_file).write_text(f"{os.getpid()} {child.pid}")
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+class Shuttle(Scheduler):
+    def __init__(self, to: str) -> None:
+        self.to = to
+
+    def place(self, task, view):
+        return next(worker for worker in task.candidates if worker != self.to)
+
+    def review(self, view):
+        ready = [t for t in view.tasks.values() if t.can_move and t.worker != self.to]
+        return Move(ready[0].name, self.to, "my own reason") if ready else None
+
+
+class Faulty(Scheduler):
+    def __init__(self, fault: str) -> None:
+        self.fault, self.asked = fault, 0
+
+    def place(self, task, view):
+        return "mars" if self.fault == "nonsense" else task.candidates[0]
+
+    def review(self, view):
+        self.asked += 1
+        if self.asked > 1:
+            {"raise": lambda: 1 / 0, "die": lambda: os._exit(7), "hang": lambda: time.sleep(99)}[
+                self.fault
+            ]()

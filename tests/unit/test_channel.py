@@ -1,0 +1,123 @@
+import random
+from collections import deque
+
+import pytest
+
+from streamgrid.errors import ProtocolError
+from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.transport.channel import SILENT_TICKS, Receiver, Sender
+from streamgrid.transport.ledger import Inbox, Outbox
+from streamgrid.transport.window import FLOOR, Window
+from streamgrid.transport.wire import Wire
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_nothing_is_lost_or_repeated_through_drops_and_moves(seed):
+    dice, window = random.Random(seed), 4000
+    outbox, inbox, forward, acks = Outbox(), Inbox(), deque(), deque()
+    payloads = [b"%d " % number * dice.randint(1, 300) for number in range(200)]
+    unsent, taken = deque(payloads), []
+    while len(taken) < len(payloads):
+        event = dice.choices(
+            ["emit", "send", "arrive", "take", "ack", "drop", "move producer", "move consumer"],
+            [20, 20, 20, 20, 20, 1, 1, 1],
+        )[0]
+        if event == "emit" and unsent and outbox.held < window:
+            outbox.put(Kind.BYTES, unsent.popleft())
+        elif event == "send" and (frame := outbox.next_to_send(window)):
+            forward.append(frame)
+        elif event == "arrive" and forward:
+            inbox.receive(forward.popleft())
+        elif event == "take" and inbox:
+            taken.append(inbox.take().payload)
+            acks.append(inbox.consumed)
+        elif event == "ack" and acks:
+            outbox.acknowledge(acks.popleft())
+        elif event in ("drop", "move producer", "move consumer"):
+            if event == "move producer":
+                outbox = Outbox(outbox.consumed, outbox.frames)
+            if event == "move consumer":
+                inbox = Inbox(inbox.consumed)
+            forward, acks = deque(), deque()
+            outbox.rewind(inbox.received)
+            outbox.acknowledge(inbox.consumed)
+        assert inbox.queued <= window + max(map(len, payloads))
+    assert taken == payloads
+
+
+def test_an_empty_window_admits_one_frame_and_the_end_needs_no_credit():
+    outbox = Outbox()
+    for _ in range(2):
+        outbox.put(Kind.BYTES, bytes(1000))
+    outbox.put(Kind.END)
+    assert [outbox.next_to_send(1).number, outbox.next_to_send(1)] == [0, None]
+    outbox.acknowledge(1)
+    assert [outbox.next_to_send(1).kind for _ in range(2)] == [Kind.BYTES, Kind.END]
+
+
+def test_impossible_positions_are_errors_not_guesses():
+    with pytest.raises(ProtocolError, match="frame 1 instead of frame 0"):
+        Inbox().receive(Frame(Kind.BYTES, 1))
+    with pytest.raises(ProtocolError, match="cannot resume at frame 4"):
+        Outbox(consumed=5).rewind(4)
+    with pytest.raises(ProtocolError, match="frame 1 acknowledged"):
+        Outbox().acknowledge(1)
+
+
+def drive(window, rate, round_trip, start, cycles):
+    """Delivers what the window and the link allow. Returns the last cycle's rate."""
+    now, total = start
+    for _ in range(cycles):
+        delivered = min(window.size, rate * round_trip)
+        start[:] = now, total = now + round_trip, total + delivered
+        window.observe_delivery(total, now)
+    return delivered / round_trip
+
+
+def test_the_window_fills_a_long_link_then_shrinks_when_it_slows():
+    window, clock = Window(), [0.0, 0]
+    window.observe_round_trip(0.1)
+    assert drive(window, 12.5e6, 0.1, clock, cycles=8) == 12.5e6
+    assert 2 * 1.25e6 <= window.size < 4 * 1.25e6
+    drive(window, 512e3, 0.1, clock, cycles=50)
+    assert window.size == FLOOR
+
+
+def test_the_window_stops_at_its_cap():
+    window = Window(cap=2**21)
+    window.observe_round_trip(0.1)
+    drive(window, 1e9, 0.1, [0.0, 0], cycles=20)
+    assert window.size == 2**21
+
+
+class BlackHole(Wire):
+    def _transmit(self, frames):
+        pass
+
+    def _hang_up(self):
+        pass
+
+
+@pytest.fixture(params=["producer", "consumer"])
+def end(request):
+    callbacks = lambda: None, pytest.fail
+    return Sender(Window(), *callbacks) if request.param == "producer" else Receiver(*callbacks)
+
+
+async def test_an_older_epoch_is_shut_out(end):
+    old, stale = BlackHole(), BlackHole()
+    end.bind(old, 3)
+    end.fence(5)
+    end.bind(stale, 3)
+    assert old.lost
+    assert stale.lost
+    assert end.wire is None
+
+
+async def test_a_silent_wire_is_dropped(end):
+    end.bind(wire := BlackHole(), 1)
+    for _ in range(SILENT_TICKS):
+        assert not wire.lost
+        end.tick()
+    assert wire.lost
+    assert "nothing arrived" in end.trouble

@@ -1,0 +1,62 @@
+import pytest
+
+from streamgrid.errors import TaskError
+from streamgrid.protocol.frames import PIECE, Frame
+from streamgrid.runner import batches
+from streamgrid.runner.safepoints import SafePoints
+
+
+@pytest.fixture
+def points():
+    return SafePoints()
+
+
+def test_a_task_parks_at_its_next_wait(points):
+    saves = []
+    points.park(lambda: saves.append("saved"))
+    assert (points.parked, points.wanted) == (False, True)
+    points.begin_wait()
+    assert (points.parked, points.wanted, saves) == (True, False, ["saved"])
+
+
+def test_a_wait_during_a_subtasks_emit_is_not_safe(points):
+    points.begin_hold()
+    points.begin_wait()
+    points.park(pytest.fail)
+    assert not points.parked
+
+
+def test_a_wait_around_the_taking_of_a_batch_is_not_safe_once_it_is_taken(points):
+    points.begin_wait()  # ctx.wait(anext(ctx.input))
+    points.begin_wait()
+    points.end_wait()
+    points.batch_taken()
+    points.park(pytest.fail)
+    assert not points.parked
+
+
+def test_an_aborted_move_leaves_no_request_behind(points):
+    points.park(pytest.fail)
+    points.unpark()
+    points.begin_wait()
+    assert not points.parked
+
+
+def test_oversized_emits_are_split_and_join_up_again():
+    for batch in (bytes(range(256)) * 20_000, [{"n": n, "text": "x" * 90} for n in range(9000)]):
+        kind, payloads = batches.split(batch)
+        assert len(payloads) > 1
+        assert max(map(len, payloads)) <= PIECE
+        parts = [batches.batch_of(Frame(kind, 0, payload)) for payload in payloads]
+        assert [item for part in parts for item in part] == list(batch)
+
+
+def test_changing_a_buffer_after_emitting_it_changes_nothing():
+    _, [payload] = batches.split(buffer := bytearray(b"abc"))
+    buffer[0] = 0
+    assert payload == b"abc"
+
+
+def test_text_is_not_a_batch():
+    with pytest.raises(TaskError, match="not str; encode text"):
+        batches.split("hello")
