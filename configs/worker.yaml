@@ -1,0 +1,14 @@
+# streamgrid worker --config worker.yaml
+# Flags override these. Relative paths start at this file's folder.
+
+name: relay-1
+labels: {role: relay}
+coordinator: 127.0.0.1:7410
+# token_file: token           # or set STREAMGRID_TOKEN
+# state_dir: /var/lib/streamgrid/worker
+
+# listen: 0.0.0.0:7411                # its one inbound port; by default any free one
+# advertise: relay-1.example:7411     # where other workers reach that port, if not there
+
+max_window: 16MiB             # per outgoing stream; raise it past twice rate x round trip
+connect_timeout: 30s          # a stream that has never connected fails its job after this
