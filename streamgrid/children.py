@@ -11,8 +11,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Self
 
 GRACE = 5
@@ -80,16 +81,28 @@ class Child:
         await self._process.wait()
 
 
-def guard_process_group() -> list[socket.socket]:
-    """The first thing that a child calls. Returns the sockets that it was started with."""
+@contextmanager
+def guarded() -> Iterator[list[socket.socket]]:
+    """The whole life of a child. Yields the sockets that it was started with.
+
+    Leaving the block ends the process at once, with any thread or process that it left behind.
+    """
     if os.getpgrp() != os.getpid():
         sys.exit("only a streamgrid daemon may start this")
-    watch = f"read _; sleep {GRACE}; kill -s KILL 0"
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
     for sock in sockets:
         sock.set_inheritable(False)
+    watch = ["sh", "-c", f"read _; sleep {GRACE}; kill -s KILL 0"]
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-    os.posix_spawn("/bin/sh", ["sh", "-c", watch], {"PATH": os.defpath}, file_actions=quiet)
+    shell = os.posix_spawn("/bin/sh", watch, {"PATH": os.defpath}, file_actions=quiet)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    return sockets
+    try:
+        yield sockets
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError):  # reaped here, because in a container nobody else may
+            os.kill(shell, signal.SIGKILL)
+            os.waitpid(shell, 0)
+        os.killpg(0, signal.SIGKILL)

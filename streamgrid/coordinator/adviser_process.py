@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 import uvloop
 
-from streamgrid.children import guard_process_group
+from streamgrid.children import guarded
 from streamgrid.errors import ConnectError
 from streamgrid.plugins import describe_failure
 from streamgrid.protocol.spec import SchedulerSpec
@@ -34,5 +34,5 @@ async def serve(sock: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(ConnectError):
-        uvloop.run(serve(*guard_process_group()))
+    with guarded() as sockets, suppress(ConnectError):
+        uvloop.run(serve(*sockets))

@@ -128,6 +128,9 @@ def _line(node: Node) -> int:
 
 def _hint(text: str, index: int) -> str:
     line = "".join(text.split("\n")[index : index + 1])
+    if "\xa0" in text:
+        number = text.count("\n", 0, text.index("\xa0")) + 1
+        return f"; line {number} has a no-break space, so retype its spaces"
     if "\t" in line:
         return "; indent with spaces, not tabs"
     if "${" in line:

@@ -1,13 +1,11 @@
 """A runner's process. The worker daemon starts it with the descriptors of two sockets."""
 
-import os
-import signal
 import socket
 import sys
 
 import uvloop
 
-from streamgrid.children import guard_process_group
+from streamgrid.children import guarded
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.runner.service import Runner
@@ -25,8 +23,6 @@ async def serve(control: socket.socket, chute: socket.socket) -> None:
     runner = Runner(setup, daemon)
     receive_sockets(chute, runner.adopt)
     await runner.run()
-    # Neither a thread nor a child process that a task left behind may keep the runner alive.
-    os.killpg(0, signal.SIGKILL)
 
 
 def keep_freed_memory() -> None:
@@ -39,4 +35,6 @@ def keep_freed_memory() -> None:
 
 if __name__ == "__main__":
     keep_freed_memory()
-    uvloop.run(serve(*guard_process_group()))
+    with guarded() as sockets:
+        # Not uvloop.run(), which would go on to wait for whatever a task left behind.
+        uvloop.new_event_loop().run_until_complete(serve(*sockets))

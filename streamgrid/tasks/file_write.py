@@ -1,5 +1,6 @@
 """`file.write`. Data goes to a hidden draft, which gets the file's name last of all."""
 
+import asyncio
 import errno
 import os
 import secrets
@@ -39,7 +40,8 @@ async def write(
             await ctx.ready_to_commit()
             await disk.call(draft.publish)
         finally:
-            await disk.call(draft.discard)
+            await asyncio.to_thread(draft.remove)  # now, since a sync may hold the thread for long
+            await disk.call(draft.close)
     return path
 
 
@@ -129,11 +131,16 @@ class _Draft:
             finally:
                 os.close(folder)
 
-    def discard(self) -> None:
+    def remove(self) -> None:
         if self._draft:
+            with suppress(OSError):
+                self._draft.unlink()
+
+    def close(self) -> None:
+        if self._draft:
+            self.remove()  # in case `begin` was still under way the first time
             with suppress(OSError):  # on a full disk, closing fails too
                 self._file.close()
-            self._draft.unlink(missing_ok=True)
 
     def _check_original(self, original: os.stat_result) -> None:
         if not stat.S_ISREG(original.st_mode):

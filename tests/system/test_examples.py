@@ -84,7 +84,8 @@ async def test_the_documented_client(make_bed, write, paths, tmp_path):
 def test_links_between_pages_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / path).exists(), (page, path)
+            target = page.parent / path
+            assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 assert anchor in [re.sub("[^a-z ]", "", h).replace(" ", "-") for h in headings]

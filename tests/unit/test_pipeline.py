@@ -92,6 +92,7 @@ def options(pipeline, task):
         (READ + "name: ${NOT_SET_ANYWHERE}", 3, "NOT_SET_ANYWHERE is not set"),
         (READ + "  w: {uses: file.write, with: {path: ${X}}}", 3, "a variable needs quotes"),
         (READ + "\tr: {}", 3, "spaces, not tabs"),
+        ("name:\xa0x\n" + READ, 2, "line 1 has a no-break space"),
         ("tasks: {}", 1, "from 1 to"),
         ("", 1, 'the file lacks "tasks"'),
         ("- a list", 1, "should be a mapping"),
