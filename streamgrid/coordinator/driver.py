@@ -13,6 +13,7 @@ from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.job import Job, Save, Send
 from streamgrid.coordinator.prober import Prober
 from streamgrid.coordinator.store import Store, StoreError
+from streamgrid.errors import ProtocolError
 from streamgrid.logs import log, log_crash
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.messages import Message
@@ -63,11 +64,11 @@ class Driver:
             while not record.state.ended:
                 await self._poked.within(TICK, lambda: self._due)
                 self._due = False
-                for instruction in self._step():
-                    if isinstance(instruction, Save):
-                        await self._save()
-                    else:
-                        services.send(instruction.worker, instruction.assignment)
+                try:
+                    for instruction in self._step():
+                        await self._carry_out(instruction)
+                except Exception as error:  # the job must still be able to end
+                    self._crashed(error)
                 services.stepped.notify()
         finally:
             await scheduling.close()
@@ -84,6 +85,15 @@ class Driver:
                 **{key: value for key, value in asdict(ended).items() if value is not None},
             )
         return instructions
+
+    async def _carry_out(self, instruction: Save | Send) -> None:
+        if isinstance(instruction, Save):
+            await self._save()
+            return
+        try:
+            self._services.send(instruction.worker, instruction.assignment)
+        except ProtocolError as error:
+            self.job.fail(f'worker "{instruction.worker}" cannot be sent its arguments: {error}')
 
     async def _save(self) -> None:
         backoff = Backoff(0.1, 5.0)
@@ -106,11 +116,16 @@ class Driver:
         async with open_adviser(
             job.record.id, spec.scheduler, bundle, config.scheduler_timeout
         ) as ask:
+            waiting_since = services.clock()
             while not job.record.outcome:
                 now = services.clock()
                 view = views.scheduler_view(job, services.load(), prober.history, now)
                 to_place = tuple(name for name in job.to_place(now) if not spec.tasks[name].worker)
-                advice = await ask(Question(view, to_place, max_age=3 * config.probe_interval))
+                # What was fresh when the wait began stays so, or a long round could never end.
+                max_age = 3 * config.probe_interval + now - waiting_since
+                advice = await ask(Question(view, to_place, max_age))
+                if not advice.awaited_links:
+                    waiting_since = now
                 job.on_advice(advice)
                 self.poke()
                 if advice.error:
@@ -121,5 +136,4 @@ class Driver:
 
     def _crashed(self, error: BaseException) -> None:
         log_crash(error)
-        self.job.fail(f"the coordinator could not consult the scheduler: {error}")
-        self.poke()
+        self.job.fail(f"the coordinator met an internal error: {error!r}")

@@ -51,9 +51,8 @@ class Job:
     def on_report(self, worker: str, report: Report, now: float) -> None:
         """Takes no notice of instances that are not, or no longer, that worker's to run."""
         for instance in report.instances:
-            if (worker, instance.epoch) in (
-                (p.worker, p.epoch) for p in self._placements(instance.task)
-            ):
+            owners = {each.epoch: each.worker for each in self._placements(instance.task)}
+            if owners.get(instance.epoch) == worker:
                 self.reports[instance.epoch] = instance
                 self.heard_at[instance.epoch] = now
 
@@ -95,9 +94,8 @@ class Job:
         return self.reports.get(placement.epoch) if placement else None
 
     def is_movable(self, name: str) -> bool:
-        return self.record.tasks[name].state is TaskState.RUNNING and not self.moves.immobility(
-            name
-        )
+        running = self.record.tasks[name].state is TaskState.RUNNING
+        return running and not self.moves.immobility(name)
 
     def can_move(self, name: str, now: float) -> bool:
         return self.is_movable(name) and self.moves.welcome(name, now)
@@ -130,6 +128,7 @@ class Job:
         record = self.record
         if not record.outcome:
             self._changed |= self.moves.step(now)
+            self._refuse_overwriting_an_input()
             self._read_reports()
             if not self._ending:
                 self._follow_advice(now)
@@ -146,6 +145,18 @@ class Job:
         self._changed = False
         self._forget_retired_instances()
         return [Save(), *self._sends()]
+
+    def _refuse_overwriting_an_input(self) -> None:
+        """In time to matter, since no sink commits before every independent reader has reported."""
+        files = [(report.task, file) for report in self.reports.values() for file in report.files]
+        readers = {file.identity: name for name, file in files if not file.written}
+        live = self.live_tasks()
+        for name, file in files:
+            if file.written and name in live and readers.get(file.identity, name) != name:
+                self.fail(
+                    f'task "{name}" would write {live[name].worker}:{file.path}, which is also '
+                    f'the input of task "{readers[file.identity]}"; choose another path'
+                )
 
     def _read_reports(self) -> None:
         for name, placement in self.live_tasks().items():
@@ -184,7 +195,7 @@ class Job:
         move = advice.move
         if move and self.can_move(move.task, now) and move.worker in self.candidates(move.task):
             self.moves.request(move.task, move.worker, move.reason)
-        self._changed |= self.moves.step(now)
+        self._changed |= self.moves.take_up_requests(now)
 
     def _release_commits(self) -> None:
         """Lets sinks publish once no task is left that could fail without them."""

@@ -79,6 +79,11 @@ class Moves:
             changed = True
         if self.current:
             changed |= self._advance(self.current, now)
+        return changed
+
+    def take_up_requests(self, now: float) -> bool:
+        """Starts the next move, if it is time. Says whether anything has changed."""
+        changed = False
         while self._requests and not self.current and self._take_up(self._requests[0], now):
             changed = True
         return changed

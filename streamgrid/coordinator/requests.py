@@ -8,7 +8,7 @@ from streamgrid.coordinator.job import Job
 from streamgrid.coordinator.jobs import Jobs
 from streamgrid.errors import RequestError, suggest
 from streamgrid.protocol import messages as m
-from streamgrid.protocol.status import LinkStatus, Migration, WorkerStatus
+from streamgrid.protocol.status import LinkStatus, Migration, WorkerState, WorkerStatus
 from streamgrid.resources import recent_mean
 
 _MAX_WORKERS_TO_MEASURE = 16
@@ -107,7 +107,10 @@ class Requests:
         if request.undo:
             return []
         await self._services.stepped.until(
-            lambda: not worker.draining or all(each.settled() for each in evictions)
+            lambda: (
+                self._cluster.state(name) is WorkerState.UP
+                or all(each.settled() for each in evictions)
+            )
         )
         if stuck := [line for each in evictions for line in each.stuck()]:
             heading = f'worker "{name}" takes no new tasks, but still runs these:'

@@ -110,22 +110,17 @@ class Scenario:
 
     def check_names(self, workers: Collection[str]) -> None:
         """A misspelt name would otherwise leave a link untouched, and the result wrong."""
-        named = [
-            *(
-                (("links", i), [*a, *b])
-                for i, rule in enumerate(self._model.links)
-                for a, b in [rule.ends]
-            ),
-            *(
-                (("throttlers", i), [t.worker, *t.peers])
-                for i, t in enumerate(self._model.throttlers)
-            ),
-        ]
-        for place, names in named:
-            for name in names:
-                if name not in workers and (name != ANY or place[0] != "links"):
-                    hint = f'list it under "workers", or {suggest(name, workers)}'
-                    self._document.complain(place, f'there is no worker "{name}"; {hint}')
+        named = {
+            ("links", index): {*rule.ends[0], *rule.ends[1]} - {ANY}
+            for index, rule in enumerate(self._model.links)
+        } | {
+            ("throttlers", index): {throttler.worker, *throttler.peers}
+            for index, throttler in enumerate(self._model.throttlers)
+        }
+        for place, names in named.items():
+            for name in sorted(names.difference(workers)):
+                hint = f'list it under "workers", or {suggest(name, workers)}'
+                self._document.complain(place, f'there is no worker "{name}"; {hint}')
         self._document.raise_problems()
 
     def conditions(self, link: Link, time: float) -> Conditions:

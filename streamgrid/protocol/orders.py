@@ -79,6 +79,13 @@ class Handover(Struct, frozen=True):
     error: str | None = None
 
 
+class FileInUse(Struct, frozen=True):
+    path: str
+    identity: str
+    """The same for one file under any name, on any worker that can see it."""
+    written: bool
+
+
 class InstanceReport(Struct, frozen=True):
     task: str
     epoch: int
@@ -88,6 +95,7 @@ class InstanceReport(Struct, frozen=True):
     """How long it had been running when its inputs' counters were read."""
     inputs: tuple[ChannelStatus, ...] = ()
     inputs_ended: bool = False
+    files: tuple[FileInUse, ...] = ()
     handover: Handover | None = None
     state_received: int = 0
     pause: float | None = None

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from streamgrid.api import Batch, Context, Input, TaskError
 from streamgrid.concurrency import Signal
@@ -21,35 +21,38 @@ T = TypeVar("T")
 OVERDRAFT = 8 * 2**20
 """How far past its windows a task may emit on the way to a safe point, when it is to move."""
 _TIME_SLICE = 0.002
+_STRAY_EMIT = "a subtask was still emitting after the task returned; await it before returning"
+
+
+class Owner(Protocol):
+    """What a context needs from its instance."""
+
+    streams: Streams
+    changed: Signal
+
+    async def await_commit(self) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
 
 
 class RunningContext(Context):
     """Every way in or out of a task is here, and each is shut while the task is parked."""
 
-    def __init__(
-        self,
-        names: tuple[str, str, str],
-        streams: Streams,
-        changed: Signal,
-        await_commit: Callable[[], Awaitable[None]],
-    ) -> None:
-        self.job, self.name, self.worker = names
+    def __init__(self, job: str, name: str, worker: str, owner: Owner) -> None:
+        self.job, self.name, self.worker = job, name, worker
         self.input = _Input(self._next_batch)
         self.stop_reason = None
         self.safe_points = SafePoints()
         self.saved_state: dict[str, Any] = {}
-        self.guards_first_emit = False
-        """An emit is refused until the task has read input, or looked at whether it resumes."""
-        self.last_safe = time.monotonic()
-        """When it was last at a safe point, or held up by a consumer on its way to one."""
-        self.waiting_for_room = 0
-        self._streams = streams
-        self._changed = changed
-        self._await_commit = await_commit
-        self._resumed = False
+        self._owner = owner
+        self._streams = owner.streams
+        self._resumed = self._returned = False
+        self._guards_first_emit = False
+        self._main: asyncio.Task[Any] | None = None
+        self._emits = 0
+        self._last_safe = time.monotonic()
         self._bytes_in = self._bytes_out = 0
         self._progress: Progress | None = None
-        self._turns = deque(streams.inputs.items())
+        self._turns = deque(self._streams.inputs.items())
         self._slice_ends = 0.0
 
     # For the runtime.
@@ -58,70 +61,74 @@ class RunningContext(Context):
     def counters(self) -> Counters:
         return Counters(self._bytes_in, self._bytes_out, self._progress)
 
+    @property
+    def unsafe_for(self) -> float:
+        """Seconds since a safe point. Being held up by a consumer is not the task's doing."""
+        return 0.0 if self.safe_points.safe or self._emits else time.monotonic() - self._last_safe
+
     def restore(self, state: dict[str, Any], counters: Counters) -> None:
         self.saved_state, self._resumed = state, True
         self._bytes_in, self._bytes_out = counters.bytes_in, counters.bytes_out
         self._progress = counters.progress
 
-    async def unparked(self, condition: Callable[[], object] = lambda: True) -> None:
-        """Returns once `condition` holds and the task is neither parked nor detached."""
-        if self.safe_points.parked or not condition():
-            await self._changed.until(
-                lambda: self.stop_reason or (not self.safe_points.parked and condition())
-            )
-        if self.stop_reason:
-            raise asyncio.CancelledError
+    async def run(self, coroutine: Coroutine[Any, Any, T], *, may_restart: bool) -> T:
+        """Holds back even its result or its exception while parked: a move may yet undo them."""
+        self._main, self._last_safe = asyncio.current_task(), time.monotonic()
+        self._guards_first_emit = may_restart and bool(self._turns)
+        try:
+            result = await coroutine
+        finally:
+            self._returned = True
+            await self._sit_out_parking()
+        if self._emits:
+            raise TaskError(_STRAY_EMIT)
+        return result
 
     # For the task.
 
     @property
     def state(self) -> dict[str, Any]:
-        self.guards_first_emit = False
+        self._guards_first_emit = False
         return self.saved_state
 
     @property
     def resumed(self) -> bool:
-        self.guards_first_emit = False
+        self._guards_first_emit = False
         return self._resumed
 
     async def emit(self, batch: Batch) -> None:
+        if self._returned:
+            self._owner.fail(TaskError(_STRAY_EMIT))
         if self.stop_reason:
             raise asyncio.CancelledError
-        if self.guards_first_emit:
+        if self._guards_first_emit:
             raise TaskError(
                 "it emits before reading any input, which it would do again after each move; "
                 "put that emit under `if not ctx.resumed:`"
             )
         kind, payloads = batches.split(batch)
-        with self.unsaveable():
+        self._emits += 1
+        self.safe_points.begin_hold()
+        try:
             await self._share_the_loop()
-            self.waiting_for_room += 1
-            try:
-                if not self._has_room():
-                    await self.unparked(self._has_room)
-                    self.last_safe = time.monotonic()
-                await self.unparked()
-            finally:
-                self.waiting_for_room -= 1
-            for payload in payloads:
-                self._bytes_out += len(payload)
-                for sender in self._streams.outputs.values():
-                    sender.put(kind, payload)
+            if not self._may_emit():
+                await self._owner.changed.until(self._may_emit)
+                self._last_safe = time.monotonic()
+        finally:
+            self.safe_points.end_hold()
+            self._emits -= 1
+        if self.stop_reason:
+            raise asyncio.CancelledError
+        for payload in payloads:
+            self._bytes_out += len(payload)
+            for sender in self._streams.outputs.values():
+                sender.put(kind, payload)
 
     async def safe_point(self) -> None:
-        with self._waiting():
-            await self._share_the_loop()
-            await self.unparked()
+        await self._wait_safely(None)
 
     async def wait(self, awaitable: Awaitable[T]) -> T:
-        with self._waiting():
-            try:
-                result = await awaitable
-            except Exception:
-                await self.unparked()
-                raise
-            await self._share_the_loop()
-            await self.unparked()
+        result: T = await self._wait_safely(awaitable)
         return result
 
     @contextmanager
@@ -135,51 +142,79 @@ class RunningContext(Context):
     async def ready_to_commit(self) -> None:
         if not self._streams.inputs_ended:
             raise TaskError("it called ctx.ready_to_commit() before the end of its input")
-        await self._await_commit()
-        await self.unparked()
+        await self._owner.await_commit()
+        await self._sit_out_parking()
 
     def progress(self, done: int, total: int) -> None:
+        if not (0 <= done < 2**63 and 0 <= total < 2**63):
+            raise ValueError(f"ctx.progress() takes two counts of bytes, not {done} and {total}")
         self._progress = Progress(int(done), int(total))
 
     async def _next_batch(self) -> Any:
-        self.guards_first_emit = False
+        self._guards_first_emit = False
         while not self._streams.inputs_ended:
-            with self._waiting():
-                await self._share_the_loop()
-                await self.unparked(self._has_input)
+            arrival = None if self._has_input() else self._owner.changed.until(self._has_input)
+            await self._wait_safely(arrival, for_input=True)
             for _ in range(len(self._turns)):  # inputs take turns, so that none starves
                 origin, receiver = self._turns[0]
                 self._turns.rotate(-1)
                 if receiver.inbox and (frame := receiver.take()).kind is not Kind.END:
-                    self.safe_points.batch_taken()
+                    self.safe_points.batch_taken(_current_strand())
                     self._bytes_in += len(frame.payload)
                     self.input.origin = origin
                     return batches.batch_of(frame)
-            self._changed.notify()
+            self._owner.changed.notify()
         raise StopAsyncIteration
 
-    def _has_input(self) -> bool:
-        return any(receiver.inbox for _, receiver in self._turns) or self._streams.inputs_ended
+    async def _wait_safely(self, awaitable: Awaitable[Any] | None, for_input: bool = False) -> Any:
+        strand = _current_strand()
+        self.safe_points.begin_wait(strand, leading=for_input or strand is self._main)
+        try:
+            result = None if awaitable is None else await awaitable
+            await self._share_the_loop()
+            return result
+        finally:
+            try:
+                await self._sit_out_parking()
+            finally:
+                if self.safe_points.safe:
+                    self._last_safe = time.monotonic()
+                self.safe_points.end_wait()
 
-    def _has_room(self) -> bool:
+    async def _sit_out_parking(self) -> None:
+        """Defers even a timeout of the task's own: acting on one would repeat after the move."""
+        cancelled = False
+        while self.safe_points.parked and not self.stop_reason:
+            try:
+                await self._owner.changed.until(
+                    lambda: self.stop_reason or not self.safe_points.parked
+                )
+            except asyncio.CancelledError:
+                cancelled = True
+        if cancelled or self.stop_reason:
+            raise asyncio.CancelledError
+
+    def _has_input(self) -> bool:
+        waiting = any(receiver.inbox for _, receiver in self._turns)
+        return waiting or self._streams.inputs_ended or self.stop_reason is not None
+
+    def _may_emit(self) -> bool:
+        if self.stop_reason or self.safe_points.parked:
+            return self.stop_reason is not None
         overdraft = OVERDRAFT if self.safe_points.wanted else 0
         return all(sender.has_room(overdraft) for sender in self._streams.outputs.values())
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self.safe_points.begin_wait()
-        try:
-            yield
-        finally:
-            if self.safe_points.safe:
-                self.last_safe = time.monotonic()
-            self.safe_points.end_wait()
 
     async def _share_the_loop(self) -> None:
         """A task that never has to wait would otherwise starve acks, timers and other tasks."""
         if time.monotonic() >= self._slice_ends:
             await asyncio.sleep(0)
             self._slice_ends = time.monotonic() + _TIME_SLICE
+
+
+def _current_strand() -> asyncio.Task[Any]:
+    strand = asyncio.current_task()
+    assert strand
+    return strand
 
 
 class _Input(Input):

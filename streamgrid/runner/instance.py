@@ -18,8 +18,9 @@ from streamgrid.plugins import describe_failure
 from streamgrid.protocol import values
 from streamgrid.protocol.frames import Kind
 from streamgrid.protocol.messages import Accepted, AwaitState, RunnerSetup
-from streamgrid.protocol.orders import Handover, InstanceReport, Order, Peer, Phase
+from streamgrid.protocol.orders import FileInUse, Handover, InstanceReport, Order, Peer, Phase
 from streamgrid.runner import handover
+from streamgrid.runner.arguments import arguments_for, files_in_use
 from streamgrid.runner.context import RunningContext
 from streamgrid.runner.handover import Snapshot
 from streamgrid.runner.streams import Dial, Streams
@@ -38,12 +39,11 @@ class Instance:
         self.order = order
         self._dial = dial
         self._report_now = report_now
-        self._changed = Signal()
-        self._background = Background(self._fail)
-        self.streams = Streams(order, setup, dial, self._changed, self._fail)
-        self._ctx = RunningContext(
-            (setup.job, order.task, setup.worker), self.streams, self._changed, self._await_commit
-        )
+        self.changed = Signal()
+        self._background = Background(self.fail)
+        self.streams = Streams(order, setup, dial, self.changed, self.fail)
+        self._ctx = RunningContext(setup.job, order.task, setup.worker, self)
+        self._files: list[FileInUse] = []
         self._phase = Phase.STARTING
         self._started_at: float | None = None
         self._result: bytes | None = None
@@ -66,7 +66,7 @@ class Instance:
                 wire.abort()
             if successor := order.successor:
                 self._ctx.safe_points.park(lambda: self._save_for(successor))
-        self._changed.notify()
+        self.changed.notify()
 
     def expect_successor(self, request: AwaitState, wire: Wire) -> None:
         for epoch in [epoch for epoch, each in self._to_successor.items() if each.lost]:
@@ -90,6 +90,7 @@ class Instance:
             seconds_here=time.monotonic() - self._started_at if self._started_at else 0.0,
             inputs=self.streams.input_status(),
             inputs_ended=self.streams.inputs_ended,
+            files=tuple(self._files),
             handover=self._handover,
             state_received=self._from_predecessor.bytes_received if self._from_predecessor else 0,
             pause=self._pause,
@@ -98,44 +99,48 @@ class Instance:
             error=self._error,
         )
 
+    async def await_commit(self) -> None:
+        self._enter(Phase.COMMITTING)
+        await self.changed.until(lambda: self.order.may_commit)
+
+    def fail(self, error: BaseException) -> None:
+        if self._ctx.stop_reason is None:
+            self._error = _explain(error)[:_MAX_ERROR].encode(errors="backslashreplace").decode()
+            self._stop(StopReason.CANCELLED)
+            self._enter(Phase.FAILED)
+
     async def _live(self) -> None:
         definition = tasks.find(self.order.spec.uses)
-        options = _options(definition, self.order)
+        arguments = arguments_for(definition, self.order)
+        self._files = await files_in_use(definition, arguments)
         if self.order.predecessor:
             await self._take_over(self.order.predecessor)
         elif self.order.resumes:
             raise TaskError("its saved state is gone")
         self.streams.open()
-        self._started_at = self._ctx.last_safe = time.monotonic()
+        self._started_at = time.monotonic()
         self._enter(Phase.RUNNING)
         if self._parked_at:
             self._background.spawn(self._time_the_pause(self._parked_at))
         if self._result is None:
-            self._result = await self._run(definition, options)
+            self._result = await self._run(definition, arguments)
             for sender in self.streams.outputs.values():
                 sender.put(Kind.END)
-        await self._ctx.wait(self._changed.until(lambda: self.streams.delivered))
+        await self._ctx.wait(self.changed.until(lambda: self.streams.delivered))
         self._enter(Phase.FINISHED)
 
-    async def _run(self, definition: TaskDefinition, options: dict[str, Any]) -> bytes:
-        ctx = self._ctx
-        ctx.guards_first_emit = definition.checkpoint and bool(self.order.inputs)
+    async def _run(self, definition: TaskDefinition, arguments: dict[str, Any]) -> bytes:
         try:
-            result = await definition(ctx, **options)
+            coroutine = definition(self._ctx, **arguments)
+            result = await self._ctx.run(coroutine, may_restart=definition.checkpoint)
         except BaseException as error:
-            if ctx.stop_reason:
+            if self._ctx.stop_reason:
                 raise asyncio.CancelledError from None
-            await ctx.unparked()  # if the move is committed, this failure never happened
             raise TaskError(_explain(error)) from None
-        await ctx.unparked()
         encoded = values.encode(result, "its result")
         if len(encoded) > MAX_RESULT:
             raise TaskError(f"its result is over the limit of {MAX_RESULT} bytes; emit it instead")
         return encoded
-
-    async def _await_commit(self) -> None:
-        self._enter(Phase.COMMITTING)
-        await self._changed.until(lambda: self.order.may_commit)
 
     async def _take_over(self, predecessor: Peer) -> None:
         await self.streams.prepare()
@@ -154,10 +159,10 @@ class Instance:
         finally:
             wire.abort()
         self._enter(Phase.RESTORED)
-        await self._changed.until(lambda: self.order.predecessor is None)
+        await self.changed.until(lambda: self.order.predecessor is None)
 
     async def _time_the_pause(self, parked_at: float) -> None:
-        await self._changed.until(lambda: self.streams.connected)
+        await self.changed.until(lambda: self.streams.connected)
         self._pause = time.monotonic() - parked_at
         self._report_now()
 
@@ -184,22 +189,14 @@ class Instance:
         self._handover = None
 
     def _note(self) -> str | None:
-        ctx = self._ctx
-        unsafe_for = time.monotonic() - ctx.last_safe
-        at_work = not (ctx.safe_points.safe or ctx.waiting_for_room)
-        if self.order.spec.movable and at_work and unsafe_for > _LONG_UNSAFE:
+        unsafe_for = self._ctx.unsafe_for
+        if self.order.spec.movable and unsafe_for > _LONG_UNSAFE:
             return self.streams.trouble or f"no safe point for {format_duration(round(unsafe_for))}"
         return self.streams.trouble
 
     def _enter(self, phase: Phase) -> None:
         self._phase = phase
         self._report_now()
-
-    def _fail(self, error: BaseException) -> None:
-        if self._ctx.stop_reason is None:
-            self._error = _explain(error)[:_MAX_ERROR].encode(errors="backslashreplace").decode()
-            self._stop(StopReason.CANCELLED)
-            self._enter(Phase.FAILED)
 
     def _stop(self, reason: StopReason) -> None:
         if self._ctx.stop_reason:
@@ -209,21 +206,7 @@ class Instance:
         self.streams.close()
         for wire in self._to_successor.values():
             wire.abort()
-        self._changed.notify()
-
-
-def _options(definition: TaskDefinition, order: Order) -> dict[str, Any]:
-    given = values.decode(order.spec.options)
-    given |= {name: values.decode(result) for name, result in order.arguments.items()}
-    try:
-        return definition.options.convert(given)
-    except ValueError as invalid:
-        error = invalid.errors()[0]  # type: ignore[attr-defined]  # pydantic's, not imported here
-        option = error["loc"][0]
-        source = f' from task "{order.spec.needs[option]}"' if option in order.spec.needs else ""
-        raise TaskError(
-            f'option "{option}" got {error["input"]!r:.80}{source}: {error["msg"].lower()}'
-        ) from None
+        self.changed.notify()
 
 
 def _explain(error: BaseException) -> str:

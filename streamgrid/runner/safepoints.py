@@ -1,13 +1,20 @@
 """When a task may be saved. No I/O."""
 
 from collections.abc import Callable
+from typing import Protocol
+
+
+class Strand(Protocol):
+    """The task's own coroutine, or a subtask that it started."""
+
+    def done(self) -> bool: ...
 
 
 class SafePoints:
     """Parks a task at the first moment that its state tells the whole story.
 
-    That is while it waits at a safe point, and nothing that it began elsewhere, in a subtask or
-    an enclosing block, is half done.
+    That is while it waits at a safe point, no emit or unsaveable block is open, and every strand
+    that took a batch has come back to a safe point since.
     """
 
     def __init__(self) -> None:
@@ -15,7 +22,7 @@ class SafePoints:
         self._save: Callable[[], None] | None = None
         self._waits = 0
         self._holds = 0
-        self._batch_in_hand = False
+        self._with_batch: set[Strand] = set()
 
     @property
     def wanted(self) -> bool:
@@ -23,7 +30,7 @@ class SafePoints:
 
     @property
     def safe(self) -> bool:
-        return self._waits > 0 and self._holds == 0 and not self._batch_in_hand
+        return self._waits > 0 and self._holds == 0 and not self._with_batch
 
     def park(self, save: Callable[[], None]) -> None:
         """Calls `save` at that moment, which may be now, and stays parked until `unpark`."""
@@ -33,9 +40,15 @@ class SafePoints:
     def unpark(self) -> None:
         self._save, self.parked = None, False
 
-    def begin_wait(self) -> None:
+    def begin_wait(self, strand: Strand, *, leading: bool) -> None:
+        """A strand that took a batch and ended, as in `wait_for`, passed that batch on.
+
+        Only a `leading` wait, one for more input or by the task's own coroutine, vouches for it.
+        """
         self._waits += 1
-        self._batch_in_hand = False
+        self._with_batch.discard(strand)
+        if leading and self._with_batch:
+            self._with_batch = {other for other in self._with_batch if not other.done()}
         self._try_to_park()
 
     def end_wait(self) -> None:
@@ -47,9 +60,8 @@ class SafePoints:
     def end_hold(self) -> None:
         self._holds -= 1
 
-    def batch_taken(self) -> None:
-        """A wait that encloses the taking is no longer safe: the batch is not in the state yet."""
-        self._batch_in_hand = True
+    def batch_taken(self, strand: Strand) -> None:
+        self._with_batch.add(strand)
 
     def _try_to_park(self) -> None:
         if self._save and self.safe:

@@ -35,7 +35,8 @@ class Runner:
 
     async def run(self) -> None:
         """Returns once there is nothing left to run, or the daemon is gone."""
-        self._background.spawn(self._report_regularly())
+        reporting = self._background.spawn(self._report_regularly())
+        reporting.add_done_callback(lambda _: self._daemon.abort())  # a mute runner had better die
         try:
             with suppress(ConnectError):
                 while True:

@@ -54,7 +54,8 @@ class Streams:
 
     @property
     def connected(self) -> bool:
-        return all(end.connected or end.released for end in self._ends.values())
+        started = (self._ends[name] for name, peer in self._peers.items() if peer.epoch)
+        return all(end.connected or end.released for end in started)
 
     @property
     def inputs_ended(self) -> bool:

@@ -15,8 +15,12 @@ class FlowMonitor:
         self._drop = drop
         self._floor = floor
         self._peak = 0.0
-        self._opened_at, self._opening_total = 0.0, 0
-        self._closes_at = window
+        self._open(0.0, 0)
+
+    def skip_to(self, seconds: float, total: int) -> None:
+        """For a monitor that starts late: a window that it did not see is not judged."""
+        if seconds > 1.5 * self._window:
+            self._open(seconds, total)
 
     def observe(self, seconds: float, total: int) -> None:
         """Takes the bytes received in the instance's first `seconds`."""
@@ -25,6 +29,9 @@ class FlowMonitor:
         flow = (total - self._opening_total) / (seconds - self._opened_at)
         self._peak = max(self._peak, flow)
         self.trigger = self._judge(flow)
+        self._open(seconds, total)
+
+    def _open(self, seconds: float, total: int) -> None:
         self._opened_at, self._opening_total = seconds, total
         # Stay on the grid, but never let a late reading leave a sliver of a window.
         self._closes_at = math.ceil(seconds / self._window + 0.5) * self._window

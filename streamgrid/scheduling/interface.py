@@ -25,7 +25,7 @@ class TaskView(Struct, frozen=True, kw_only=True):
     can_move: bool = False
     """A move would start now: none is under way, and it is not backing off from a failed one."""
     epoch: int = 0
-    """Changes each time it moves."""
+    """0 until it is placed, and new each time it moves."""
     seconds_here: float = 0.0
     bytes_received: int = 0
     """On all of its input connections in those seconds, whether or not it has read them."""

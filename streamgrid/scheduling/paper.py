@@ -45,13 +45,8 @@ class Paper(Static):
         self._monitors: dict[int, FlowMonitor] = {}
 
     def review(self, view: View) -> Move | None:
-        watched = [task for task in view.tasks.values() if _is_watched(task)]
-        self._monitors = {
-            task.epoch: self._monitors.get(task.epoch) or FlowMonitor(*self._settings)
-            for task in watched
-        }
-        for task in watched:
-            self._monitors[task.epoch].observe(task.seconds_here, task.bytes_received)
+        watched = [task for task in view.tasks.values() if _is_watched(task, view)]
+        self._monitors = {task.epoch: self._monitor_of(task) for task in watched}
         for task in watched:
             trigger = self._monitors[task.epoch].trigger
             if trigger and task.can_move and _elsewhere(task):
@@ -61,9 +56,17 @@ class Paper(Static):
     def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
         return () if task.inputs_ended else _deciding_links(task, view)
 
+    def _monitor_of(self, task: TaskView) -> FlowMonitor:
+        if (monitor := self._monitors.get(task.epoch)) is None:
+            monitor = FlowMonitor(*self._settings)
+            monitor.skip_to(task.seconds_here, task.bytes_received)
+        monitor.observe(task.seconds_here, task.bytes_received)
+        return monitor
 
-def _is_watched(task: TaskView) -> bool:
-    return task.movable and bool(task.inputs) and not task.inputs_ended
+
+def _is_watched(task: TaskView, view: View) -> bool:
+    begun = any(view.tasks[name].epoch for name in task.inputs)
+    return task.movable and begun and not task.inputs_ended
 
 
 def _elsewhere(task: TaskView) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the file tasks share: a thread for their I/O, and a record of the files in use."""
+"""What the file tasks share: a thread for their I/O, and the wording of its errors."""
 
 import asyncio
 import os
@@ -12,9 +12,6 @@ from streamgrid.errors import cause_of
 P = ParamSpec("P")
 T = TypeVar("T")
 Use = Literal["read", "write"]
-
-_claims: dict[tuple[str, int, int], tuple[Use, str]] = {}
-"""By job, device and inode. A job's tasks on one worker share a process, and so this table."""
 
 
 class Disk:
@@ -44,14 +41,6 @@ class Disk:
 
     def failure(self, cause: str) -> TaskError:
         return TaskError(f"cannot {self._use} {self._ctx.worker}:{self._path}: {cause}")
-
-    def claim(self, status: os.stat_result) -> None:
-        """Catches an output that is an input under another name, which validation cannot see."""
-        key = self._ctx.job, status.st_dev, status.st_ino
-        use, other = _claims.setdefault(key, (self._use, self._ctx.name))
-        if use != self._use:
-            role = "input" if use == "read" else "output"
-            raise self.failure(f'it is also the {role} of task "{other}"; choose another path')
 
 
 def version(status: os.stat_result) -> tuple[int, int, int]:

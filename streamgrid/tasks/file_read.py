@@ -26,7 +26,6 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
                 raise disk.failure("it is a folder; name one file, such as a tar of it")
             if not (stat.S_ISREG(before.st_mode) or stat.S_ISBLK(before.st_mode)):
                 raise disk.failure("it is not a regular file")
-            disk.claim(before)
             size = before.st_size
             if stat.S_ISBLK(before.st_mode):
                 size = await disk.call(os.lseek, file, 0, os.SEEK_END)

@@ -145,7 +145,6 @@ class _Draft:
     def _check_original(self, original: os.stat_result) -> None:
         if not stat.S_ISREG(original.st_mode):
             raise self._disk.failure("it is not a regular file")
-        self._disk.claim(original)
         if self._if_exists == "fail":
             raise self._disk.failure(_EXISTS)
         if not os.access(self._target, os.W_OK):

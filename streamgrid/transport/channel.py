@@ -18,6 +18,7 @@ from streamgrid.transport.wire import Wire
 TICK = 1.0
 SILENT_TICKS = 10
 """Counted in ticks rather than seconds, so that our own blocked loop is not held against a peer."""
+_MAX_STALE_WIRES = 10
 _IDLE = 0.001
 _WRITE = 4 * 2**20
 
@@ -135,6 +136,7 @@ class Sender(ChannelEnd):
         self.outbox = Outbox()
         self._window = window
         self._last_flush = 0.0
+        self._stale_wires = 0
 
     def has_room(self, overdraft: int = 0) -> bool:
         return self.outbox.held < self._window.size + overdraft
@@ -165,12 +167,20 @@ class Sender(ChannelEnd):
         elif frame.kind is (Kind.ACK if self.connected else Kind.RESUME):
             position = Position.unpack(frame.payload)
             if frame.kind is Kind.RESUME:
+                if self._is_stale(position):
+                    self.wire_lost("an abandoned connection arrived late")
+                    return
                 self.outbox.rewind(position.received)
             self.outbox.acknowledge(position.consumed)
             self._window.observe_delivery(position.bytes_received, time.monotonic())
             self._flush_soon()
         else:
             raise ProtocolError(f"a producer got an unexpected {frame.kind.name} frame")
+
+    def _is_stale(self, position: Position) -> bool:
+        """A wire that the consumer gave up on may still arrive, but not again and again."""
+        self._stale_wires = self._stale_wires + 1 if position.consumed < self.outbox.consumed else 0
+        return 0 < self._stale_wires <= _MAX_STALE_WIRES
 
     def _flush(self, wire: Wire) -> None:
         while wire.writable and (frames := self._next_write()):

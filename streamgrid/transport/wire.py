@@ -23,7 +23,6 @@ class Wire(ABC):
     """Frames are awaited one by one until a listener takes over. A wire never stops reading."""
 
     def __init__(self) -> None:
-        self.bytes_sent = 0
         self.bytes_received = 0
         self.writable = True
         self.lost: str | None = None
@@ -34,7 +33,6 @@ class Wire(ABC):
 
     def send(self, *frames: Frame) -> None:
         if self.lost is None:
-            self.bytes_sent += sum(frame.size for frame in frames)
             self._transmit(frames)
 
     def send_message(self, message: Message) -> None:

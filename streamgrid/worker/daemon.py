@@ -184,7 +184,7 @@ class Worker:
         if route == DAEMON:
             return self._adopt
         routed = (each for job, each in self._supervisors.items() if tag(job) == route)
-        return next((supervisor.sockets.send for supervisor in routed), None)
+        return next((each.sockets.send for each in routed if each.sockets), None)
 
     def _adopt(self, sock: socket.socket, preamble: bytes) -> None:
         async def answer_probe() -> None:

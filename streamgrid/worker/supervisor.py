@@ -41,8 +41,7 @@ class Supervisor:
         self._runner: ControlConnection | None = None
         self._last_output: deque[str] = deque(maxlen=10)
         self._death: str | None = None
-        near, self._far_chute = socket.socketpair()
-        self.sockets = SocketSender(near)
+        self.sockets: SocketSender | None = None
 
     @property
     def dismissed(self) -> bool:
@@ -65,8 +64,6 @@ class Supervisor:
                 await asyncio.wait([life], timeout=GRACE)
         finally:
             await background.close()
-            self.sockets.close()
-            self._far_chute.close()
 
     async def _supervise(self) -> None:
         try:
@@ -84,11 +81,14 @@ class Supervisor:
             self._report_death()
 
     async def _run_process(self, setup: RunnerSetup) -> str:
-        near, far = socket.socketpair()
         async with AsyncExitStack() as stack:
-            runner = await ControlConnection.over(near)
+            near, far = map(stack.enter_context, socket.socketpair())
+            near_chute, far_chute = map(stack.enter_context, socket.socketpair())
+            self.sockets = SocketSender(near_chute)
+            stack.callback(self.sockets.close)
+            runner = await ControlConnection.over(near.dup())
             stack.callback(runner.abort)
-            child = await Child.start("streamgrid.runner", [far, self._far_chute])
+            child = await Child.start("streamgrid.runner", [far, far_chute])
             self._log.info("runner started", pid=child.pid)
             readers = Background(log_crash)
             output = readers.spawn(child.read_output(self._log_output))

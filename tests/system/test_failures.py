@@ -36,10 +36,12 @@ async def test_files_that_cannot_be_used(bed, source, out, write, tmp_path):
     assert taken.read_text() == "precious"
 
 
-async def test_an_output_that_is_the_input_under_another_name(bed, source, out):
+@pytest.mark.parametrize("worker", ["a", "b"])
+async def test_an_output_that_is_the_input_under_another_name(bed, write, out, worker):
+    source = write("tiny", "the only copy")
     (out / "alias").symlink_to(source)
     tasks, before = copy_through_relay(source, None), source.stat()
-    tasks["write"] |= {"worker": "a", "with": {"path": out / "alias", "if_exists": "replace"}}
+    tasks["write"] |= {"worker": worker, "with": {"path": out / "alias", "if_exists": "replace"}}
     assert "is also the" in await failure(bed, tasks)
     assert (source.stat().st_ino, source.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
@@ -100,6 +102,21 @@ async def test_tasks_that_misbehave_fail_their_own_job_only(make_bed, tmp_path):
     text = {"uses": "usertasks:echo", "with": {"value": "text"}}
     for tasks, cause in [
         ({"t": {"uses": "usertasks:exits"}}, "SystemExit: 3"),
+        (
+            {
+                "s": {"uses": "usertasks:leaves_an_emit_behind"},
+                "t": {"uses": "checksum", "inputs": ["s"]},
+            },
+            "await it before returning",
+        ),
+        (
+            {"s": {"uses": "usertasks:large_result"}}
+            | {
+                f"t{n}": {"uses": "usertasks:echo", "needs": {"value": "s"}, "worker": "a"}
+                for n in range(17)
+            },
+            "cannot be sent its arguments",
+        ),
         ({"t": {"uses": "usertasks:segfaults"}}, "its runner process was killed by signal 11"),
         ({"t": {"uses": "usertasks:returns_a_hash"}}, "its result is of type HASH"),
         (

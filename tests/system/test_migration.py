@@ -166,6 +166,48 @@ async def test_a_task_that_cannot_be_saved_stays_and_goes_on(
     assert (status.state, status.tasks["t"].worker) == ("succeeded", "r1")
 
 
+async def test_a_subtasks_safe_point_does_not_lose_the_batch_in_hand(bed):
+    job = await bed.submit(
+        {
+            "source": {"uses": "usertasks:numbers", "with": {"count": 600}, "worker": "a"},
+            "t": {"uses": "usertasks:slow_with_a_ticker", "inputs": ["source"], "labels": RELAY},
+            "sink": {"uses": "usertasks:collect", "inputs": ["t"], "worker": "b"},
+        }
+    )
+    here = (await flowing(bed, job)).tasks["t"].worker
+    await asyncio.gather(
+        *(bed.client.migrate(job, "t", w) for w in [other(here), here] * 2), return_exceptions=True
+    )
+    status = await bed.client.wait(job)
+    assert status.migrations
+    assert status.tasks["sink"].result == {"t": [*range(600)]}
+
+
+async def test_a_tasks_own_timeout_does_not_wake_it_while_it_is_parked(bed, tmp_path):
+    job = await bed.submit(idle(tmp_path, "counts_timeouts", log=tmp_path / "log"))
+    for worker in ("r2", "r1", "r2"):
+        await bed.client.migrate(job, "t", worker)
+    (tmp_path / "gate").touch()
+    assert (await bed.client.wait(job)).tasks["t"].result == len((tmp_path / "log").read_text())
+
+
+async def test_a_task_moves_while_its_producer_has_yet_to_start(bed, tmp_path):
+    later = {"uses": "usertasks:echo", "needs": {"value": "t"}, "worker": "a"}
+    relay = {"uses": "relay", "inputs": ["later"], "labels": RELAY}
+    job = await bed.submit(idle(tmp_path) | {"later": later, "relay": relay})
+    status = await bed.until(job, lambda status: status.state == "running")
+    assert (await bed.client.migrate(job, "relay", other(status.tasks["relay"].worker))).pause_ms
+    (tmp_path / "gate").touch()
+    assert (await bed.client.wait(job)).state == "succeeded"
+
+
+async def test_placement_does_not_wait_for_ever_on_a_dead_candidate(make_bed, source, out):
+    bed = await make_bed(rate=1e8, probe_interval="10ms")
+    bed.links.set("a", "r1", 0)
+    status = await bed.client.wait(await bed.submit(copy_through_relay(source, out / "copy")))
+    assert (status.state, status.tasks["relay"].worker) == ("succeeded", "r2")
+
+
 async def test_a_drained_worker_can_be_stopped_without_harm(bed, tmp_path):
     jobs = [await bed.submit(scrambled_stream(tmp_path / "stop"), name) for name in ("one", "two")]
     for job in jobs:

@@ -106,6 +106,45 @@ async def holds_the_gil(ctx: Context, seconds: int, pid_file: str = os.devnull):
     ctypes.PyDLL(None).sleep(seconds)
 
 
+@task
+async def slow_with_a_ticker(ctx: Context):
+    async def tick():
+        while True:
+            await ctx.wait(asyncio.sleep(0.001))
+
+    ticker = asyncio.create_task(tick())
+    try:
+        async for batch in ctx.input:
+            await asyncio.sleep(0.005)
+            await ctx.emit(batch)
+    finally:
+        ticker.cancel()
+
+
+@task
+async def counts_timeouts(ctx: Context, gate: str, log: str) -> int:
+    ctx.state.setdefault("timeouts", 0)
+    while not os.path.exists(gate):
+        try:
+            async with asyncio.timeout(0.001):
+                await ctx.wait(asyncio.Event().wait())
+        except TimeoutError:
+            ctx.state["timeouts"] += 1
+            with open(log, "a") as file:
+                file.write(".")
+    return ctx.state["timeouts"]
+
+
+@task
+async def leaves_an_emit_behind(ctx: Context):
+    ctx.state["stray"] = asyncio.create_task(ctx.emit(b"late"))
+
+
+@task
+async def large_result(ctx: Context) -> bytes:
+    return bytes(4_000_000)
+
+
 class Shuttle(Scheduler):
     def __init__(self, to: str) -> None:
         self.to = to

@@ -4,7 +4,7 @@ from collections import deque
 import pytest
 
 from streamgrid.errors import ProtocolError
-from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.protocol.frames import Frame, Kind, Position
 from streamgrid.transport.channel import SILENT_TICKS, Receiver, Sender
 from streamgrid.transport.ledger import Inbox, Outbox
 from streamgrid.transport.window import FLOOR, Window
@@ -121,3 +121,11 @@ async def test_a_silent_wire_is_dropped(end):
         end.tick()
     assert wire.lost
     assert "nothing arrived" in end.trouble
+
+
+async def test_a_wire_that_the_consumer_abandoned_is_dropped_when_it_arrives_late():
+    sender = Sender(Window(), lambda: None, pytest.fail)
+    sender.outbox = Outbox(consumed=7)
+    sender.bind(late := BlackHole(), 1)
+    sender.frame_received(Frame(Kind.RESUME, payload=Position(3, 3, 0).pack()))
+    assert late.lost

@@ -1,3 +1,5 @@
+from concurrent.futures import Future
+
 import pytest
 
 from streamgrid.errors import TaskError
@@ -15,30 +17,40 @@ def test_a_task_parks_at_its_next_wait(points):
     saves = []
     points.park(lambda: saves.append("saved"))
     assert (points.parked, points.wanted) == (False, True)
-    points.begin_wait()
+    points.begin_wait(Future(), leading=True)
     assert (points.parked, points.wanted, saves) == (True, False, ["saved"])
 
 
 def test_a_wait_during_a_subtasks_emit_is_not_safe(points):
     points.begin_hold()
-    points.begin_wait()
+    points.begin_wait(Future(), leading=True)
     points.park(pytest.fail)
     assert not points.parked
 
 
-def test_a_wait_around_the_taking_of_a_batch_is_not_safe_once_it_is_taken(points):
-    points.begin_wait()  # ctx.wait(anext(ctx.input))
-    points.begin_wait()
-    points.end_wait()
-    points.batch_taken()
-    points.park(pytest.fail)
-    assert not points.parked
+def test_a_batch_in_one_strands_hands_makes_anothers_wait_unsafe(points):
+    saves, reader, ticker = [], Future(), Future()
+    points.batch_taken(reader)
+    points.park(lambda: saves.append("saved"))
+    points.begin_wait(ticker, leading=True)
+    assert saves == []
+    points.begin_wait(reader, leading=True)
+    assert saves == ["saved"]
+
+
+def test_a_batch_that_a_finished_helper_passed_on_is_in_hand_until_a_leading_wait(points):
+    points.batch_taken(helper := Future())
+    helper.set_result(b"batch")
+    points.begin_wait(Future(), leading=False)
+    assert not points.safe
+    points.begin_wait(Future(), leading=True)
+    assert points.safe
 
 
 def test_an_aborted_move_leaves_no_request_behind(points):
     points.park(pytest.fail)
     points.unpark()
-    points.begin_wait()
+    points.begin_wait(Future(), leading=True)
     assert not points.parked
 
 

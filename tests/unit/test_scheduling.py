@@ -11,7 +11,7 @@ RELAYS = ("r1", "r2", "r3")
 
 
 def make_view(links, sources=("a",), **relay):
-    tasks = {name: TaskView(name=name, uses="file.read", worker=name) for name in sources}
+    tasks = {name: TaskView(name=name, uses="file.read", worker=name, epoch=1) for name in sources}
     relay = {"inputs": sources, "candidates": RELAYS} | relay
     return View(
         now=100,
@@ -88,6 +88,11 @@ def test_a_trigger_moves_the_task_to_the_best_other_worker_where_its_peak_starts
     before, after = review(paper, "r1", 2, [(10, 10**8), (20, 105 * 10**6)])
     assert (before, after.task, after.worker) == (None, "relay", "r3")
     assert review(paper, "r3", 4, [(10, 5 * 10**6), (20, 10**7)]) == [None, None]
+
+
+def test_a_monitor_that_starts_late_judges_only_windows_that_it_saw():
+    moves = review(Paper(), "r1", 2, [(500, 0), (510, 10**8), (520, 10**8)])
+    assert [move is not None for move in moves] == [False, False, True]
 
 
 def test_static_never_moves_and_the_papers_constants_are_options():

@@ -1,0 +1,37 @@
+"""The arguments that a task is called with, and the files that they name."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import Any
+
+from streamgrid.api import TaskDefinition, TaskError
+from streamgrid.api.options import PathUse
+from streamgrid.protocol import values
+from streamgrid.protocol.orders import FileInUse, Order
+
+
+def arguments_for(definition: TaskDefinition, order: Order) -> dict[str, Any]:
+    given = values.decode(order.spec.options)
+    given |= {name: values.decode(result) for name, result in order.arguments.items()}
+    try:
+        return definition.options.convert(given)
+    except ValueError as invalid:
+        error = invalid.errors()[0]  # type: ignore[attr-defined]  # pydantic's, not imported here
+        option = error["loc"][0]
+        source = f' from task "{order.spec.needs[option]}"' if option in order.spec.needs else ""
+        raise TaskError(
+            f'option "{option}" got {error["input"]!r:.80}{source}: {error["msg"].lower()}'
+        ) from None
+
+
+async def files_in_use(definition: TaskDefinition, arguments: dict[str, Any]) -> list[FileInUse]:
+    """Lets the coordinator spot an output that is an input, across links and shared disks."""
+    files = []
+    for option, path in arguments.items():
+        if use := definition.options.path_use(option):
+            with suppress(OSError, ValueError):  # the task says best why it cannot use the file
+                status = await asyncio.to_thread(os.stat, path)
+                identity = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                files.append(FileInUse(path, str(identity), use is PathUse.WRITE))
+    return files
