@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 
@@ -15,8 +15,13 @@ _OWN_CODE = (
 )
 
 
-def load(reference: str, builtins: Mapping[str, str], kind: str) -> object:
-    """Imports `module:name`, or the built-in `kind` that `reference` is short for."""
+def load(
+    reference: str, builtins: Mapping[str, str], kind: str, fits: Callable[[object], bool]
+) -> object:
+    """Imports `module:name`, or the built-in `kind` that `reference` is short for.
+
+    `fits` picks out what is worth suggesting if the name is misspelt.
+    """
     module_name, colon, name = builtins.get(reference, reference).partition(":")
     if not colon:
         raise ConfigError(
@@ -25,6 +30,8 @@ def load(reference: str, builtins: Mapping[str, str], kind: str) -> object:
         )
     if not all(part.isidentifier() for part in (*module_name.split("."), name)):
         raise ConfigError(f'"{reference}" is not of the form module:name')
+    if module_name.endswith(".py"):
+        raise ConfigError(f'leave out the .py: write "{module_name[:-3]}:{name}"')
     try:
         module = import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -40,7 +47,7 @@ def load(reference: str, builtins: Mapping[str, str], kind: str) -> object:
         return getattr(module, name)
     if module_name.partition(".")[0] in sys.stdlib_module_names:
         raise ConfigError(f'"{module_name}" is a module of Python itself; give yours another name')
-    public = (candidate for candidate in vars(module) if not candidate.startswith("_"))
+    public = (candidate for candidate, value in vars(module).items() if fits(value))
     raise ConfigError(f'module "{module_name}" has no "{name}"; {suggest(name, public)}')
 
 

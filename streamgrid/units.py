@@ -34,7 +34,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_rate(value: object) -> float:
-    return _parse(value, _BYTES_PER_SECOND, "a rate such as 512KB/s or 100Mbit/s")
+    return _parse(value, _BYTES_PER_SECOND, "a rate such as 512KB/s (bytes) or 100Mbit/s (bits)")
 
 
 def format_size(size: float) -> str:

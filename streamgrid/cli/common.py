@@ -49,14 +49,16 @@ def say(message: str) -> None:
 
 
 def complete(work: Awaitable[T], if_interrupted: Callable[[], str] = lambda: "") -> T:
-    """Runs `work`. Ctrl-C or SIGTERM cancels it, and lets it clean up."""
+    """Runs `work`. Ctrl-C, SIGTERM or a closed terminal cancels it, and lets it clean up."""
     import asyncio
 
     import uvloop
 
     async def main() -> T:
         task = asyncio.ensure_future(work)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_IGN and number is signal.SIGHUP:
+                continue  # under nohup
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         return await task
 

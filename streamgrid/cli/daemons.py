@@ -93,8 +93,8 @@ def worker(
     from dataclasses import replace
 
     from streamgrid.protocol.spec import NAME, NAME_RULE
-    from streamgrid.transport.addresses import Address
-    from streamgrid.transport.tokens import find_token
+    from streamgrid.transport.addresses import DEFAULT_COORDINATOR, Address
+    from streamgrid.transport.tokens import find_token, given_token
     from streamgrid.worker.config import WorkerConfig
     from streamgrid.worker.daemon import Worker
 
@@ -104,12 +104,14 @@ def worker(
         raise ConfigError(f"a worker needs a --name of {NAME_RULE}")
     if settings.advertise and Address.parse(settings.advertise).is_wildcard:
         raise ConfigError(f"no one can dial {settings.advertise}; advertise this machine's address")
-    daemon = Worker(settings, find_token(settings.token_file))
 
     async def serve(stop: asyncio.Event) -> None:
         if stop_at_end_of_stdin:
             threading.Thread(target=_signal_at_end_of_stdin, daemon=True).start()
-        await daemon.run(stop)
+        if settings.coordinator == DEFAULT_COORDINATOR and not given_token(settings.token_file):
+            await _await_own_token(stop)
+        if not stop.is_set():
+            await Worker(settings, find_token(settings.token_file)).run(stop)
 
     _serve(serve, log_level)
 
@@ -131,6 +133,19 @@ def _settings(kind: type[Config], file: Path | None, address_key: str, **flags: 
     if address_key not in stated:
         flags[address_key] = flags[address_key] or os.environ.get("STREAMGRID_COORDINATOR") or None
     return replace(settings, **{key: value for key, value in flags.items() if value is not None})
+
+
+async def _await_own_token(stop: "asyncio.Event") -> None:
+    """With no flags at all, the token is the one that the coordinator will make when it starts."""
+    import asyncio
+
+    from streamgrid.logs import log
+    from streamgrid.transport.tokens import own_token_file
+
+    if not (path := own_token_file()).exists():
+        log.warning("no token given; waiting for a coordinator here to make one", file=str(path))
+    while not (path.exists() or stop.is_set()):
+        await asyncio.sleep(0.1)
 
 
 def _signal_at_end_of_stdin() -> None:

@@ -135,7 +135,7 @@ def _follow(remote: Remote, job: str, as_json: bool, timeout: float | None) -> N
     with Follower() as follower:
         ended = remote.ask(
             lambda client: follower.follow(client, job, timeout),
-            lambda: f"detached, and the job goes on; end it with `streamgrid cancel {job}`",
+            lambda: f"detached, and the job goes on\nto end it: `streamgrid cancel {job}`",
         )
     conclude(ended, as_json)
 

@@ -1,8 +1,9 @@
 """Following a job on stderr: a live picture on a terminal, a line for each event anywhere else."""
 
+import asyncio
 import sys
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
 import click
@@ -10,8 +11,7 @@ import click
 from streamgrid.cli import display
 from streamgrid.cli.common import FAILED, printable, say
 from streamgrid.client import AsyncClient
-from streamgrid.client.asynchronous import still_active
-from streamgrid.errors import RequestError
+from streamgrid.errors import ConnectError
 from streamgrid.protocol.status import JobState, JobStatus, TaskStatus
 from streamgrid.units import format_duration, format_rate, format_size
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _RATE_SPAN = 3.0
 _NEWSWORTHY_WAIT = 1.0
+_TIME_TO_ANSWER = 3.0
 
 
 class Follower:
@@ -45,20 +46,24 @@ class Follower:
 
     def say(self, message: str) -> None:
         if self._live:
-            self._live.console.out(printable(message), highlight=False)
+            self._live.console.print(printable(message), markup=False, emoji=False, highlight=False)
         else:
             say(message)
 
     async def follow(
         self, client: AsyncClient, job: str, timeout: float | None = None
     ) -> JobStatus:
-        """Returns the job's last status. A `timeout` only ends the watching."""
-        began = None
-        async for status in client.watch(job):
-            self._show(status)
-            began = status.elapsed if began is None else began
-            if timeout is not None and status.elapsed - began > timeout and not status.state.ended:
-                raise RequestError(f"{still_active(status, timeout)}; it has been left to go on")
+        """Returns the latest status, once the job has ended or `timeout` is up."""
+        statuses = client.watch(job)
+        try:
+            async with asyncio.timeout(None if timeout is None else max(timeout, _TIME_TO_ANSWER)):
+                self._show(status := await anext(statuses))
+        except TimeoutError:
+            raise ConnectError("the coordinator did not answer in time") from None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                async for status in statuses:
+                    self._show(status)
         return status
 
     def _show(self, status: JobStatus) -> None:
@@ -120,7 +125,7 @@ class Follower:
 
 
 def conclude(status: JobStatus, as_json: bool) -> None:
-    """Reports how a job ended, and exits with a failure unless it succeeded."""
+    """Reports how a job stands, and exits with a failure unless it succeeded."""
     if as_json:
         display.print_json(status)
     else:
@@ -128,6 +133,8 @@ def conclude(status: JobStatus, as_json: bool) -> None:
             if result := display.result_text(task):
                 say(f"{name} {result}")
     say(display.headline(status))
+    if not status.state.ended:
+        say(f"timed out: the job is still {status.state}, and has been left to go on")
     if status.state is not JobState.SUCCEEDED:
         raise click.exceptions.Exit(FAILED)
 

@@ -1,10 +1,10 @@
 """The client for asyncio programs."""
 
-import math
+import asyncio
 import os
 import secrets
-import time
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -18,12 +18,12 @@ from streamgrid.protocol import values
 from streamgrid.protocol.status import JobStatus, JobSummary, LinkStatus, Migration, WorkerStatus
 from streamgrid.transport.addresses import DEFAULT_COORDINATOR, Address
 from streamgrid.transport.tokens import find_token
-from streamgrid.units import format_duration
+from streamgrid.units import parse_duration
 
 if TYPE_CHECKING:
     from streamgrid.pipeline.loader import Pipeline
 
-_LONG_POLL = 30.0
+_POLL = 1.0
 
 
 class AsyncClient:
@@ -62,7 +62,7 @@ class AsyncClient:
         *,
         scheduler: str | None = None,
         variables: Mapping[str, str] | None = None,
-        start_within: float | None = None,
+        start_within: float | str | None = None,
     ) -> str:
         """Returns the new job's id.
 
@@ -70,7 +70,9 @@ class AsyncClient:
         `start_within` seconds fails.
         """
         loaded = pipelines.load(pipeline, local=False, scheduler=scheduler, variables=variables)
-        return await submit_loaded(self, loaded, start_within)
+        return await submit_loaded(
+            self, loaded, None if start_within is None else parse_duration(start_within)
+        )
 
     async def status(self, job: str) -> JobStatus:
         return await self._job(m.GetJob(job))
@@ -83,14 +85,17 @@ class AsyncClient:
             status = await self._job(m.GetJob(status.id, interval))
             yield status
 
-    async def wait(self, job: str, timeout: float | None = None) -> JobStatus:
+    async def wait(self, job: str, timeout: float | str | None = None) -> JobStatus:
         """The job's status once it has ended, in success or not. Raises TimeoutError."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        seconds = None if timeout is None else parse_duration(timeout)
         status = await self.status(job)
-        while not status.state.ended:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(still_active(status, timeout or 0))
-            status = await self._job(m.GetJob(status.id, min(left, _LONG_POLL)))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not status.state.ended:
+                    status = await self._job(m.GetJob(status.id, _POLL))
+        if not status.state.ended:
+            cause = f", waiting for {status.waiting_for}" if status.waiting_for else ""
+            raise TimeoutError(f"job {status.id} is still {status.state}{cause}")
         return status
 
     async def cancel(self, job: str) -> JobStatus:
@@ -132,8 +137,3 @@ async def submit_loaded(
     bundle = pipeline.bundle.data if pipeline.bundle else None
     request = m.Submit(secrets.token_hex(6), pipeline.spec, bundle, start_within)
     return (await client._job(request)).id
-
-
-def still_active(status: JobStatus, waited: float) -> str:
-    cause = f", waiting for {status.waiting_for}" if status.waiting_for else ""
-    return f"job {status.id} is still {status.state} after {format_duration(waited)}{cause}"

@@ -17,7 +17,7 @@ from streamgrid.coordinator.membership import Membership
 from streamgrid.coordinator.prober import Prober
 from streamgrid.coordinator.requests import Requests
 from streamgrid.coordinator.store import Store
-from streamgrid.errors import ConnectError, RequestError, StreamgridError
+from streamgrid.errors import ConnectError, StreamgridError
 from streamgrid.logs import log, log_crash
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.orders import Assignment, Cleared, Report
@@ -97,8 +97,7 @@ class Coordinator:
             pass
         except StreamgridError as error:
             log.warning("refused a peer", cause=str(error))
-            if isinstance(error, RequestError):
-                connection.send(m.Refused(str(error)))
+            connection.send(m.Refused(str(error)))
         finally:
             await connection.close()
 

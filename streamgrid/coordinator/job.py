@@ -73,6 +73,8 @@ class Job:
     def migrate(self, task: str, worker: str) -> MoveRequest:
         if self.record.outcome:
             raise RequestError(f"job {self.record.id} has ended: {self.record.outcome}")
+        if self.record.last_epoch == 0 and (shortage := self._shortage()):
+            raise RequestError(f"job {self.record.id} has not started: it waits for {shortage}")
         return self.moves.request(task, worker, "requested")
 
     def cancel(self) -> None:

@@ -100,6 +100,8 @@ class Requests:
             raise RequestError(
                 f'there is no worker "{name}"; {suggest(name, self._cluster.workers)}'
             )
+        if worker.lost:
+            raise RequestError(f'worker "{name}" is down: it {worker.lost}')
         worker.draining = not request.undo
         evictions = [_Eviction(driver.job, name) for driver in self._jobs.active.values()]
         await self._services.store.save_worker(worker)
@@ -113,7 +115,7 @@ class Requests:
             )
         )
         if stuck := [line for each in evictions for line in each.stuck()]:
-            heading = f'worker "{name}" takes no new tasks, but still runs these:'
+            heading = f'worker "{name}" stays draining until --undo, but still runs these:'
             raise RequestError("\n  ".join([heading, *stuck]))
         return [migration for each in evictions for migration in each.moved()]
 

@@ -1,8 +1,9 @@
 """Runs one pipeline on a cluster that is made for it, and gone afterwards."""
 
+import asyncio
 import sys
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import uvloop
@@ -13,6 +14,7 @@ from streamgrid.client.pipelines import StrPath
 from streamgrid.deploy.local import Output, local_cluster
 from streamgrid.deploy.planning import plan_workers
 from streamgrid.emulation.scenario import Scenario
+from streamgrid.errors import StreamgridError
 from streamgrid.protocol.status import JobStatus
 
 
@@ -28,6 +30,11 @@ def run(
     `network` is a scenario file to play between the workers. `variables` fill in `${NAME}` in
     both files, ahead of the environment.
     """
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        raise StreamgridError(
+            "an event loop is running here; use `await streamgrid.run_async(...)`"
+        )
     return uvloop.run(
         run_async(pipeline, scheduler=scheduler, network=network, variables=variables)
     )

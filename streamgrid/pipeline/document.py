@@ -24,8 +24,9 @@ class Document:
     def __init__(self, path: Path, variables: Mapping[str, str] | None = None) -> None:
         self.path = path
         self._problems: list[tuple[int, str]] = []
+        given = {name: str(value) for name, value in (variables or {}).items()}
         try:
-            self._tree = Tree(_read(path), {**os.environ, **(variables or {})})
+            self._tree = Tree(_read(path), {**os.environ, **given})
         except YamlError as error:
             raise ConfigError(f"{path}:{error.line}: {error}") from None
         self.value = {} if self._tree.value is None else self._tree.value

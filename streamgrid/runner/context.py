@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from inspect import CORO_CREATED, getcoroutinestate
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from streamgrid.api import Batch, Context, Input, TaskError
 from streamgrid.concurrency import Signal
@@ -49,6 +50,7 @@ class RunningContext(Context):
         self._guards_first_emit = False
         self._main: asyncio.Task[Any] | None = None
         self._emits = 0
+        self._emit_calls: list[Coroutine[Any, Any, None]] = []
         self._last_safe = time.monotonic()
         self._bytes_in = self._bytes_out = 0
         self._progress: Progress | None = None
@@ -80,6 +82,7 @@ class RunningContext(Context):
         finally:
             self._returned = True
             await self._sit_out_parking()
+        await self._refuse_forgotten_emits()
         if self._emits:
             raise TaskError(_STRAY_EMIT)
         return result
@@ -96,33 +99,9 @@ class RunningContext(Context):
         self._guards_first_emit = False
         return self._resumed
 
-    async def emit(self, batch: Batch) -> None:
-        if self._returned:
-            self._owner.fail(TaskError(_STRAY_EMIT))
-        if self.stop_reason:
-            raise asyncio.CancelledError
-        if self._guards_first_emit:
-            raise TaskError(
-                "it emits before reading any input, which it would do again after each move; "
-                "put that emit under `if not ctx.resumed:`"
-            )
-        kind, payloads = batches.split(batch)
-        self._emits += 1
-        self.safe_points.begin_hold()
-        try:
-            await self._share_the_loop()
-            if not self._may_emit():
-                await self._owner.changed.until(self._may_emit)
-                self._last_safe = time.monotonic()
-        finally:
-            self.safe_points.end_hold()
-            self._emits -= 1
-        if self.stop_reason:
-            raise asyncio.CancelledError
-        for payload in payloads:
-            self._bytes_out += len(payload)
-            for sender in self._streams.outputs.values():
-                sender.put(kind, payload)
+    def emit(self, batch: Batch) -> Coroutine[Any, Any, None]:
+        self._emit_calls = [*self._unstarted_emits(), call := self._emit(batch)]
+        return call
 
     async def safe_point(self) -> None:
         await self._wait_safely(None)
@@ -150,6 +129,46 @@ class RunningContext(Context):
             raise ValueError(f"ctx.progress() takes two counts of bytes, not {done} and {total}")
         self._progress = Progress(int(done), int(total))
 
+    async def _emit(self, batch: Batch) -> None:
+        if self._returned:
+            self._owner.fail(TaskError(_STRAY_EMIT))
+        if self.stop_reason:
+            raise asyncio.CancelledError
+        if self._guards_first_emit:
+            raise TaskError(
+                "it emits before reading any input, which it would do again after each move; "
+                "put that emit under `if not ctx.resumed:`"
+            )
+        kind, payloads = batches.split(batch)
+        self._emits += 1
+        self.safe_points.begin_hold()
+        try:
+            await self._share_the_loop()
+            if not self._may_emit():
+                await self._owner.changed.until(self._may_emit)
+                self._last_safe = time.monotonic()
+        finally:
+            self.safe_points.end_hold()
+            self._emits -= 1
+        if self.stop_reason:
+            raise asyncio.CancelledError
+        for payload in payloads:
+            self._bytes_out += len(payload)
+            for sender in self._streams.outputs.values():
+                sender.put(kind, payload)
+
+    def _unstarted_emits(self) -> list[Coroutine[Any, Any, None]]:
+        return [call for call in self._emit_calls if getcoroutinestate(call) == CORO_CREATED]
+
+    async def _refuse_forgotten_emits(self) -> None:
+        """Python would only warn, and the job would succeed without the data."""
+        if self._unstarted_emits():
+            await asyncio.sleep(0)  # one that was given to a subtask starts now
+            if self._unstarted_emits():
+                raise TaskError(
+                    "it calls ctx.emit() without awaiting it; write `await ctx.emit(...)`"
+                )
+
     async def _next_batch(self) -> Any:
         self._guards_first_emit = False
         while not self._streams.inputs_ended:
@@ -167,6 +186,7 @@ class RunningContext(Context):
         raise StopAsyncIteration
 
     async def _wait_safely(self, awaitable: Awaitable[Any] | None, for_input: bool = False) -> Any:
+        await self._refuse_forgotten_emits()
         strand = _current_strand()
         self.safe_points.begin_wait(strand, leading=for_input or strand is self._main)
         try:
@@ -221,6 +241,9 @@ class _Input(Input):
     def __init__(self, next_batch: Callable[[], Awaitable[Any]]) -> None:
         self.origin = ""
         self._next_batch = next_batch
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("write `async for batch in ctx.input`")
 
     def __anext__(self) -> Awaitable[Any]:
         return self._next_batch()

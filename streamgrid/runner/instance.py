@@ -37,6 +37,7 @@ class Instance:
         self, order: Order, setup: RunnerSetup, dial: Dial, report_now: Callable[[], None]
     ) -> None:
         self.order = order
+        self._code = setup.code
         self._dial = dial
         self._report_now = report_now
         self.changed = Signal()
@@ -105,7 +106,8 @@ class Instance:
 
     def fail(self, error: BaseException) -> None:
         if self._ctx.stop_reason is None:
-            self._error = _explain(error)[:_MAX_ERROR].encode(errors="backslashreplace").decode()
+            text = _explain(error).replace(f"{self._code}/", "") if self._code else _explain(error)
+            self._error = text[:_MAX_ERROR].encode(errors="backslashreplace").decode()
             self._stop(StopReason.CANCELLED)
             self._enter(Phase.FAILED)
 

@@ -1,6 +1,7 @@
 """Schedulers by the name that a pipeline gives them."""
 
 import inspect
+from typing import TypeGuard
 
 from streamgrid import plugins
 from streamgrid.api.options import Options
@@ -17,11 +18,13 @@ DEFAULT = "paper"
 
 
 def find(uses: str) -> type[Scheduler]:
-    found = plugins.load(uses, BUILTINS, "scheduler")
-    if not (isinstance(found, type) and issubclass(found, Scheduler)):
+    found = plugins.load(uses, BUILTINS, "scheduler", _is_scheduler)
+    if not _is_scheduler(found):
         raise ConfigError(f'"{uses}" is not a scheduler; subclass streamgrid.scheduling.Scheduler')
     if inspect.isabstract(found):
         raise ConfigError(f'scheduler "{uses}" must define place()')
+    if any(map(inspect.iscoroutinefunction, (found.place, found.review, found.links_to_measure))):
+        raise ConfigError(f'scheduler "{uses}" must have plain methods, not `async def`')
     return found
 
 
@@ -31,3 +34,7 @@ def options_of(uses: str) -> Options:
 
 def create(spec: SchedulerSpec) -> Scheduler:
     return find(spec.uses)(**options_of(spec.uses).convert(values.decode(spec.options)))
+
+
+def _is_scheduler(value: object) -> TypeGuard[type[Scheduler]]:
+    return isinstance(value, type) and issubclass(value, Scheduler)

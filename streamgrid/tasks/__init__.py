@@ -15,7 +15,9 @@ BUILTINS = {
 
 
 def find(uses: str) -> TaskDefinition:
-    found = plugins.load(uses, BUILTINS, "task type")
+    found = plugins.load(
+        uses, BUILTINS, "task type", lambda value: isinstance(value, TaskDefinition)
+    )
     if not isinstance(found, TaskDefinition):
         raise ConfigError(f'"{uses}" is not a task; decorate it with @streamgrid.task')
     try:

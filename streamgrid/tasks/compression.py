@@ -9,7 +9,9 @@ import sys
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Le
 
 from streamgrid.api import Context, TaskError, task
 from streamgrid.tasks.passing import expect_bytes
@@ -39,7 +41,9 @@ MAX_SAVED_FRAME = 8 * 2**20
 
 
 @task(role="transform")
-async def compress(ctx: Context, codec: Codec = "zstd", level: int | None = None) -> None:
+async def compress(
+    ctx: Context, codec: Codec = "zstd", level: Annotated[int, Ge(1), Le(19)] | None = None
+) -> None:
     """Compresses bytes into a stream that `decompress`, zstd or gunzip can read."""
     default, highest = _LEVELS[codec]
     if level is not None and not 1 <= level <= highest:

@@ -75,7 +75,9 @@ class ChannelEnd(ABC):
         )
         self._heard = self.wire.bytes_received
         if self._silent_ticks >= SILENT_TICKS:
-            self.wire_lost(f"nothing arrived for {SILENT_TICKS * TICK:g} s")
+            self.wire_lost(
+                f"nothing arrived for {SILENT_TICKS * TICK:g} s (a dead path, or a busy task)"
+            )
         else:
             self._keep_alive(self.wire)
 

@@ -145,7 +145,7 @@ async def answer_hello(connection: ControlConnection) -> None:
     if not isinstance(hello, Hello):
         raise messages.unexpected(hello)
     if hello.protocol != VERSION:
-        reason = f"it speaks protocol {VERSION}, and its peer {hello.protocol}; upgrade the older"
-        connection.send(Refused(reason))
-        raise ProtocolError(reason)
+        raise ProtocolError(
+            f"it speaks protocol {VERSION}, and its peer {hello.protocol}; upgrade the older"
+        )
     connection.send(Accepted())

@@ -55,12 +55,20 @@ def given_token(token_file: Path | None) -> str | None:
     return token.strip()
 
 
+def own_token_file() -> Path:
+    """Where this user's coordinator keeps its token, if it was started without flags."""
+    return default_state_dir("coordinator", TOKEN_FILE)
+
+
 def find_token(token_file: Path | None) -> str:
     """The given token, or else the one that this user's own coordinator made."""
-    own = default_state_dir("coordinator", TOKEN_FILE)
+    own = own_token_file()
     if token := given_token(token_file) or (given_token(own) if own.exists() else None):
         return token
-    raise ConfigError("no token: pass --token-file, or set STREAMGRID_TOKEN")
+    raise ConfigError(
+        "no token: pass the coordinator's with --token-file or STREAMGRID_TOKEN, "
+        "or start one on this machine with `streamgrid coordinator`"
+    )
 
 
 def own_token(state_dir: Path) -> str:

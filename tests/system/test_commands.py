@@ -149,7 +149,9 @@ async def test_a_worker_that_never_joins(make_bed, cli, write):
     waiting.send_signal(signal.SIGINT)
     _, err = await waiting.communicate()
     assert (waiting.returncode, b"detached, and the job goes on" in err) == (130, True)
-    assert (await bed.client.status("p")).state == "pending"
+    outcome = await cli("wait", "p", "--timeout", "0", "--json", env=bed.env)
+    assert (outcome.code, json.loads(outcome.out)["state"]) == (1, "pending")
+    assert "has not started" in (await cli("migrate", "p", "t", "a", env=bed.env)).err
 
 
 async def test_tasks_and_schema_describe_the_built_ins(cli):

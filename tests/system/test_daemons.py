@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.testbed import assert_intact, copy_through_relay, scrambled_stream
-from streamgrid import AsyncClient, ConnectError, new_token
+from streamgrid import AsyncClient, ConnectError, RequestError, new_token
 from streamgrid.protocol.messages import Hello, ListWorkers, Refused
 from streamgrid.protocol.preamble import DAEMON, Preamble, tag
 from streamgrid.transport import certificates, dialling
@@ -122,6 +122,21 @@ async def test_a_coordinator_without_a_token_makes_one_and_says_how_to_join(make
     token = tmp_path / "own" / "token"
     assert token.stat().st_mode & 0o777 == 0o600
     assert token.read_text().strip() not in str(coordinator.events)
+
+
+async def test_a_worker_without_flags_waits_for_the_token_to_be_made(make_bed):
+    bed = await make_bed("a")
+    worker = await bed.spawn(
+        "worker", "--name", "x", STREAMGRID_TOKEN="", STREAMGRID_COORDINATOR=""
+    )
+    await worker.logged("no token given; waiting for a coordinator here to make one")
+    assert await worker.stop() == 0
+
+
+async def test_a_malformed_request_is_refused_at_once_with_its_cause(make_bed):
+    bed = await make_bed("a")
+    with pytest.raises(RequestError, match=r"Expected `int`, got `str` - at `\$.limit`"):
+        await bed.client.jobs("all")
 
 
 async def test_a_config_file_sets_up_a_worker_and_flags_override_it(make_bed, write):

@@ -88,7 +88,7 @@ async def test_a_sink_that_has_all_its_data_publishes_nothing_if_another_branch_
     assert (
         'task "audit" on worker "a" failed: ValueError: the figures do not add up' in status.error
     )
-    assert 'usertasks.py", line' in status.error
+    assert 'File "usertasks.py", line' in status.error
     assert "runner/instance.py" not in status.error
     assert list(out.iterdir()) == []
 
@@ -102,6 +102,7 @@ async def test_tasks_that_misbehave_fail_their_own_job_only(make_bed, tmp_path):
     text = {"uses": "usertasks:echo", "with": {"value": "text"}}
     for tasks, cause in [
         ({"t": {"uses": "usertasks:exits"}}, "SystemExit: 3"),
+        ({"t": {"uses": "usertasks:forgets_to_await"}}, "without awaiting it"),
         (
             {
                 "s": {"uses": "usertasks:leaves_an_emit_behind"},

@@ -141,6 +141,11 @@ async def leaves_an_emit_behind(ctx: Context):
 
 
 @task
+async def forgets_to_await(ctx: Context):
+    ctx.emit(b"lost")
+
+
+@task
 async def large_result(ctx: Context) -> bytes:
     return bytes(4_000_000)
 

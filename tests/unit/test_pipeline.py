@@ -93,6 +93,8 @@ def options(pipeline, task):
         (READ + "  w: {uses: file.write, with: {path: ${X}}}", 3, "a variable needs quotes"),
         (READ + "\tr: {}", 3, "spaces, not tabs"),
         ("name:\xa0x\n" + READ, 2, "line 1 has a no-break space"),
+        (READ + "  u: {uses: 'mine.py:scale'}", 3, "leave out the .py"),
+        (READ + "  u: {uses: 'mine:other'}", 3, "choose from scale"),
         ("tasks: {}", 1, "from 1 to"),
         ("", 1, 'the file lacks "tasks"'),
         ("- a list", 1, "should be a mapping"),
