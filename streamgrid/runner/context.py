@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 OVERDRAFT = 8 * 2**20
 """How far past its windows a task may emit on the way to a safe point, when it is to move."""
-_TIME_SLICE = 0.002
+_TIME_SLICE = 0.005
 _STRAY_EMIT = "a subtask was still emitting after the task returned; await it before returning"
 
 

@@ -1,7 +1,7 @@
 """A wire over TLS.
 
-OpenSSL reads and writes the socket itself. An asyncio transport would pass every byte through
-two memory buffers on the way, which is the difference between losing to socat and beating it.
+OpenSSL reads and writes the socket itself. An asyncio transport would copy every byte through
+two more buffers on the way.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import socket
 import ssl
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from streamgrid.errors import ConnectError, ProtocolError, cause_of
@@ -31,6 +31,8 @@ class TlsWire(Wire):
         self._parser = FrameParser()
         self._unsent: deque[bytes | bytearray | memoryview] = deque()
         self._corked = False
+        # This is called for every record, so the Python wrapper around it is skipped if it can be.
+        self._read_record: Callable[[int, memoryview], int] = getattr(sock, "_sslobj", sock).read  # type: ignore[assignment]
         with suppress(OSError):  # a socket that is already dead fails the handshake instead
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -61,17 +63,18 @@ class TlsWire(Wire):
                     self._deliver(frame)
                 if not more:
                     return
+        except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            self._lose("the connection was closed")
         except (OSError, ProtocolError) as error:
             self._lose(cause_of(error))
 
     def _fill(self, buffer: memoryview) -> tuple[int, bool]:
         """How many bytes it read, and whether there may be more."""
-        filled, size, read = 0, len(buffer), self._sock.read
+        filled, size, read = 0, len(buffer), self._read_record
         try:
             while filled < size:
-                count: int = read(size - filled, buffer[filled:])  # type: ignore[assignment]
-                if not count:
-                    raise ConnectionResetError("the connection was closed")
+                if not (count := read(size - filled, buffer[filled:])):
+                    raise ssl.SSLEOFError
                 filled += count
         except ssl.SSLWantReadError:
             return filled, False
