@@ -19,6 +19,8 @@ from typing import Self
 GRACE = 5
 """Seconds that a child has to clean up before it is killed."""
 _MAX_LINE = 16 * 2**10
+_MALLOC = {"mmap_threshold": 16 * 2**20, "trim_threshold": 64 * 2**20, "hugetlb": 1}
+"""Stops glibc from giving each frame's memory back to the kernel, only to fault in the next's."""
 
 
 class Child:
@@ -40,9 +42,7 @@ class Child:
                 stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
                 start_new_session=True,
-                env={
-                    name: value for name, value in os.environ.items() if name != "STREAMGRID_TOKEN"
-                },
+                env=_environment(),
             )
         except BaseException:
             os.close(lifeline)
@@ -79,6 +79,13 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
         os.close(self._lifeline)
         await self._process.wait()
+
+
+def _environment() -> dict[str, str]:
+    tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
+    environment = {"GLIBC_TUNABLES": tunables, **os.environ}
+    environment.pop("STREAMGRID_TOKEN", None)
+    return environment
 
 
 @contextmanager

@@ -25,16 +25,7 @@ async def serve(control: socket.socket, chute: socket.socket) -> None:
     await runner.run()
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from giving each frame's memory back to the kernel, to fault in the next's.
-
-    Its thresholds rise to the largest block that has been freed, so it is enough to free one.
-    """
-    bytes(16 * 2**20)
-
-
 if __name__ == "__main__":
-    keep_freed_memory()
     with guarded() as sockets:
         # Not uvloop.run(), which would go on to wait for whatever a task left behind.
         uvloop.new_event_loop().run_until_complete(serve(*sockets))
