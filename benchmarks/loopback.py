@@ -102,4 +102,6 @@ async def benchmark(options, folder, targets):
 
 
 if __name__ == "__main__":
-    main(benchmark, __doc__, "/dev/shm" if os.path.isdir("/dev/shm") else None, size="1GiB", runs=9)
+    main(
+        benchmark, __doc__, "/dev/shm" if os.path.isdir("/dev/shm") else None, size="1GiB", runs=25
+    )
