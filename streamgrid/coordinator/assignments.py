@@ -37,7 +37,7 @@ def orders_by_worker(job: JobRecord, move: Move | None, cluster: Cluster) -> dic
 
     orders = defaultdict[str, list[Order]](list)
     for name, task in job.tasks.items():
-        if task.placement is None or task.state not in (TaskState.PENDING, TaskState.RUNNING):
+        if task.placement is None or not task.live:
             continue
         own = order(name, task.placement)
         if move and move.record.task == name and not move.record.committed:

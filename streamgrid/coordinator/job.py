@@ -19,7 +19,6 @@ from streamgrid.scheduling.consultation import Advice
 from streamgrid.units import format_duration
 
 CLEANUP_TIMEOUT = 10.0
-_LIVE = (TaskState.PENDING, TaskState.RUNNING)
 
 
 class Save(NamedTuple):
@@ -87,9 +86,7 @@ class Job:
 
     def live_tasks(self) -> dict[str, Placement]:
         tasks = self.record.tasks.items()
-        return {
-            name: task.placement for name, task in tasks if task.placement and task.state in _LIVE
-        }
+        return {name: task.placement for name, task in tasks if task.placement and task.live}
 
     def report_of(self, name: str) -> InstanceReport | None:
         placement = self.record.tasks[name].placement
@@ -188,9 +185,7 @@ class Job:
                 continue
             task = self.record.tasks[name]
             if task.placement is None:
-                self.record.last_epoch += 1
-                incarnation = self.cluster.workers[worker].incarnation
-                task.placement = Placement(worker, incarnation, self.record.last_epoch)
+                task.placement = self.record.new_placement(self.cluster.workers[worker])
                 self._changed = True
             elif self.moves.welcome(name, now):
                 self.moves.request(name, worker, f'worker "{task.placement.worker}" is draining')
@@ -234,7 +229,7 @@ class Job:
         record.outcome, record.error, self._changed = outcome, error, True
         self.moves.abandon(f"the job has ended: {outcome}", now)
         for task in record.tasks.values():
-            if task.state in _LIVE:
+            if task.live:
                 task.state = TaskState.CANCELLED
         self._uncleared = set() if outcome is JobState.SUCCEEDED else set(self._told)
         self._cleanup_deadline = now + CLEANUP_TIMEOUT

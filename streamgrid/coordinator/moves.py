@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.migration import Abort, Commit, Complete, Move, Park
-from streamgrid.coordinator.records import JobRecord, MoveRecord, Placement
+from streamgrid.coordinator.records import JobRecord, MoveRecord
 from streamgrid.errors import RequestError, suggest
 from streamgrid.protocol.orders import InstanceReport, Phase
 from streamgrid.protocol.status import Migration, TaskState
@@ -101,7 +101,7 @@ class Moves:
 
     def _objection(self, request: MoveRequest) -> str | None:
         task, spec = self._record.tasks[request.task], self._record.spec.tasks[request.task]
-        if task.state not in (TaskState.PENDING, TaskState.RUNNING):
+        if not task.live:
             return f"it has {'finished' if task.state is TaskState.FINISHED else 'been stopped'}"
         return self.immobility(request.task) or self._cluster.objection(spec, request.worker)
 
@@ -115,11 +115,7 @@ class Moves:
         elif task.placement is None and self._record.spec.tasks[request.task].needs:
             self._settle(error="it has not started")
         elif task.placement and task.state is TaskState.RUNNING:
-            self._record.last_epoch += 1
-            worker = self._cluster.workers[request.worker]
-            target = Placement(
-                worker.name, worker.incarnation, self._record.last_epoch, resumes=True
-            )
+            target = self._record.new_placement(self._cluster.workers[request.worker], resumes=True)
             self._record.move = MoveRecord(request.task, task.placement, target, request.reason)
             self.current = Move(self._record.move, now, self._safe_point_timeout)
         else:

@@ -36,6 +36,10 @@ class TaskRecord(Struct):
     counters: Counters = Counters()
     result: bytes | None = None
 
+    @property
+    def live(self) -> bool:
+        return self.state in (TaskState.PENDING, TaskState.RUNNING)
+
 
 class MoveRecord(Struct):
     task: str
@@ -60,3 +64,8 @@ class JobRecord(Struct):
     move: MoveRecord | None = None
     migrations: list[Migration] = []
     aborted_migrations: list[Migration] = []
+
+    def new_placement(self, worker: WorkerRecord, *, resumes: bool = False) -> Placement:
+        """The only place where epochs are given out."""
+        self.last_epoch += 1
+        return Placement(worker.name, worker.incarnation, self.last_epoch, resumes)

@@ -86,7 +86,7 @@ def _task_view(job: Job, name: str, now: float) -> TaskView:
 
 def _note(job: Job, name: str, now: float) -> str | None:
     task, move = job.record.tasks[name], job.moves.current
-    if task.state not in (TaskState.PENDING, TaskState.RUNNING):
+    if not task.live:
         return None
     if task.placement is None:
         needed = job.record.spec.tasks[name].needs.values()
