@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.harness import Targets
+from streamgrid.emulation.traces import read_trace
 from streamgrid.forecasting import registry
 
 WARM_UP, HORIZON = 60, 10
@@ -16,14 +17,10 @@ HALVES = ("tuning", "reporting")
 GAINS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
-def read(path):
-    return [float(line.split(",")[1]) for line in path.read_text().splitlines()[1:]]
-
-
 def half_of(folder, half):
     """Alternate pairs, so that the two directions of one recording stay together."""
     paths = sorted(folder.glob("*.csv"))
-    return [read(path) for at, path in enumerate(paths) if HALVES[at // 2 % 2] == half]
+    return [read_trace(path).rates for at, path in enumerate(paths) if HALVES[at // 2 % 2] == half]
 
 
 def error(method, traces):

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import random
+import time
 import zlib
 
-from streamgrid import Context, task
+from streamgrid import Context, Duration, Rate, Size, task
 
 
 def add(sums: dict[str, int], data: bytes) -> None:
@@ -47,3 +48,60 @@ async def stalled(ctx: Context, until: str) -> int:
         while ctx.state["length"] >= 10**8 and not os.path.exists(until):
             await asyncio.sleep(0.05)
     return ctx.state["length"]
+
+
+@task(role="source")
+async def paced(
+    ctx: Context, until: str, rate: Rate, burst: Duration = 1, rest: Duration = 0
+) -> int:
+    """Sends at up to `rate` for `burst`, then nothing for `rest`, until the file `until` exists."""
+    block = os.urandom(min(int(rate / 20), 256 * 2**10))
+    while not os.path.exists(until):
+        ends_at = time.monotonic() + burst
+        while (now := time.monotonic()) < ends_at:
+            await ctx.emit(block)
+            ctx.state["length"] = ctx.state.get("length", 0) + len(block)
+            await ctx.wait(asyncio.sleep(now + len(block) / rate - time.monotonic()))
+        await ctx.wait(asyncio.sleep(rest))
+    return ctx.state.get("length", 0)
+
+
+@task(role="source")
+async def prose(ctx: Context, until: str) -> dict[str, int]:
+    """Like `noise`, but it compresses about tenfold."""
+    words = [os.urandom(12).hex().encode() for _ in range(200)]
+    sums, block = ctx.state.setdefault("sums", {}), b" ".join(random.choices(words, k=10_000))
+    while not (sums and os.path.exists(until)):
+        add(sums, block)
+        await ctx.emit(block)
+        await ctx.safe_point()
+    return sums
+
+
+@task(role="transform")
+async def hoard(ctx: Context, size: Size) -> None:
+    """A relay with `size` bytes of state."""
+    ctx.state.setdefault("hoard", bytes(size))
+    async for batch in ctx.input:
+        await ctx.emit(batch)
+
+
+@task(role="transform")
+async def crunch(ctx: Context, rate: Rate) -> None:
+    """A relay that needs a whole core to keep up `rate`."""
+    async for batch in ctx.input:
+        done_at = time.thread_time() + len(batch) / rate
+        while time.thread_time() < done_at:
+            sum(range(1000))
+        await ctx.emit(batch)
+
+
+@task(role="sink")
+async def stopwatch(ctx: Context, rate: Rate | None = None) -> list[tuple[float, int]]:
+    """Takes input at up to `rate`. Returns the Unix time and the total after each batch."""
+    totals = ctx.state.setdefault("totals", [(time.time(), 0)])
+    async for batch in ctx.input:
+        totals.append((time.time(), totals[-1][1] + len(batch)))
+        if rate:
+            await asyncio.sleep(len(batch) / rate)
+    return totals

@@ -9,5 +9,11 @@ heartbeat: 1s
 worker_timeout: 10s           # a worker that is silent for this long is lost
 safe_point_timeout: 10s       # a move is aborted if its task takes longer to reach a safe point
 scheduler_timeout: 10s        # your own scheduler fails its job if one answer takes longer
-probe_interval: 20s           # how often a link that a scheduler watches is measured
 keep_jobs: 1000               # how many ended jobs are remembered
+
+forecaster: battery           # or mean, similarity, or module:Class
+probes:                       # each job's budget; see docs/resources.md
+  share: 1%                   # what it earns, out of each byte that its sources send
+  unsteady_share: 15%         # the most that it earns on unsteady links
+  reserve: 32MB               # what it starts with, kept for probes that a decision waits for
+  interval: 20s               # the least time between routine probes of one steady link

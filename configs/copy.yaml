@@ -1,7 +1,6 @@
 # The paper's program: a file crosses from one site to another through a relay that may move.
 #   SOURCE=/path/to/file COPY=/path/to/copy streamgrid run copy.yaml --network paper-network.yaml
 name: copy
-scheduler: paper
 tasks:
   read:
     uses: file.read

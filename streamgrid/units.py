@@ -37,6 +37,12 @@ def parse_rate(value: object) -> float:
     return _parse(value, _BYTES_PER_SECOND, "a rate such as 512KB/s (bytes) or 100Mbit/s (bits)")
 
 
+def parse_share(value: object) -> float:
+    if (share := _parse(value, {"%": 0.01}, "a share such as 2%")) > 1:
+        raise ValueError(f"{value!r} is more than the whole; write a share like 2%")
+    return share
+
+
 def format_size(size: float) -> str:
     for prefix in ("T", "G", "M", "K"):
         if size >= _PREFIXES[prefix]:
@@ -79,3 +85,6 @@ Size = Annotated[int, Parsed("size", parse_size)]
 
 Rate = Annotated[float, Parsed("rate", parse_rate)]
 """An option written like `512KB/s` or `100Mbit/s`, received as bytes a second."""
+
+Share = Annotated[float, Parsed("share", parse_share)]
+"""An option written like `2%` or `0.02`, received as a fraction."""

@@ -1,9 +1,17 @@
 """Commands about workers and links, and moving tasks among them."""
 
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import click
 
-from streamgrid.cli.common import Remote, json_option, say, talks_to_coordinator
-from streamgrid.units import format_duration, format_rate
+from streamgrid.cli.common import FILE, Remote, json_option, say, talks_to_coordinator
+from streamgrid.units import format_duration, format_rate, parse_duration
+
+if TYPE_CHECKING:
+    from streamgrid.client import AsyncClient
 
 
 @click.command()
@@ -18,21 +26,46 @@ def workers(remote: Remote, as_json: bool) -> None:
         display.print_json(found)
         return
     rows = (
-        (w.name, w.state, w.address, ",".join(map("=".join, w.labels.items())), " ".join(w.tasks))
-        for w in found
+        (
+            worker.name,
+            worker.state,
+            worker.address,
+            display.if_known(worker.load, f"{{:.1f}} of {worker.cores}".format),
+            ",".join(map("=".join, worker.labels.items())),
+            " ".join(worker.tasks),
+        )
+        for worker in found
     )
-    display.print_table(("NAME", "STATE", "ADDRESS", "LABELS", "TASKS"), rows)
+    display.print_table(("NAME", "STATE", "ADDRESS", "BUSY CORES", "LABELS", "TASKS"), rows)
 
 
 @click.command()
-@click.option("--measure", is_flag=True, help="Measure every link first.")
+@click.option("--measure", is_flag=True, help="First probe every link that no job is using.")
+@click.option(
+    "--export",
+    "folder",
+    type=FILE,
+    metavar="FOLDER",
+    help="Write their history there, as a scenario that replays it.",
+)
+@click.option("--last", type=parse_duration, metavar="DURATION", help="Export no more than this.")
 @json_option
 @talks_to_coordinator
-def links(remote: Remote, measure: bool, as_json: bool) -> None:
+def links(
+    remote: Remote, measure: bool, folder: Path | None, last: float | None, as_json: bool
+) -> None:
     """List the measured links between workers."""
     from streamgrid.cli import display
+    from streamgrid.cli.display import if_known
 
+    if last is not None and not folder:
+        raise click.UsageError("--last goes with --export")
     found = remote.ask(lambda client: client.links(measure=measure))
+    if folder:
+        scenario = remote.ask(
+            lambda client: _export(client, folder, math.inf if last is None else last)
+        )
+        say(f"wrote {scenario}; `run` and `simulate` replay it with --network")
     if as_json:
         display.print_json(found)
         return
@@ -40,16 +73,30 @@ def links(remote: Remote, measure: bool, as_json: bool) -> None:
         (
             link.source,
             link.target,
-            format_rate(link.bandwidth),
-            format_rate(link.predicted),
-            format_duration(link.age),
+            if_known(link.bandwidth, format_rate),
+            if_known(link.age, format_duration),
+            if_known(link.predicted, format_rate),
+            if_known(link.prediction_error, "{:.0%}".format),
+            if_known(link.round_trip, lambda seconds: f"{seconds * 1000:.1f} ms"),
+            if_known(link.flow or None, format_rate),
             link.error or "",
         )
         for link in found
     )
-    display.print_table(("FROM", "TO", "LATEST", "60 S MEAN", "AGE", ""), rows)
+    headings = "FROM", "TO", "LATEST", "AGE", "FORECAST", "ERROR", "ROUND TRIP", "CARRYING", ""
+    display.print_table(headings, rows)
     if not found and not measure:
-        say("no scheduler has needed a link measured yet; --measure measures them all")
+        say("no link has been used or probed yet; --measure probes them all")
+
+
+async def _export(client: "AsyncClient", folder: Path, last: float) -> Path:
+    from streamgrid.emulation.export import export
+
+    since, history = time.time() - last, {}
+    for link in await client.links():
+        samples = await client.link_history(link.source, link.target)
+        history[link] = [sample for sample in samples if sample.time >= since]
+    return export(folder, await client.workers(), history)
 
 
 @click.command()

@@ -110,7 +110,9 @@ def talks_to_coordinator(command: Callable[..., None]) -> Callable[..., None]:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 scheduler_option = click.option(
-    "--scheduler", metavar="NAME", help="paper, static or module:Class, in place of the pipeline's."
+    "--scheduler",
+    metavar="NAME",
+    help="adaptive, paper, static or module:Class, in place of the pipeline's.",
 )
 
 

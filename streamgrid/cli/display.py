@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, time
 from typing import Any
 
@@ -11,8 +11,8 @@ import click
 import msgspec
 
 from streamgrid.cli.common import printable
-from streamgrid.protocol.status import JobStatus, Migration, TaskStatus
-from streamgrid.units import format_duration, format_size
+from streamgrid.protocol.status import Candidate, Decision, JobStatus, Migration, TaskStatus
+from streamgrid.units import format_duration, format_rate, format_size
 
 
 def print_json(value: object) -> None:
@@ -24,6 +24,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def if_known(value: float | None, spell: Callable[[float], str]) -> str:
+    return "-" if value is None else spell(value)
 
 
 def print_status(status: JobStatus) -> None:
@@ -59,6 +63,33 @@ def describe_move(move: Migration) -> str:
         return f"{move.task} did not move {route}: {move.error}"
     pause = "" if move.pause_ms is None else f", pausing {move.pause_ms:.0f} ms"
     return f"{move.task} moved {route}{pause}: {move.reason}"
+
+
+def describe_decision(decision: Decision) -> str:
+    verb = {"place": "goes to", "move": "moves to", "stay": "stays on"}[decision.action]
+    headline = f"{format_duration(decision.at)}: {decision.task} {verb} {decision.worker}"
+    lines = [f"{headline}: {decision.reason}" if decision.reason else headline]
+    lines += map(_describe_candidate, decision.candidates)
+    if decision.flow is not None:
+        gains = decision.predicted_gain, decision.realised_gain
+        predicted, realised = (if_known(gain, _format_gain) for gain in gains)
+        lines.append(
+            f"flow {format_rate(decision.flow)}; gain predicted {predicted}, realised {realised}"
+        )
+    return "\n  ".join(lines)
+
+
+def _describe_candidate(candidate: Candidate) -> str:
+    where = ", ".join(f"{task} on {worker}" for task, worker in candidate.placement.items())
+    if candidate.flow is None:
+        return f"{where}: {candidate.limit}"
+    pause = f" after a pause of {format_duration(candidate.pause)}" if where else ""
+    limit = f", limited by {candidate.limit}" if candidate.limit else ""
+    return f"{where or 'as it is'}: {format_rate(candidate.flow)}{pause}{limit}"
+
+
+def _format_gain(gain: float) -> str:
+    return f"{'-' if gain < 0 else '+'}{format_rate(abs(gain))}"
 
 
 def result_text(task: TaskStatus) -> str:

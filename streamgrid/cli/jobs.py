@@ -10,6 +10,7 @@ from streamgrid.cli.common import (
     FILE,
     Remote,
     json_option,
+    printable,
     say,
     scheduler_option,
     talks_to_coordinator,
@@ -140,4 +141,29 @@ def _follow(remote: Remote, job: str, as_json: bool, timeout: float | None) -> N
     conclude(ended, as_json)
 
 
-COMMANDS = (submit, status, wait, cancel, jobs)
+@click.command()
+@click.argument("job")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10_000),
+    default=20,
+    show_default=True,
+    help="How many of the latest.",
+)
+@json_option
+@talks_to_coordinator
+def decisions(remote: Remote, job: str, limit: int, as_json: bool) -> None:
+    """Show what a job's scheduler decided, and what came of it."""
+    from streamgrid.cli import display
+
+    found = remote.ask(lambda client: client.decisions(job, limit))
+    if as_json:
+        display.print_json(found)
+        return
+    for decision in found:
+        click.echo(printable(display.describe_decision(decision)))
+    if not found:
+        say("its scheduler has decided nothing")
+
+
+COMMANDS = (submit, status, wait, cancel, jobs, decisions)

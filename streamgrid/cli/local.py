@@ -50,9 +50,8 @@ def demo(as_json: bool) -> None:
             file.writelines(os.urandom(10**6) for _ in range(_DEMO_MEGABYTES))
         say(
             f"Copying {format_size(source.stat().st_size)} from site-a to site-b through a relay.\n"
-            "After 8 s the link to the relay falls from 100 Mbit/s to 512 KB/s.\n"
-            "The flow monitor sees that when its second 10 s window closes,\n"
-            "and the relay moves to another worker.\n"
+            "After 5 s the link to the relay falls from 100 Mbit/s to 512 KB/s.\n"
+            "The scheduler sees that, checks another path, and moves the relay there.\n"
         )
         variables = {"SOURCE": str(source), "COPY": str(copy)}
         conclude(_run(_DEMO / "copy.yaml", None, _DEMO / "network.yaml", variables), as_json)

@@ -15,7 +15,15 @@ from streamgrid.client.pipelines import StrPath
 from streamgrid.client.session import Session
 from streamgrid.protocol import messages as m
 from streamgrid.protocol import values
-from streamgrid.protocol.status import JobStatus, JobSummary, LinkStatus, Migration, WorkerStatus
+from streamgrid.protocol.status import (
+    Decision,
+    JobStatus,
+    JobSummary,
+    LinkStatus,
+    Migration,
+    Sample,
+    WorkerStatus,
+)
 from streamgrid.transport.addresses import DEFAULT_COORDINATOR, Address
 from streamgrid.transport.tokens import find_token
 from streamgrid.units import parse_duration
@@ -106,12 +114,20 @@ class AsyncClient:
         """The latest `limit` jobs and any older one that is still active, oldest first."""
         return (await self._session.ask(m.ListJobs(limit), m.JobsReply)).jobs
 
+    async def decisions(self, job: str, limit: int = 100) -> list[Decision]:
+        """The latest `limit` that the job's scheduler made, oldest first."""
+        return (await self._session.ask(m.ListDecisions(job, limit), m.DecisionsReply)).decisions
+
     async def workers(self) -> list[WorkerStatus]:
         return (await self._session.ask(m.ListWorkers(), m.WorkersReply)).workers
 
     async def links(self, *, measure: bool = False) -> list[LinkStatus]:
         """The links that have been measured; with `measure`, all of them, just now."""
         return (await self._session.ask(m.ListLinks(measure), m.LinksReply)).links
+
+    async def link_history(self, source: str, target: str) -> list[Sample]:
+        """The bandwidth from one worker to another as (Unix time, bytes a second), oldest first."""
+        return (await self._session.ask(m.GetLinkHistory(source, target), m.HistoryReply)).samples
 
     async def migrate(self, job: str, task: str, worker: str) -> Migration | None:
         """Returns once the task runs on `worker`; None if it already did."""

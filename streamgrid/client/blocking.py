@@ -61,8 +61,10 @@ class Client:
     wait = _blocking(AsyncClient.wait)
     cancel = _blocking(AsyncClient.cancel)
     jobs = _blocking(AsyncClient.jobs)
+    decisions = _blocking(AsyncClient.decisions)
     workers = _blocking(AsyncClient.workers)
     links = _blocking(AsyncClient.links)
+    link_history = _blocking(AsyncClient.link_history)
     migrate = _blocking(AsyncClient.migrate)
     drain = _blocking(AsyncClient.drain)
 

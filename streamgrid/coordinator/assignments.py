@@ -12,6 +12,8 @@ from streamgrid.protocol.status import TaskState
 
 
 def orders_by_worker(job: JobRecord, move: Move | None, cluster: Cluster) -> dict[str, list[Order]]:
+    consumers = job.spec.consumers()
+
     def peer(name: str) -> Peer:
         task = job.tasks[name]
         if task.placement is None:
@@ -30,7 +32,7 @@ def orders_by_worker(job: JobRecord, move: Move | None, cluster: Cluster) -> dic
             spec,
             arguments={option: result for option, result in results.items() if result},
             inputs={source: peer(source) for source in spec.inputs},
-            outputs={consumer: peer(consumer) for consumer in job.spec.consumers(name)},
+            outputs={consumer: peer(consumer) for consumer in consumers[name]},
             resumes=placement.resumes,
             may_commit=job.tasks[name].may_commit,
         )

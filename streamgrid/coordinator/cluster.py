@@ -13,6 +13,19 @@ class Cluster:
         self.workers = {worker.name: worker for worker in workers}
         self.connected: set[str] = set()
         """A worker that is not connected keeps its tasks until it is lost, but gets no new ones."""
+        self._candidates: dict[object, tuple[str, ...]] = {}
+
+    def connect(self, name: str) -> None:
+        self.connected.add(name)
+        self._candidates.clear()
+
+    def disconnect(self, name: str) -> None:
+        self.connected.discard(name)
+        self._candidates.clear()
+
+    def set_draining(self, name: str, draining: bool) -> None:
+        self.workers[name].draining = draining
+        self._candidates.clear()
 
     def state(self, name: str) -> WorkerState:
         if name not in self.connected:
@@ -27,10 +40,12 @@ class Cluster:
         return f'worker "{placement.worker}" has restarted'
 
     def candidates(self, task: TaskSpec) -> tuple[str, ...]:
-        names = [task.worker] if task.worker else sorted(self.connected)
-        return tuple(
-            name for name in names if self.state(name) is WorkerState.UP and self._fits(task, name)
-        )
+        key = task.worker, *task.labels.items()
+        if key not in self._candidates:
+            names = [task.worker] if task.worker else sorted(self.connected)
+            up = (name for name in names if self.state(name) is WorkerState.UP)
+            self._candidates[key] = tuple(name for name in up if self._fits(task, name))
+        return self._candidates[key]
 
     def objection(self, task: TaskSpec, name: str) -> str | None:
         """Why a task that is not pinned may not go to worker `name`."""

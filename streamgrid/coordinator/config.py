@@ -1,8 +1,10 @@
 """The coordinator's settings: the keys of its config file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from streamgrid.forecasting.registry import DEFAULT as DEFAULT_FORECASTER
+from streamgrid.resources.probing import ProbePolicy
 from streamgrid.transport.addresses import DEFAULT_COORDINATOR, AddressText
 from streamgrid.units import Duration
 
@@ -21,7 +23,8 @@ class CoordinatorConfig:
     """A move is aborted if the task takes longer to reach a safe point."""
     scheduler_timeout: Duration = 10.0
     """A user's scheduler that takes longer over one answer fails its job."""
-    probe_interval: Duration = 20.0
+    probes: ProbePolicy = field(default_factory=ProbePolicy)
+    forecaster: str = DEFAULT_FORECASTER
     keep_jobs: int = 1000
     """How many ended jobs are remembered."""
 

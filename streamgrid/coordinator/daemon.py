@@ -9,15 +9,17 @@ from typing import Self
 
 from streamgrid import statedir
 from streamgrid.concurrency import Background, Signal
+from streamgrid.coordinator.archive import Archive
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.driver import Services
 from streamgrid.coordinator.jobs import Jobs
 from streamgrid.coordinator.membership import Membership
-from streamgrid.coordinator.prober import Prober
+from streamgrid.coordinator.monitor import Monitor
 from streamgrid.coordinator.requests import Requests
 from streamgrid.coordinator.store import Store
 from streamgrid.errors import ConnectError, StreamgridError
+from streamgrid.forecasting import registry as forecasters
 from streamgrid.logs import log, log_crash
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.orders import Assignment, Cleared, Report
@@ -26,7 +28,7 @@ from streamgrid.transport.addresses import Address, listen
 from streamgrid.transport.control import ControlConnection, answer_hello
 from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
 
-DATABASE = "coordinator.db"
+DATABASE, HISTORY = "coordinator.db", "history.db"
 _CLIENT_IDLE = 60.0
 _CLIENT_HEARTBEAT = 1.0
 
@@ -34,7 +36,9 @@ _CLIENT_HEARTBEAT = 1.0
 class Coordinator:
     address: Address
 
-    def __init__(self, config: CoordinatorConfig, store: Store, cluster: Cluster) -> None:
+    def __init__(
+        self, config: CoordinatorConfig, store: Store, archive: Archive, cluster: Cluster
+    ) -> None:
         offset = time.time() - time.monotonic()
 
         def clock() -> float:
@@ -42,13 +46,14 @@ class Coordinator:
             return time.monotonic() + offset
 
         self._config = config
+        self._clock = clock
         self._store = store
         self._background = Background(log_crash)
-        self.membership = Membership(config, cluster, store, on_change=lambda: self._jobs.poke())
+        self.membership = Membership(config, cluster, store, self._on_departure)
         send = self.membership.send
-        self._prober = Prober(cluster, send, clock, config.probe_interval)
+        self._monitor = Monitor(cluster, archive, forecasters.find(config.forecaster), send, clock)
         services = Services(
-            config, store, self._prober, clock, send, lambda: self._jobs.load(), Signal()
+            config, store, self._monitor, clock, send, lambda: self._jobs.load(), Signal()
         )
         self._jobs: Jobs = Jobs(cluster, services)
         self._requests = Requests(cluster, self._jobs, services)
@@ -62,14 +67,20 @@ class Coordinator:
         async with AsyncExitStack() as stack:
             port = stack.enter_context(listen(Address.parse(config.listen)))
             stack.enter_context(statedir.hold(state_dir))
-            store = Store(state_dir / DATABASE, config.keep_jobs)
-            await store.open()
-            stack.push_async_callback(store.close)
-            self = cls(config, store, Cluster(await store.workers()))
+            store, archive = (
+                Store(state_dir / DATABASE, config.keep_jobs),
+                Archive(state_dir / HISTORY),
+            )
+            for database in (store, archive):
+                await database.open()
+                stack.push_async_callback(database.close)
+            self = cls(config, store, archive, Cluster(await store.workers()))
             self.address = Address.of(port)
-            for part in (self._background, self._prober, self._jobs):
-                stack.push_async_callback(part.close)
+            for close in (self._monitor.save, self._background.close, self._jobs.close):
+                stack.push_async_callback(close)
+            await self._monitor.restore()
             await self._jobs.adopt()
+            self._background.spawn(self._monitor.keep_history())
             self._background.spawn(self.membership.watch())
             server = await asyncio.start_server(
                 lambda *streams: self._accept(ControlConnection(*streams)),
@@ -80,6 +91,10 @@ class Coordinator:
             )
             stack.callback(server.close)
             yield self
+
+    def _on_departure(self, worker: str) -> None:
+        self._monitor.on_disconnect(worker)
+        self._jobs.poke()
 
     def _accept(self, connection: ControlConnection) -> None:
         self._background.spawn(self._serve(connection))
@@ -131,6 +146,8 @@ class Coordinator:
             case Report() if message.instances:  # it missed the end of the job
                 self.membership.send(worker, Assignment(message.job, over=True))
             case m.Probed():
-                self._prober.on_probed(worker, message)
+                self._monitor.on_probed(worker, message)
+            case m.Load():
+                self._monitor.resources.on_load(worker, message, self._clock())
             case m.FetchBundle() if data := await self._store.bundle(message.digest):
                 self.membership.send(worker, m.BundleData(message.digest, data))

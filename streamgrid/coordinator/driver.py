@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from streamgrid.concurrency import Background, Backoff, Signal
-from streamgrid.coordinator import views
 from streamgrid.coordinator.advisers import open_adviser
 from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.database import StoreError
 from streamgrid.coordinator.job import Job, Save, Send
-from streamgrid.coordinator.prober import Prober
-from streamgrid.coordinator.store import Store, StoreError
+from streamgrid.coordinator.monitor import Monitor
+from streamgrid.coordinator.pilot import TICK, Pilot
+from streamgrid.coordinator.store import Store
 from streamgrid.errors import ProtocolError
 from streamgrid.logs import log, log_crash
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.messages import Message
 from streamgrid.protocol.orders import Report
-from streamgrid.scheduling.consultation import Question
-
-TICK = 0.2
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Services:
 
     config: CoordinatorConfig
     store: Store
-    prober: Prober
+    monitor: Monitor
     clock: Callable[[], float]
     send: Callable[[str, Message], None]
     load: Callable[[], Mapping[str, int]]
@@ -43,6 +41,8 @@ class Driver:
         self.trouble: str | None = None
         """Why a decision cannot be written down, which holds the job still."""
         self._services = services
+        monitor = services.monitor
+        self._pilot = Pilot(job, monitor.resources, monitor.prober, services.config.probes)
         self._log = log.bind(job=job.record.id)
         self._poked = Signal()
         self._due = True
@@ -53,7 +53,7 @@ class Driver:
         self._poked.notify()
 
     def hear(self, worker: str, report: Report) -> None:
-        self.job.on_report(worker, report, self._services.clock())
+        self._pilot.hear(worker, report, self._services.clock())
         self.poke()
 
     async def run(self) -> None:
@@ -72,6 +72,7 @@ class Driver:
                 services.stepped.notify()
         finally:
             await scheduling.close()
+            services.monitor.record(record.id, self._pilot.journal.close())
         self._log.info("job ended", state=str(record.state), error=record.error)
 
     def _step(self) -> list[Save | Send]:
@@ -110,29 +111,22 @@ class Driver:
 
     async def _schedule(self) -> None:
         job, services = self.job, self._services
-        spec, config, prober = job.record.spec, services.config, services.prober
+        spec, config, monitor = job.record.spec, services.config, services.monitor
         data = await services.store.bundle(spec.bundle) if spec.bundle else None
         bundle = Bundle(data) if data else None
         async with open_adviser(
             job.record.id, spec.scheduler, bundle, config.scheduler_timeout
         ) as ask:
-            waiting_since = services.clock()
             while not job.record.outcome:
-                now = services.clock()
-                view = views.scheduler_view(job, services.load(), prober.history, now)
-                to_place = tuple(name for name in job.to_place(now) if not spec.tasks[name].worker)
-                # What was fresh when the wait began stays so, or a long round could never end.
-                max_age = 3 * config.probe_interval + now - waiting_since
-                advice = await ask(Question(view, to_place, max_age))
-                if not advice.awaited_links:
-                    waiting_since = now
-                job.on_advice(advice)
+                question = self._pilot.question(services.load(), services.clock())
+                advice = await ask(question)
+                upshot = self._pilot.follow(advice, question, services.clock())
                 self.poke()
                 if advice.error:
                     return
-                prober.measure_soon(advice.awaited_links)
-                prober.keep_measured(advice.watched_links)
-                await asyncio.sleep(TICK / 4 if advice.awaited_links else TICK)
+                monitor.send_probes(upshot.probes)
+                monitor.record(job.record.id, upshot.decisions)
+                await asyncio.sleep(upshot.ask_again_in)
 
     def _crashed(self, error: BaseException) -> None:
         log_crash(error)

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager, suppress
 
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.database import StoreError
 from streamgrid.coordinator.records import WorkerRecord
-from streamgrid.coordinator.store import Store, StoreError
+from streamgrid.coordinator.store import Store
 from streamgrid.errors import RequestError
 from streamgrid.logs import log
 from streamgrid.protocol.messages import Join, Joined, Message
@@ -25,13 +26,13 @@ class Membership:
         config: CoordinatorConfig,
         cluster: Cluster,
         store: Store,
-        on_change: Callable[[], None],
+        on_departure: Callable[[str], None],
     ) -> None:
         self.listening_on: dict[str, str] = {}
         self._config = config
         self._cluster = cluster
         self._store = store
-        self._on_change = on_change
+        self._on_departure = on_departure
         self._connections: dict[str, ControlConnection] = {}
 
     def send(self, worker: str, message: Message) -> None:
@@ -53,7 +54,7 @@ class Membership:
         self.listening_on[name] = join.listening_on
         try:
             connection.send(Joined(self._config.heartbeat, self._config.worker_timeout))
-            cluster.connected.add(name)
+            cluster.connect(name)
             if record != earlier:
                 await self._store.save_worker(record)
             log.info("worker joined", worker=name, address=join.address, again=same)
@@ -61,18 +62,18 @@ class Membership:
         finally:
             if self._connections.get(name) is connection:
                 del self._connections[name]
-                cluster.connected.discard(name)
+                cluster.disconnect(name)
                 log.info("worker disconnected", worker=name)
-                self._on_change()
+                self._on_departure(name)
 
     async def lose(self, name: str, fate: str) -> None:
         worker = self._cluster.workers[name]
         worker.lost = fate
-        self._cluster.connected.discard(name)
+        self._cluster.disconnect(name)
         if connection := self._connections.pop(name, None):
             connection.abort()
         log.info("worker lost", worker=name, cause=fate)
-        self._on_change()
+        self._on_departure(name)
         with suppress(StoreError):  # unsaved, it would only be lost again after a restart
             await self._store.save_worker(worker)
             lost = [each.name for each in self._cluster.workers.values() if each.lost]

@@ -9,7 +9,6 @@ from streamgrid.coordinator.jobs import Jobs
 from streamgrid.errors import RequestError, suggest
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.status import LinkStatus, Migration, WorkerState, WorkerStatus
-from streamgrid.resources import recent_mean
 
 _MAX_WORKERS_TO_MEASURE = 16
 
@@ -21,6 +20,7 @@ class Requests:
         self._services = services
 
     async def answer(self, request: m.Message) -> m.Reply:
+        monitor = self._services.monitor
         match request:
             case m.Submit():
                 await self._jobs.submit(request)
@@ -37,6 +37,11 @@ class Requests:
                 return m.JobReply(self._jobs.status(job))
             case m.ListJobs():
                 return m.JobsReply(await self._jobs.summaries(request.limit))
+            case m.ListDecisions():
+                job = await self._jobs.find(request.job)
+                return m.DecisionsReply(await monitor.decisions(job.record.id, request.limit))
+            case m.GetLinkHistory():
+                return m.HistoryReply(await monitor.bandwidths((request.source, request.target)))
             case m.ListWorkers():
                 return m.WorkersReply(self._workers())
             case m.ListLinks():
@@ -51,7 +56,7 @@ class Requests:
         return job.record.id not in self._jobs.active
 
     def _workers(self) -> list[WorkerStatus]:
-        running = self._jobs.by_worker()
+        running, resources = self._jobs.by_worker(), self._services.monitor.resources
         return [
             WorkerStatus(
                 name,
@@ -59,30 +64,22 @@ class Requests:
                 self._cluster.state(name),
                 worker.address,
                 [f"{job.record.spec.name}/{task}" for job, task in running.get(name, ())],
+                resources.cores.get(name),
+                resources.load(name, self._services.clock()),
             )
             for name, worker in sorted(self._cluster.workers.items())
         ]
 
     async def _links(self, measure: bool) -> list[LinkStatus]:
-        prober, workers = self._services.prober, self._cluster.connected
+        monitor, workers = self._services.monitor, self._cluster.connected
         if measure:
             if len(workers) > _MAX_WORKERS_TO_MEASURE:
                 raise RequestError(
                     f"every link can be measured among at most {_MAX_WORKERS_TO_MEASURE} workers, "
                     f"and there are {len(workers)}"
                 )
-            await prober.measure(list(permutations(workers, 2)))
-        now = self._services.clock()
-        return [
-            LinkStatus(
-                *link,
-                samples[-1].bandwidth,
-                recent_mean(samples, now),
-                round(now - samples[-1].time, 3),
-                samples[-1].error,
-            )
-            for link, samples in sorted(prober.history.samples().items())
-        ]
+            await monitor.measure(list(permutations(sorted(workers), 2)))
+        return monitor.links()
 
     async def _migrate(self, request: m.Migrate) -> list[Migration]:
         job = await self._jobs.find(request.job)
@@ -102,7 +99,7 @@ class Requests:
             )
         if worker.lost:
             raise RequestError(f'worker "{name}" is down: it {worker.lost}')
-        worker.draining = not request.undo
+        self._cluster.set_draining(name, not request.undo)
         evictions = [_Eviction(driver.job, name) for driver in self._jobs.active.values()]
         await self._services.store.save_worker(worker)
         self._jobs.poke()

@@ -1,33 +1,12 @@
-"""The coordinator's SQLite database. One thread serves it, so writes land in the order asked."""
+"""Jobs, their code and workers: what a restarted coordinator needs to carry on."""
 
-import asyncio
-import sqlite3
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
 
 import msgspec
 
+from streamgrid.coordinator.database import Database, Statement
 from streamgrid.coordinator.records import JobRecord, WorkerRecord
-from streamgrid.errors import StreamgridError
 from streamgrid.pipeline.bundle import Bundle
-
-T = TypeVar("T")
-
-_UPGRADES = (
-    """
-    CREATE TABLE jobs (
-        id TEXT PRIMARY KEY, name TEXT NOT NULL, ended INTEGER NOT NULL, bundle TEXT,
-        record BLOB NOT NULL
-    );
-    CREATE INDEX jobs_by_name ON jobs (name);
-    CREATE TABLE bundles (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
-    CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
-    """,
-)
-"""Step n takes the database from version n to version n + 1. Released steps never change."""
-FORMAT_VERSION = len(_UPGRADES)
 
 _SAVE_JOB = """
     INSERT INTO jobs VALUES (?, ?, ?, ?, ?)
@@ -42,26 +21,24 @@ _PRUNE_BUNDLES = """
         (SELECT bundle FROM jobs WHERE NOT ended AND bundle IS NOT NULL)
 """
 
-Statement = tuple[str, tuple[Any, ...]]
 
+class Store(Database):
+    UPGRADES = (
+        """
+        CREATE TABLE jobs (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, ended INTEGER NOT NULL, bundle TEXT,
+            record BLOB NOT NULL
+        );
+        CREATE INDEX jobs_by_name ON jobs (name);
+        CREATE TABLE bundles (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
+        CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+        """,
+    )
+    SYNCHRONOUS = "FULL"
 
-class StoreError(StreamgridError):
-    pass
-
-
-class Store:
     def __init__(self, path: Path, keep_jobs: int) -> None:
-        self._path = path
+        super().__init__(path)
         self._keep_jobs = keep_jobs
-        self._thread = ThreadPoolExecutor(max_workers=1)
-        self._db: sqlite3.Connection
-
-    async def open(self) -> None:
-        await self._call(self._open)
-
-    async def close(self) -> None:
-        await self._call(self._db.close)
-        self._thread.shutdown()
 
     async def save_job(self, record: JobRecord, bundle: Bundle | None = None) -> None:
         """Stores the record as it is at the call, and returns once that is on the disk."""
@@ -104,41 +81,3 @@ class Store:
     async def bundle(self, digest: str) -> bytes | None:
         found = await self._column("SELECT data FROM bundles WHERE digest = ?", digest)
         return next(iter(found), None)
-
-    def _open(self) -> None:
-        self._path.touch(mode=0o600)
-        self._db = sqlite3.connect(self._path)
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            self._db.close()
-            raise StoreError(
-                f"{self._path} is in format {version}, and this streamgrid reads up to "
-                f"{FORMAT_VERSION}; upgrade streamgrid"
-            )
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-        for number, step in enumerate(_UPGRADES[version:], start=version + 1):
-            self._db.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}; COMMIT")
-
-    async def _write(self, *statements: Statement) -> None:
-        def transact() -> None:
-            with self._db:
-                for statement in statements:
-                    self._db.execute(*statement)
-
-        await self._call(transact)
-
-    async def _read(self, kind: type[T], query: str, *arguments: object) -> list[T]:
-        try:
-            rows = await self._column(query, *arguments)
-            return [msgspec.msgpack.decode(data, type=kind) for data in rows]
-        except msgspec.DecodeError as error:
-            raise StoreError(f"the database {self._path} is damaged: {error}") from None
-
-    async def _column(self, query: str, *arguments: object) -> list[Any]:
-        return await self._call(lambda: [row[0] for row in self._db.execute(query, arguments)])
-
-    async def _call(self, function: Callable[[], T]) -> T:
-        try:
-            return await asyncio.wrap_future(self._thread.submit(function))
-        except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"cannot use the database {self._path}: {error}") from None

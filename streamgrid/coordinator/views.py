@@ -7,8 +7,8 @@ from msgspec.structs import asdict
 from streamgrid.coordinator.job import Job
 from streamgrid.protocol.orders import Phase
 from streamgrid.protocol.status import JobStatus, JobSummary, TaskState, TaskStatus
-from streamgrid.resources import LinkHistory
-from streamgrid.scheduling import TaskView, View, WorkerView
+from streamgrid.resources.service import Resources
+from streamgrid.scheduling import TaskView, Usage, WorkerView
 from streamgrid.units import format_duration
 
 _BUSY_AFTER = 2.0
@@ -53,35 +53,54 @@ def status(job: Job, now: float) -> JobStatus:
     )
 
 
-def scheduler_view(job: Job, load: Mapping[str, int], history: LinkHistory, now: float) -> View:
-    workers = {
+def worker_views(
+    job: Job, load: Mapping[str, int], resources: Resources, now: float
+) -> dict[str, WorkerView]:
+    return {
         name: WorkerView(
-            name=name, labels=job.cluster.workers[name].labels, tasks=load.get(name, 0)
+            name=name,
+            labels=job.cluster.workers[name].labels,
+            tasks=load.get(name, 0),
+            cores=resources.cores.get(name, 1),
+            load=resources.load(name, now),
+            settling=resources.is_settling(name, job.record.id, now),
         )
         for name in sorted(job.cluster.connected)
     }
-    tasks = {name: _task_view(job, name, now) for name in job.record.tasks}
-    return View(now=now, tasks=tasks, workers=workers, links=history.samples())
 
 
-def _task_view(job: Job, name: str, now: float) -> TaskView:
-    spec, task, report = job.record.spec.tasks[name], job.record.tasks[name], job.report_of(name)
-    return TaskView(
-        name=name,
-        uses=spec.uses,
-        inputs=spec.inputs,
-        outputs=job.record.spec.consumers(name),
-        worker=task.placement.worker if task.placement else spec.worker,
-        candidates=job.candidates(name),
-        movable=job.is_movable(name),
-        can_move=job.can_move(name, now),
-        epoch=task.placement.epoch if task.placement else 0,
-        seconds_here=report.seconds_here if report else 0.0,
-        bytes_received=sum(channel.bytes_received for channel in report.inputs) if report else 0,
-        inputs_ended=report.inputs_ended if report else False,
-        bytes_in=task.counters.bytes_in,
-        bytes_out=task.counters.bytes_out,
-    )
+def task_views(
+    job: Job, consumers: Mapping[str, tuple[str, ...]], usage: Mapping[str, Usage], now: float
+) -> dict[str, TaskView]:
+    def view(name: str) -> TaskView:
+        spec, task, report = (
+            job.record.spec.tasks[name],
+            job.record.tasks[name],
+            job.report_of(name),
+        )
+        progress = task.counters.progress
+        return TaskView(
+            name=name,
+            uses=spec.uses,
+            inputs=spec.inputs,
+            outputs=consumers[name],
+            worker=task.placement.worker if task.placement else spec.worker,
+            candidates=job.candidates(name),
+            fixed=not spec.movable or spec.worker is not None,
+            running=task.state is TaskState.RUNNING,
+            movable=job.is_movable(name),
+            can_move=job.can_move(name, now),
+            epoch=task.placement.epoch if task.placement else 0,
+            seconds_here=report.seconds_here if report else 0.0,
+            bytes_received=sum(end.bytes_received for end in report.inputs) if report else 0,
+            inputs_ended=report.inputs_ended if report else False,
+            bytes_in=task.counters.bytes_in,
+            bytes_out=task.counters.bytes_out,
+            bytes_left=max(0, progress.total - progress.done) if progress else None,
+            usage=usage.get(name) if report and report.gauges else None,
+        )
+
+    return {name: view(name) for name in job.record.tasks}
 
 
 def _note(job: Job, name: str, now: float) -> str | None:

@@ -70,5 +70,6 @@ async def running(
     workers = plan_workers(loaded.spec, scenario.workers if scenario else {})
     if scenario:
         scenario.check_names(workers)
+        scenario.refuse_loads()
     async with local_cluster(workers, loaded.folder, scenario, output) as client:
         yield client, await submit_loaded(client, loaded)

@@ -17,7 +17,7 @@ from streamgrid.emulation.scenario import Conditions
 from streamgrid.errors import ProtocolError
 from streamgrid.logs import log_crash
 from streamgrid.protocol.preamble import PREAMBLE_SIZE, Preamble, tag
-from streamgrid.resources import Link
+from streamgrid.resources.views import Link
 from streamgrid.transport.addresses import Address, connect, listen, receive_exactly
 
 Script = Callable[[Link, float], Conditions]

@@ -1,24 +1,22 @@
 """Scenario files: what each link is like at each moment. No I/O once loaded."""
 
 import bisect
+import copy
+import glob
 import math
 import random
 from collections.abc import Collection, Mapping
+from itertools import product
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
-
-from streamgrid.errors import suggest
+from streamgrid.emulation.model import ANY, Rule, ScenarioModel, Throttler, Traits
+from streamgrid.emulation.traces import Trace, read_trace
+from streamgrid.errors import ConfigError, suggest
 from streamgrid.pipeline.document import Document
-from streamgrid.pipeline.model import Name, Section
-from streamgrid.resources import Link
-from streamgrid.units import Duration, Rate
+from streamgrid.resources.views import Link
 
-ANY = "*"
-Workers = Annotated[
-    list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [str(value)])
-]
+_ORDINARY = Traits()
 
 
 class Conditions(NamedTuple):
@@ -26,61 +24,6 @@ class Conditions(NamedTuple):
     """Bytes a second, shared by all connections; 0 in an outage."""
     delay: float = 0.0
     """One way."""
-
-
-class Rule(Section):
-    """Sets some conditions on some links for some time. Later rules override earlier ones."""
-
-    source: Workers | None = Field(None, alias="from")
-    target: Workers | None = Field(None, alias="to")
-    between: tuple[Workers, Workers] | None = None
-    at: Duration = 0.0
-    duration: Duration = Field(math.inf, alias="for")
-    rate: Annotated[Rate, Field(gt=0)] | None = None
-    delay: Duration | None = None
-    down: bool = False
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.between and (self.source or self.target):
-            raise ValueError('use "between" for both directions, or "from" and "to" for one')
-        if self.rate is None and self.delay is None and not self.down:
-            raise ValueError('this rule changes nothing; give it "rate", "delay" or "down: true"')
-        return self
-
-    @property
-    def ends(self) -> tuple[list[str], list[str]]:
-        return self.between or (self.source or [ANY], self.target or [ANY])
-
-    def covers(self, link: Link) -> bool:
-        ways = (link, link[::-1]) if self.between else (link,)
-        return any(
-            all(ANY in names or end in names for end, names in zip(way, self.ends, strict=True))
-            for way in ways
-        )
-
-
-class Throttler(Section):
-    """The paper's: holds the link between `worker` and one random peer, then picks again."""
-
-    worker: str
-    peers: Annotated[list[str], Field(min_length=1)]
-    rate: Annotated[Rate, Field(gt=0)] = 512_000.0
-    hold: tuple[Annotated[Duration, Field(gt=0)], Duration] = (60.0, 119.0)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.hold[0] > self.hold[1]:
-            raise ValueError('"hold" is the shortest time, then the longest')
-        return self
-
-
-class ScenarioModel(Section):
-    seed: int = 0
-    workers: dict[Name, dict[str, str] | None] = {}
-    """Workers to start besides those that the pipeline calls for, each with its labels."""
-    links: list[Rule] = []
-    throttlers: list[Throttler] = []
 
 
 class _Holds:
@@ -105,34 +48,105 @@ class Scenario:
         self._document = Document(path, variables)
         self._model = model = self._document.parse(ScenarioModel)
         self.workers = {name: labels or {} for name, labels in model.workers.items()}
-        self._rules: dict[Link, list[Rule]] = {}
-        self._holds = [_Holds(each, f"{model.seed}/{i}") for i, each in enumerate(model.throttlers)]
+        self._traces = [self._read_traces(index) for index in range(len(model.links))]
+        self._document.raise_problems()
+        self._sow(model.seed)
 
-    def check_names(self, workers: Collection[str]) -> None:
+    def reseeded(self, seed: int) -> Self:
+        other = copy.copy(self)
+        other._sow(seed)
+        return other
+
+    def check_names(self, workers: Collection[str], tasks: Collection[str] | None = None) -> None:
         """A misspelt name would otherwise leave a link untouched, and the result wrong."""
+        model = self._model
         named = {
-            ("links", index): {*rule.ends[0], *rule.ends[1]} - {ANY}
-            for index, rule in enumerate(self._model.links)
-        } | {
-            ("throttlers", index): {throttler.worker, *throttler.peers}
-            for index, throttler in enumerate(self._model.throttlers)
+            **{
+                ("links", i): {*rule.ends[0], *rule.ends[1]} - {ANY}
+                for i, rule in enumerate(model.links)
+            },
+            **{
+                ("throttlers", i): {each.worker, *each.peers}
+                for i, each in enumerate(model.throttlers)
+            },
+            **{("loads", i): {load.worker} for i, load in enumerate(model.loads)},
         }
         for place, names in named.items():
             for name in sorted(names.difference(workers)):
                 hint = f'list it under "workers", or {suggest(name, workers)}'
                 self._document.complain(place, f'there is no worker "{name}"; {hint}')
+        for name in model.tasks:
+            if tasks is not None and name not in tasks:
+                problem = f'the pipeline has no task "{name}"; {suggest(name, tasks)}'
+                self._document.complain(("tasks", name), problem)
         self._document.raise_problems()
+
+    def refuse_loads(self) -> None:
+        if self._model.loads:
+            self._document.complain(("loads",), "only `simulate` can play loads; remove them")
+            self._document.raise_problems()
 
     def conditions(self, link: Link, time: float) -> Conditions:
         """`time` is in seconds since the scenario began."""
-        if link not in self._rules:
-            self._rules[link] = [rule for rule in self._model.links if rule.covers(link)]
+        if link not in self._scripts:
+            rules = enumerate(self._model.links)
+            self._scripts[link] = [
+                (rule, self._trace_for(link, i)) for i, rule in rules if rule.covers(link)
+            ]
         rate, delay = Conditions()
-        for rule in self._rules[link]:
-            if rule.at <= time < rule.at + rule.duration:
+        for rule, traced in self._scripts[link]:
+            if rule.holds_at(time):
+                if traced:
+                    rate = traced[0].rate_at(time - rule.at + traced[1])
                 rate = 0.0 if rule.down else rule.rate or rate
                 delay = delay if rule.delay is None else rule.delay
         for holds in self._holds:
-            if {holds.throttler.worker, holds.held_at(time)} == set(link):
+            if holds.throttler.worker in link and {
+                holds.throttler.worker,
+                holds.held_at(time),
+            } == set(link):
                 rate = min(rate, holds.throttler.rate)
         return Conditions(rate, delay)
+
+    def traits(self, task: str) -> Traits:
+        return self._model.tasks.get(task, _ORDINARY)
+
+    def rivals(self, worker: str, time: float) -> int:
+        loads = (load for load in self._model.loads if load.worker == worker)
+        return sum(load.processes for load in loads if load.holds_at(time))
+
+    def _sow(self, seed: int) -> None:
+        self.seed = seed
+        self._scripts: dict[Link, list[tuple[Rule, tuple[Trace, float] | None]]] = {}
+        self._holds = [_Holds(each, f"{seed}/{i}") for i, each in enumerate(self._model.throttlers)]
+
+    def _trace_for(self, link: Link, index: int) -> tuple[Trace, float] | None:
+        """With the time in it at which to begin.
+
+        Links that a rule names draw different files, for as long as there are enough.
+        """
+        rule, traces = self._model.links[index], self._traces[index]
+        if rule.traces is None:
+            return (traces[0], 0.0) if traces else None
+        deck = random.Random(f"{self.seed}/traces/{index}").sample(traces, len(traces))
+        own = random.Random(f"{self.seed}/traces/{index}/{link}")
+        named = list(
+            product(*(sorted(self.workers) if ANY in names else names for names in rule.ends))
+        )
+        turn = named.index(link) if link in named else own.randrange(len(deck))
+        trace = deck[turn % len(deck)]
+        return trace, own.randrange(math.ceil(trace.length))
+
+    def _read_traces(self, index: int) -> list[Trace]:
+        """Paths start at the scenario's folder."""
+        rule, folder = self._model.links[index], self._document.path.parent
+        names = [] if rule.trace is None else [rule.trace]
+        try:
+            if rule.traces is not None and not (
+                names := sorted(glob.glob(rule.traces, root_dir=folder))
+            ):
+                raise ConfigError(f"no file matches {folder / rule.traces}")
+            return [read_trace(folder / name) for name in names]
+        except (ConfigError, ValueError) as error:
+            self._document.complain(("links", index), str(error))
+            return []

@@ -26,7 +26,7 @@ class Document:
         self._problems: list[tuple[int, str]] = []
         given = {name: str(value) for name, value in (variables or {}).items()}
         try:
-            self._tree = Tree(_read(path), {**os.environ, **given})
+            self._tree = Tree(read_text(path, MAX_SIZE), {**os.environ, **given})
         except YamlError as error:
             raise ConfigError(f"{path}:{error.line}: {error}") from None
         self.value = {} if self._tree.value is None else self._tree.value
@@ -89,20 +89,22 @@ class Document:
         raise ConfigError("\n".join(f"{self.path}:{line}: {message}" for line, message in problems))
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path, max_size: int) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_SIZE + 1)
+            data = file.read(max_size + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {cause_of(error)}") from None
-    if len(data) > MAX_SIZE:
-        raise ConfigError(f"{path} is over the limit of {MAX_SIZE} bytes for a YAML file")
+    if len(data) > max_size:
+        raise ConfigError(f"{path} is over the limit of {max_size} bytes for such a file")
     try:
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise YamlError(line, "this is not UTF-8 text; save the file as UTF-8") from None
+        raise ConfigError(
+            f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8"
+        ) from None
 
 
 def _explain(error: ErrorDetails, base: Place, schema: Callable[[], Schema]) -> str:

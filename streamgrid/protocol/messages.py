@@ -6,7 +6,15 @@ from msgspec import Struct
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.orders import Assignment, Cleared, Report
 from streamgrid.protocol.spec import JobSpec
-from streamgrid.protocol.status import JobStatus, JobSummary, LinkStatus, Migration, WorkerStatus
+from streamgrid.protocol.status import (
+    Decision,
+    JobStatus,
+    JobSummary,
+    LinkStatus,
+    Migration,
+    Sample,
+    WorkerStatus,
+)
 
 MAX_MESSAGE = 64 * 2**20
 
@@ -77,7 +85,15 @@ class Probe(_Message, frozen=True):
 class Probed(_Message, frozen=True):
     source: str
     bandwidth: float
+    round_trip: float | None = None
+    bytes_used: int = 0
     error: str | None = None
+
+
+class Load(_Message, frozen=True):
+    cores: int
+    busy: float
+    """How many of them, over the last second."""
 
 
 # From a daemon to a process that it starts.
@@ -176,6 +192,24 @@ class LinksReply(_Message, frozen=True):
     links: list[LinkStatus]
 
 
+class GetLinkHistory(_Message, frozen=True):
+    source: str
+    target: str
+
+
+class HistoryReply(_Message, frozen=True):
+    samples: list[Sample]
+
+
+class ListDecisions(_Message, frozen=True):
+    job: str
+    limit: int
+
+
+class DecisionsReply(_Message, frozen=True):
+    decisions: list[Decision]
+
+
 class Migrate(_Message, frozen=True):
     job: str
     task: str
@@ -191,11 +225,15 @@ class MovesReply(_Message, frozen=True):
     migrations: list[Migration]
 
 
-Request = Submit | GetJob | Cancel | ListJobs | ListWorkers | ListLinks | Migrate | Drain
-Reply = JobReply | JobsReply | WorkersReply | LinksReply | MovesReply
+Request = (Submit | GetJob | Cancel | ListJobs | ListDecisions | Migrate) | (
+    ListWorkers | ListLinks | GetLinkHistory | Drain
+)
+Reply = (
+    JobReply | JobsReply | DecisionsReply | WorkersReply | LinksReply | HistoryReply | MovesReply
+)
 Message = (
     (Hello | Accepted | Refused | Heartbeat)
-    | (Join | Joined | Leave | FetchBundle | BundleData | Probe | Probed)
+    | (Join | Joined | Leave | FetchBundle | BundleData | Probe | Probed | Load)
     | (Assignment | Report | Cleared | RunnerSetup)
     | (Attach | AwaitState | StateFollows)
     | Request

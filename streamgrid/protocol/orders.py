@@ -72,6 +72,23 @@ class Counters(Struct, frozen=True):
     progress: Progress | None = None
 
 
+class Gauges(Struct, frozen=True):
+    """Where an instance's time has gone, in seconds since it began, and what it would carry."""
+
+    waiting: float
+    """For input."""
+    blocked: float
+    """By a consumer."""
+    stocked: dict[str, float]
+    """For each input, with a frame there that it had yet to take."""
+    backed_up: dict[str, float]
+    """For each output, with more to send than was being taken."""
+    round_trips: dict[str, float] = {}
+    """For each output, the shortest on its connection."""
+    luggage: int = 0
+    """Bytes of state and of untaken output."""
+
+
 class Handover(Struct, frozen=True):
     """How a predecessor's side of a move stands, once it has parked or failed to."""
 
@@ -95,6 +112,7 @@ class InstanceReport(Struct, frozen=True):
     """How long it had been running when its inputs' counters were read."""
     inputs: tuple[ChannelStatus, ...] = ()
     inputs_ended: bool = False
+    gauges: Gauges | None = None
     files: tuple[FileInUse, ...] = ()
     handover: Handover | None = None
     state_received: int = 0
@@ -107,6 +125,10 @@ class InstanceReport(Struct, frozen=True):
 class Report(Struct, frozen=True, tag=True):
     job: str
     instances: tuple[InstanceReport, ...]
+    cpu: float = 0.0
+    """Seconds that the runner has used."""
+    lag: float = 0.0
+    """Seconds by which its reports have been late, as when a task holds the loop."""
 
 
 class Cleared(Struct, frozen=True, tag=True):

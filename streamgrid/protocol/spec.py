@@ -32,5 +32,10 @@ class JobSpec(Struct, frozen=True):
     bundle: str | None = None
     """The digest of the user's modules, if the pipeline uses any."""
 
-    def consumers(self, name: str) -> tuple[str, ...]:
-        return tuple(other for other, task in self.tasks.items() if name in task.inputs)
+    def consumers(self) -> dict[str, tuple[str, ...]]:
+        """For each task, those that it streams to."""
+        found: dict[str, list[str]] = {name: [] for name in self.tasks}
+        for name, task in self.tasks.items():
+            for source in task.inputs:
+                found[source].append(name)
+        return {name: tuple(consumers) for name, consumers in found.items()}

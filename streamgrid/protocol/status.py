@@ -1,7 +1,7 @@
 """What the coordinator tells clients. Fields are the keys of `--json`, so none may go away."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -73,6 +73,35 @@ class Migration(Struct, frozen=True):
     """Why it was aborted."""
 
 
+class Candidate(Struct, frozen=True):
+    """A placement that a scheduler weighed."""
+
+    placement: dict[str, str]
+    """The worker of each task that it would move. Empty for staying as things are."""
+    flow: float | None
+    """Predicted bytes a second into the task; None if a link on the way was never measured."""
+    pause: float = 0.0
+    """Predicted seconds."""
+    limit: str = ""
+
+
+class Decision(Struct, frozen=True):
+    """Flows and gains are in bytes a second into the task, or for a source out of it."""
+
+    at: float
+    """In seconds since the job was submitted."""
+    action: Literal["place", "move", "stay"]
+    task: str
+    worker: str
+    reason: str = ""
+    flow: float | None = None
+    """When it was made."""
+    candidates: tuple[Candidate, ...] = ()
+    predicted_gain: float | None = None
+    realised_gain: float | None = None
+    """None until a few seconds have shown it, and for good if the move or the job ends first."""
+
+
 class JobSummary(Struct, frozen=True):
     id: str
     name: str
@@ -100,14 +129,33 @@ class WorkerStatus(Struct, frozen=True):
     address: str
     tasks: list[str]
     """Each as JOB/TASK."""
+    cores: int | None = None
+    load: float | None = None
+    """How many of its cores are busy, with anything."""
+
+
+class Sample(NamedTuple):
+    time: float
+    """Unix time."""
+    value: float
 
 
 class LinkStatus(Struct, frozen=True):
+    """One direction of a link. Rates are in bytes a second, and times in seconds."""
+
     source: str = field(name="from")
     target: str = field(name="to")
-    bandwidth: float
-    """The latest measurement, in bytes a second."""
-    predicted: float
-    """The mean of the last 60 seconds."""
-    age: float
+    bandwidth: float | None
+    """The latest measurement. None if it has only carried flows that it did not limit."""
+    age: float | None
+    predicted: float | None
+    """The mean of the next 10 seconds."""
+    prediction_error: float | None
+    """Recently, as a share."""
+    round_trip: float | None
+    flow: float
+    """What jobs are sending over it."""
+    probe_bytes: int
+    """Since the coordinator started."""
     error: str | None
+    """Why the latest probe failed."""

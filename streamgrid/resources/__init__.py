@@ -1,5 +1,1 @@
-"""What has been measured about the cluster, and what it predicts."""
-
-from streamgrid.resources.links import Link, LinkHistory, Sample, recent_mean
-
-__all__ = ["Link", "LinkHistory", "Sample", "recent_mean"]
+"""The resource service: what has been measured about the cluster, and what that predicts."""

@@ -1,40 +1,107 @@
-"""Measured bandwidth for each direction of each link, and the paper's prediction from it."""
+"""What is known of one direction of one link. No I/O."""
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from statistics import fmean
-from typing import NamedTuple
 
-Link = tuple[str, str]
-"""The workers that data flows from and to."""
+from streamgrid.forecasting import Forecaster
+from streamgrid.protocol.status import Sample
+from streamgrid.resources.series import Series
+from streamgrid.resources.views import Flow, LinkView
 
-PAPER_HISTORY = 60.0
-_KEPT = 256
-
-
-class Sample(NamedTuple):
-    time: float
-    bandwidth: float
-    """In bytes a second; 0 if the link could not be measured."""
-    error: str | None = None
+_PRESENT = 1.0
+"""For how long a flow counts as being on the link, and the time that one sample covers."""
+_PEAK_HALF_LIFE = 3600.0
+_OUTRUN = 1.2
 
 
-def recent_mean(samples: Sequence[Sample], now: float, seconds: float = PAPER_HISTORY) -> float:
-    """The mean of the last `seconds`; failing that the latest sample, and failing that 0."""
-    recent = [sample for sample in samples if sample.time >= now - seconds] or samples[-1:]
-    return fmean(sample.bandwidth for sample in recent) if recent else 0.0
+class LinkRecord:
+    def __init__(self, forecaster: type[Forecaster], on_sample: Callable[[Sample], None]) -> None:
+        self.bandwidth = Series(forecaster)
+        self.round_trip: float | None = None
+        self.error: str | None = None
+        self.probe_bytes = 0
+        self.view = LinkView()
+        self._on_sample = on_sample
+        self._flows: dict[tuple[str, str, str], Flow] = {}
+        self._instants: deque[Sample] = deque()
+        self._pending: list[Sample] = []
+        self._pending_since = 0.0
+        self._peak = Sample(0.0, 0.0)
+        self._forecast_expires = math.inf
 
+    @property
+    def carrying(self) -> bool:
+        return bool(self._flows or self._pending)
 
-class LinkHistory:
-    def __init__(self) -> None:
-        self._samples: dict[Link, deque[Sample]] = {}
+    def restore(self, sample: Sample) -> None:
+        self.bandwidth.add(sample)
+        self._reach(sample)
+        self._forecast_expires = -math.inf
 
-    def record(self, link: Link, sample: Sample) -> None:
-        self._samples.setdefault(link, deque(maxlen=_KEPT)).append(sample)
+    def measured(self, sample: Sample) -> None:
+        if self.bandwidth.samples:  # flows are judged a moment late, so a probe can overtake one
+            sample = sample._replace(time=max(sample.time, self.bandwidth.samples[-1].time))
+        self.restore(sample)
+        self._on_sample(sample)
 
-    def age(self, link: Link, now: float) -> float:
-        return now - self._samples[link][-1].time if link in self._samples else math.inf
+    def carried(self, flow: Flow) -> None:
+        """All that is on the link adds up to its bandwidth, if it holds any of it back."""
+        self._flows[flow.job, flow.producer, flow.consumer] = flow
+        self._expire(flow.time)
+        total = Sample(flow.time, sum(each.rate for each in self._flows.values()))
+        self._reach(total)
+        if flow.limited:
+            self._instants.append(total)
+        if flow.limited or self._outruns_forecast(total.value):
+            if not self._pending:
+                self._pending_since = flow.time - flow.seconds
+            self._pending.append(total)
+            if flow.time - self._pending_since >= 0.9 * _PRESENT:
+                self._conclude()
+        elif not self._instants:
+            self._pending.clear()  # a burst, which a shaper lets through at any rate
 
-    def samples(self) -> dict[Link, tuple[Sample, ...]]:
-        return {link: tuple(kept) for link, kept in self._samples.items()}
+    def refresh(self, now: float) -> None:
+        self._expire(now)
+        samples, forecast = self.view.samples, self.view.forecast
+        if now >= self._forecast_expires:
+            samples, forecast = tuple(self.bandwidth.samples), self.bandwidth.forecast(now)
+            self._forecast_expires = now + max(_PRESENT, (now - samples[-1].time) / 4)
+        self.view = LinkView(
+            samples=samples,
+            instants=tuple(self._instants),
+            forecast=forecast,
+            peak=self._peak_at(now),
+            round_trip=self.round_trip,
+            flows=tuple(self._flows.values()),
+        )
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._forecast_expires or bool(self.view.flows) or self.carrying
+
+    def _outruns_forecast(self, rate: float) -> bool:
+        """A lower bound is news only if it shows the forecast to be too low."""
+        return self.view.forecast is not None and rate > _OUTRUN * self.view.forecast.next
+
+    def _expire(self, now: float) -> None:
+        past = now - _PRESENT
+        self._flows = {key: flow for key, flow in self._flows.items() if flow.time > past}
+        if self._instants and self._instants[-1].time <= past and self._pending:
+            self._conclude()  # what made a task leave is worth remembering
+        while self._instants and self._instants[0].time <= past:
+            self._instants.popleft()
+        if not self._flows:
+            self._pending.clear()
+
+    def _conclude(self) -> None:
+        pending, self._pending, self.error = self._pending, [], None
+        self.measured(Sample(pending[-1].time, fmean(sample.value for sample in pending)))
+
+    def _reach(self, sample: Sample) -> None:
+        if sample.value > self._peak_at(sample.time):
+            self._peak = sample
+
+    def _peak_at(self, now: float) -> float:
+        return self._peak.value * math.pow(0.5, max(0, now - self._peak.time) / _PEAK_HALF_LIFE)

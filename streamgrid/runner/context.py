@@ -16,6 +16,7 @@ from streamgrid.protocol.status import Progress
 from streamgrid.runner import batches
 from streamgrid.runner.safepoints import SafePoints
 from streamgrid.runner.streams import Streams
+from streamgrid.transport.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class RunningContext(Context):
         self.stop_reason = None
         self.safe_points = SafePoints()
         self.saved_state: dict[str, Any] = {}
+        self.waiting, self.blocked = Stopwatch(), Stopwatch()
         self._owner = owner
         self._streams = owner.streams
         self._resumed = self._returned = False
@@ -145,7 +147,8 @@ class RunningContext(Context):
         try:
             await self._share_the_loop()
             if not self._may_emit():
-                await self._owner.changed.until(self._may_emit)
+                with self.blocked:
+                    await self._owner.changed.until(self._may_emit)
                 self._last_safe = time.monotonic()
         finally:
             self.safe_points.end_hold()
@@ -172,8 +175,12 @@ class RunningContext(Context):
     async def _next_batch(self) -> Any:
         self._guards_first_emit = False
         while not self._streams.inputs_ended:
-            arrival = None if self._has_input() else self._owner.changed.until(self._has_input)
-            await self._wait_safely(arrival, for_input=True)
+            if self._has_input():
+                await self._wait_safely(None, for_input=True)
+            else:
+                with self.waiting:
+                    arrival = self._owner.changed.until(self._has_input)
+                    await self._wait_safely(arrival, for_input=True)
             for _ in range(len(self._turns)):  # inputs take turns, so that none starves
                 origin, receiver = self._turns[0]
                 self._turns.rotate(-1)

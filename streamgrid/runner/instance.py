@@ -18,12 +18,21 @@ from streamgrid.plugins import describe_failure
 from streamgrid.protocol import values
 from streamgrid.protocol.frames import Kind
 from streamgrid.protocol.messages import Accepted, AwaitState, RunnerSetup
-from streamgrid.protocol.orders import FileInUse, Handover, InstanceReport, Order, Peer, Phase
+from streamgrid.protocol.orders import (
+    FileInUse,
+    Gauges,
+    Handover,
+    InstanceReport,
+    Order,
+    Peer,
+    Phase,
+)
 from streamgrid.runner import handover
 from streamgrid.runner.arguments import arguments_for, files_in_use
 from streamgrid.runner.context import RunningContext
 from streamgrid.runner.handover import Snapshot
 from streamgrid.runner.streams import Dial, Streams
+from streamgrid.runner.weighing import weigh
 from streamgrid.transport.wire import Wire
 from streamgrid.units import format_duration
 
@@ -49,6 +58,7 @@ class Instance:
         self._started_at: float | None = None
         self._result: bytes | None = None
         self._error: str | None = None
+        self._state_size = 0
         # As a successor.
         self._from_predecessor: Wire | None = None
         self._parked_at: float | None = None
@@ -91,6 +101,7 @@ class Instance:
             seconds_here=time.monotonic() - self._started_at if self._started_at else 0.0,
             inputs=self.streams.input_status(),
             inputs_ended=self.streams.inputs_ended,
+            gauges=self._gauges() if started else None,
             files=tuple(self._files),
             handover=self._handover,
             state_received=self._from_predecessor.bytes_received if self._from_predecessor else 0,
@@ -128,7 +139,8 @@ class Instance:
             self._result = await self._run(definition, arguments)
             for sender in self.streams.outputs.values():
                 sender.put(Kind.END)
-        await self._ctx.wait(self.changed.until(lambda: self.streams.delivered))
+        with self._ctx.blocked:
+            await self._ctx.wait(self.changed.until(lambda: self.streams.delivered))
         self._enter(Phase.FINISHED)
 
     async def _run(self, definition: TaskDefinition, arguments: dict[str, Any]) -> bytes:
@@ -189,6 +201,19 @@ class Instance:
     def _unpark(self) -> None:
         self._ctx.safe_points.unpark()
         self._handover = None
+
+    def _gauges(self) -> Gauges:
+        inputs, outputs = self.streams.inputs, self.streams.outputs
+        with suppress(Exception):  # a task's thread may be changing its state, or it may be odd
+            self._state_size = min(weigh(self._ctx.saved_state), 2**62)
+        return Gauges(
+            self._ctx.waiting.seconds,
+            self._ctx.blocked.seconds,
+            {name: end.stocked.seconds for name, end in inputs.items()},
+            {name: end.backed_up.seconds for name, end in outputs.items()},
+            {name: end.round_trip for name, end in outputs.items() if end.round_trip},
+            self._state_size + sum(end.outbox.held for end in outputs.values()),
+        )
 
     def _note(self) -> str | None:
         unsafe_for = self._ctx.unsafe_for

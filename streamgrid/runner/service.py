@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 import traceback
 from contextlib import suppress
 
@@ -97,9 +98,12 @@ class Runner:
         self._changed.notify()
 
     async def _report_regularly(self) -> None:
+        lag = 0.0
         while True:
+            due_at = time.monotonic() + REPORT_EVERY
             await self._changed.within(REPORT_EVERY, lambda: self._report_due)
+            lag += max(0.0, time.monotonic() - due_at)
             self._report_due = False
             if not self._daemon.congested:
                 reports = tuple(instance.report() for instance in self._instances.values())
-                self._daemon.send(Report(self._setup.job, reports))
+                self._daemon.send(Report(self._setup.job, reports, time.process_time(), lag))

@@ -1,6 +1,22 @@
 """Schedulers decide where tasks run and when they move, from nothing but a view of the cluster."""
 
-from streamgrid.scheduling.interface import Move, Scheduler, TaskView, View, WorkerView
+from streamgrid.protocol.status import Candidate
+from streamgrid.resources.views import LinkView, Usage
+from streamgrid.scheduling.adaptive import Adaptive
+from streamgrid.scheduling.interface import Move, Scheduler, Stay, TaskView, View, WorkerView
 from streamgrid.scheduling.paper import Paper, Static
 
-__all__ = ["Move", "Paper", "Scheduler", "Static", "TaskView", "View", "WorkerView"]
+__all__ = [
+    "Adaptive",
+    "Candidate",
+    "LinkView",
+    "Move",
+    "Paper",
+    "Scheduler",
+    "Static",
+    "Stay",
+    "TaskView",
+    "Usage",
+    "View",
+    "WorkerView",
+]

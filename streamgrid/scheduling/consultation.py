@@ -1,12 +1,15 @@
 """Puts a job's open questions to its scheduler, and holds the answers to the interface."""
 
+from collections.abc import Iterable
+
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamgrid.errors import StreamgridError, listing
 from streamgrid.plugins import describe_failure
-from streamgrid.resources.links import Link
-from streamgrid.scheduling.interface import Move, Scheduler, TaskView, View
+from streamgrid.resources.views import Link
+from streamgrid.scheduling.interface import Move, Scheduler, Stay, TaskView, View
 
 
 class Question(Struct, frozen=True):
@@ -20,8 +23,10 @@ class Question(Struct, frozen=True):
 class Advice(Struct, frozen=True):
     placements: dict[str, str] = {}
     move: Move | None = None
+    stay: Stay | None = None
     awaited_links: frozenset[Link] = frozenset()
     """A placement is waiting for these to be measured."""
+    urgent_links: tuple[Link, ...] = ()
     watched_links: frozenset[Link] = frozenset()
     error: str | None = None
 
@@ -34,9 +39,18 @@ def consult(scheduler: Scheduler, question: Question) -> Advice:
     try:
         placements, awaited = _place_all(scheduler, question)
         view = question.view
+        decision = _review(scheduler, view)
         movable = [task for task in view.tasks.values() if task.movable]
-        watched = frozenset(link for task in movable for link in _links(scheduler, task, view))
-        return Advice(placements, _review(scheduler, view), awaited, watched)
+        return Advice(
+            placements,
+            move=decision if isinstance(decision, Move) else None,
+            stay=decision if isinstance(decision, Stay) else None,
+            awaited_links=awaited,
+            urgent_links=tuple(_measurable(scheduler.urgent_links(view), view, "urgent_links()")),
+            watched_links=frozenset(
+                link for task in movable for link in _links(scheduler, task, view)
+            ),
+        )
     except _NonsenseError as error:
         return Advice(error=str(error))
     except (Exception, SystemExit) as error:
@@ -48,11 +62,9 @@ def _place_all(scheduler: Scheduler, question: Question) -> tuple[dict[str, str]
     view, placements = question.view, dict[str, str]()
     for name in question.to_place:
         task = view.tasks[name]
-        stale = frozenset(
-            link
-            for link in _links(scheduler, task, view)
-            if link not in view.links or view.now - view.links[link][-1].time > question.max_age
-        )
+        since = view.now - question.max_age
+        links = _links(scheduler, task, view)
+        stale = frozenset(link for link in links if view.needs_measuring(link, since))
         if stale:
             return placements, stale
         worker = placements[name] = _candidate(scheduler.place(task, view), task, "place()")
@@ -65,16 +77,24 @@ def _place_all(scheduler: Scheduler, question: Question) -> tuple[dict[str, str]
     return placements, frozenset()
 
 
-def _review(scheduler: Scheduler, view: View) -> Move | None:
-    move: object = scheduler.review(view)
-    if move is None:
+def _review(scheduler: Scheduler, view: View) -> Move | Stay | None:
+    decision: object = scheduler.review(view)
+    if decision is None:
         return None
-    if not (isinstance(move, Move) and isinstance(move.task, str) and isinstance(move.reason, str)):
-        raise _NonsenseError(f"review() returned {move!r:.80}; it must return a Move or None")
-    if move.task not in view.tasks or not view.tasks[move.task].movable:
-        raise _NonsenseError(f"review() asked to move {move.task!r}, which is not a movable task")
-    _candidate(move.worker, view.tasks[move.task], "review()")
-    return move
+    if not isinstance(decision, Move | Stay):
+        raise _NonsenseError(
+            f"review() returned {decision!r:.80}; it must return a Move, a Stay or None"
+        )
+    try:
+        msgspec.convert(msgspec.to_builtins(decision), type(decision))
+    except (TypeError, msgspec.ValidationError) as error:
+        raise _NonsenseError(f"review() returned {decision!r:.80}: {error}") from None
+    task = view.tasks.get(decision.task)
+    if task is None or not task.movable:
+        raise _NonsenseError(f"review() decided on {decision.task!r}, which is not a movable task")
+    if isinstance(decision, Move):
+        _candidate(decision.worker, task, "review()")
+    return decision
 
 
 def _candidate(worker: object, task: TaskView, method: str) -> str:
@@ -87,9 +107,12 @@ def _candidate(worker: object, task: TaskView, method: str) -> str:
 
 
 def _links(scheduler: Scheduler, task: TaskView, view: View) -> list[Link]:
-    """Only links that can be measured now."""
-    links = list(scheduler.links_to_measure(task, view))
+    return _measurable(scheduler.links_to_measure(task, view), view, "links_to_measure()")
+
+
+def _measurable(given: Iterable[Link], view: View, method: str) -> list[Link]:
+    links = list(given)
     for link in links:
         if not (type(link) is tuple and [type(end) for end in link] == [str, str]):
-            raise _NonsenseError(f"links_to_measure() gave {link!r:.80}, not a pair of workers")
+            raise _NonsenseError(f"{method} gave {link!r:.80}, not a pair of workers")
     return [(a, b) for a, b in links if a != b and a in view.workers and b in view.workers]

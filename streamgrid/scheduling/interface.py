@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from streamgrid.resources.links import PAPER_HISTORY, Link, Sample, recent_mean
+from streamgrid.protocol.status import Candidate
+from streamgrid.resources.views import PAPER_HISTORY, UNMEASURED, Link, LinkView, Usage, recent_mean
 
 LOCAL_BANDWIDTH = 1e12
 """Stands for a stream that stays on one worker. Finite, so that sums of it can be compared."""
@@ -20,8 +21,11 @@ class TaskView(Struct, frozen=True, kw_only=True):
     """None until it is placed, unless it is pinned."""
     candidates: tuple[str, ...] = ()
     """The workers that are up, are not draining, and match its pin and labels."""
+    fixed: bool = False
+    """Its definition or a pin keeps it on the worker where it starts."""
+    running: bool = False
     movable: bool = False
-    """It is running, and neither its definition nor a pin keeps it in place."""
+    """It is running, and not fixed."""
     can_move: bool = False
     """A move would start now: none is under way, and it is not backing off from a failed one."""
     epoch: int = 0
@@ -33,6 +37,10 @@ class TaskView(Struct, frozen=True, kw_only=True):
     bytes_in: int = 0
     """Since the job began, as is `bytes_out`."""
     bytes_out: int = 0
+    bytes_left: int | None = None
+    """For a source that reports its progress."""
+    usage: Usage | None = None
+    """None for its first moments on each worker."""
 
 
 class WorkerView(Struct, frozen=True, kw_only=True):
@@ -40,23 +48,37 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     tasks: int = 0
     """How many it runs, over all jobs."""
+    cores: int = 1
+    load: float | None = None
+    """How many of them are expected to be busy, with anything."""
+    settling: bool = False
+    """Another job has just sent it a task, which the measurements do not show yet."""
 
 
 class View(Struct, frozen=True, kw_only=True):
     """One job, and the cluster around it, at one moment."""
 
+    job: str = ""
     now: float
     tasks: dict[str, TaskView]
     """Producers come before their consumers."""
     workers: dict[str, WorkerView]
-    links: dict[Link, tuple[Sample, ...]] = {}
-    """Measurements, oldest first."""
+    links: dict[Link, LinkView] = {}
+    probe_credit: float = 0.0
+    """The bytes that the job may still spend on probes."""
+
+    def link(self, source: str, target: str) -> LinkView:
+        return self.links.get((source, target), UNMEASURED)
 
     def bandwidth(self, source: str, target: str, history: float = PAPER_HISTORY) -> float:
-        """Mean bytes a second over the last `history` seconds; 0 for a link never measured."""
+        """The mean of the last `history` seconds, or what the link carries if that is more."""
         if source == target:
             return LOCAL_BANDWIDTH
-        return recent_mean(self.links.get((source, target), ()), self.now, history)
+        link = self.link(source, target)
+        return max(recent_mean(link.samples, self.now, history), link.flow)
+
+    def needs_measuring(self, link: Link, since: float) -> bool:
+        return link[0] != link[1] and self.link(*link).needs_measuring(since)
 
     def input_workers(self, task: TaskView) -> list[str]:
         """One entry for each of the task's inputs that has a worker."""
@@ -67,6 +89,17 @@ class Move(Struct, frozen=True):
     task: str
     worker: str
     reason: str
+    candidates: tuple[Candidate, ...] = ()
+    gain: float | None = None
+    """Predicted, in bytes a second into the task."""
+
+
+class Stay(Struct, frozen=True):
+    """A decision not to move, for the record."""
+
+    task: str
+    reason: str
+    candidates: tuple[Candidate, ...] = ()
 
 
 class Scheduler(ABC):
@@ -79,10 +112,14 @@ class Scheduler(ABC):
     def place(self, task: TaskView, view: View) -> str:
         """One of `task.candidates`, for a task that is starting or leaving a draining worker."""
 
-    def review(self, view: View) -> Move | None:
+    def review(self, view: View) -> Move | Stay | None:
         """Called several times a second while the job runs."""
         return None
 
     def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
         """Links to measure before `task` is placed, and again now and then while it is movable."""
+        return ()
+
+    def urgent_links(self, view: View) -> Iterable[Link]:
+        """Links that the review just made is waiting for. They may use up the probe credit."""
         return ()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from annotated_types import Ge, Gt, Lt
 
-from streamgrid.resources.links import PAPER_HISTORY, Link
+from streamgrid.resources.views import PAPER_HISTORY, Link
 from streamgrid.scheduling.flow import FlowMonitor
 from streamgrid.scheduling.interface import Move, Scheduler, TaskView, View
 from streamgrid.units import Duration, Rate
@@ -43,18 +43,34 @@ class Paper(Static):
         super().__init__(history)
         self._settings = window, drop, floor
         self._monitors: dict[int, FlowMonitor] = {}
+        self._unpredicted: list[Link] = []
 
     def review(self, view: View) -> Move | None:
         watched = [task for task in view.tasks.values() if _is_watched(task, view)]
         self._monitors = {task.epoch: self._monitor_of(task) for task in watched}
+        self._unpredicted = []
         for task in watched:
             trigger = self._monitors[task.epoch].trigger
             if trigger and task.can_move and _elsewhere(task):
+                self._unpredicted = self._without_history(task, view)
+                if self._unpredicted:
+                    return None
                 return Move(task.name, self.place(task, view), trigger)
         return None
 
+    def urgent_links(self, view: View) -> Iterable[Link]:
+        return self._unpredicted
+
     def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
         return () if task.inputs_ended else _deciding_links(task, view)
+
+    def _without_history(self, task: TaskView, view: View) -> list[Link]:
+        """The rule needs a measurement of each link from the last minute, if the budget allows."""
+        since = view.now - max(self._history, PAPER_HISTORY)
+        links = _deciding_links(task, view) if view.probe_credit > 0 else []
+        return [
+            link for link in links if link[0] in view.workers and view.needs_measuring(link, since)
+        ]
 
     def _monitor_of(self, task: TaskView) -> FlowMonitor:
         if (monitor := self._monitors.get(task.epoch)) is None:
@@ -78,4 +94,6 @@ def _deciding_links(task: TaskView, view: View) -> list[Link]:
     sources, targets = set(view.input_workers(task)), _elsewhere(task)
     if len(sources) == 1 and sources.issubset(targets):
         return []  # no link beats staying beside the only sender
-    return [(source, target) for source in sources for target in targets if source != target]
+    return [
+        (source, target) for source in sorted(sources) for target in targets if source != target
+    ]

@@ -11,10 +11,11 @@ from streamgrid.protocol.spec import SchedulerSpec
 from streamgrid.scheduling.interface import Scheduler
 
 BUILTINS = {
+    "adaptive": "streamgrid.scheduling.adaptive:Adaptive",
     "paper": "streamgrid.scheduling.paper:Paper",
     "static": "streamgrid.scheduling.paper:Static",
 }
-DEFAULT = "paper"
+DEFAULT = "adaptive"
 
 
 def find(uses: str) -> type[Scheduler]:
@@ -23,7 +24,8 @@ def find(uses: str) -> type[Scheduler]:
         raise ConfigError(f'"{uses}" is not a scheduler; subclass streamgrid.scheduling.Scheduler')
     if inspect.isabstract(found):
         raise ConfigError(f'scheduler "{uses}" must define place()')
-    if any(map(inspect.iscoroutinefunction, (found.place, found.review, found.links_to_measure))):
+    methods = found.place, found.review, found.links_to_measure, found.urgent_links
+    if any(map(inspect.iscoroutinefunction, methods)):
         raise ConfigError(f'scheduler "{uses}" must have plain methods, not `async def`')
     return found
 

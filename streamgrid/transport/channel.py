@@ -12,6 +12,7 @@ from collections.abc import Callable
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.frames import Frame, Kind, Position
 from streamgrid.transport.ledger import Inbox, Outbox
+from streamgrid.transport.stopwatch import Stopwatch
 from streamgrid.transport.window import Window
 from streamgrid.transport.wire import Wire
 
@@ -136,9 +137,16 @@ class Sender(ChannelEnd):
     ) -> None:
         super().__init__(on_change, on_error)
         self.outbox = Outbox()
+        self.backed_up = Stopwatch()
+        """Runs while the window is full, or a frame has waited a whole tick to be taken."""
         self._window = window
         self._last_flush = 0.0
         self._stale_wires = 0
+        self._awaited: int | None = None
+
+    @property
+    def round_trip(self) -> float | None:
+        return self._window.round_trip
 
     def has_room(self, overdraft: int = 0) -> bool:
         return self.outbox.held < self._window.size + overdraft
@@ -147,13 +155,22 @@ class Sender(ChannelEnd):
         if self.released:
             return
         self.outbox.put(kind, payload)
+        if not self.has_room():
+            self.backed_up.set(True)
         if time.monotonic() - self._last_flush > _IDLE:
             self._flush_now()
         else:
             self._flush_soon()
 
+    def tick(self) -> None:
+        awaited, self._awaited = self._awaited, self.outbox.consumed if self.outbox.held else None
+        if awaited == self.outbox.consumed:
+            self.backed_up.set(True)
+        super().tick()
+
     def release(self) -> None:
         self.outbox = Outbox()
+        self.backed_up.set(False)
         super().release()
 
     def _greet(self, wire: Wire) -> None:
@@ -173,8 +190,11 @@ class Sender(ChannelEnd):
                     self.wire_lost("an abandoned connection arrived late")
                     return
                 self.outbox.rewind(position.received)
+            progress = position.consumed > self.outbox.consumed
             self.outbox.acknowledge(position.consumed)
             self._window.observe_delivery(position.bytes_received, time.monotonic())
+            if progress or not self.has_room():
+                self.backed_up.set(not self.has_room())
             self._flush_soon()
         else:
             raise ProtocolError(f"a producer got an unexpected {frame.kind.name} frame")
@@ -201,10 +221,14 @@ class Receiver(ChannelEnd):
     def __init__(self, on_change: Callable[[], None], on_error: Callable[[str], None]) -> None:
         super().__init__(on_change, on_error)
         self.inbox = Inbox()
+        self.stocked = Stopwatch()
+        """Runs while a frame has arrived that the task has yet to take."""
 
     def take(self) -> Frame:
         self._flush_soon()
-        return self.inbox.take()
+        frame = self.inbox.take()
+        self.stocked.set(bool(self.inbox))
+        return frame
 
     def _greet(self, wire: Wire) -> None:
         self._send_position(wire, Kind.RESUME)
@@ -217,6 +241,7 @@ class Receiver(ChannelEnd):
             wire.send(Frame(Kind.PONG, frame.number))
         elif frame.kind in (Kind.BYTES, Kind.RECORDS, Kind.END):
             self.inbox.receive(frame)
+            self.stocked.set(True)
         else:
             raise ProtocolError(f"a consumer got an unexpected {frame.kind.name} frame")
 

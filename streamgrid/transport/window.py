@@ -22,19 +22,19 @@ class Window:
     def reset(self) -> None:
         """Forgets the path, since a new connection may take another."""
         self.size = min(FLOOR, self._cap)
-        self._round_trip: float | None = None
+        self.round_trip: float | None = None
         self._mark: tuple[float, int] | None = None
         self._peaks: deque[tuple[float, float]] = deque()  # falling rates, oldest first
 
     def observe_round_trip(self, seconds: float) -> None:
-        self._round_trip = seconds if self._round_trip is None else min(self._round_trip, seconds)
+        self.round_trip = seconds if self.round_trip is None else min(self.round_trip, seconds)
 
     def observe_delivery(self, total: int, now: float) -> None:
         """Takes the consumer's count of bytes received on this connection."""
-        if self._mark is None or self._round_trip is None:
+        if self._mark is None or self.round_trip is None:
             self._mark = now, total
             return
-        cycle = self._round_trip + _TURNAROUND
+        cycle = self.round_trip + _TURNAROUND
         since, before = self._mark
         if now - since < cycle:
             return

@@ -28,7 +28,7 @@ from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address, listen
 from streamgrid.transport.control import ControlConnection, dial_coordinator
 from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
-from streamgrid.worker import listener, probes
+from streamgrid.worker import listener, load, probes
 from streamgrid.worker.code import CodeStore
 from streamgrid.worker.config import WorkerConfig
 from streamgrid.worker.supervisor import Supervisor
@@ -61,6 +61,7 @@ class Worker:
             self._code = CodeStore(state_dir.absolute() / "code", self._send)
             if config.listen:
                 self._listen(Address.parse(config.listen))
+            self._background.spawn(load.report(self._send))
             membership = asyncio.create_task(self._stay_joined())
             membership.add_done_callback(lambda _: stop.set())
             await stop.wait()
@@ -198,6 +199,6 @@ class Worker:
         try:
             name = self._config.name
             wire = await dialling.dial(self._tls, name, probe.source, probe.address, DAEMON)
-            self._send(Probed(probe.source, await probes.measure(wire)))
+            self._send(await probes.measure(probe.source, wire))
         except (ConnectError, ProtocolError) as error:
-            self._send(Probed(probe.source, 0.0, str(error)))
+            self._send(Probed(probe.source, 0.0, error=str(error)))

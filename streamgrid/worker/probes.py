@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from streamgrid.errors import ConnectError
 from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.protocol.messages import Probed
 from streamgrid.transport.wire import Wire
 
 MAX_BYTES = 2 * 2**20
@@ -26,6 +27,7 @@ async def send(wire: Wire) -> None:
         with suppress(ConnectError, TimeoutError):
             async with asyncio.timeout(3 * _MAX_SECONDS):
                 await wire.receive(Kind.PING)
+                wire.send(Frame(Kind.PONG))
                 for _ in range(MAX_BYTES // _CHUNK):
                     wire.send(chunk)
                     await wire.drain()
@@ -34,31 +36,42 @@ async def send(wire: Wire) -> None:
         wire.abort()
 
 
-async def measure(wire: Wire) -> float:
-    """Bytes a second from the other end of `wire`."""
+async def measure(source: str, wire: Wire) -> Probed:
     began = time.monotonic()
     readings = [(0.0, wire.bytes_received)]
+    round_trip = None
     try:
         wire.send(Frame(Kind.PING))
         with suppress(TimeoutError):
             async with asyncio.timeout(_MAX_SECONDS) as deadline:
-                for count in range(MAX_BYTES // _CHUNK):
+                await wire.receive(Kind.PONG)
+                round_trip = time.monotonic() - began
+                deadline.reschedule(asyncio.get_running_loop().time() + time_limit(round_trip))
+                for _ in range(MAX_BYTES // _CHUNK):
                     await wire.receive(Kind.CHUNK)
                     readings.append((time.monotonic() - began, wire.bytes_received))
-                    if count == 0:
-                        seconds = min(
-                            max(_ROUND_TRIPS * readings[1][0], _MIN_SECONDS), _MAX_SECONDS
-                        )
-                        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
     finally:
         wire.abort()
-    return settled_rate([*readings, (time.monotonic() - began, wire.bytes_received)])
+    readings.append((time.monotonic() - began, wire.bytes_received))
+    return Probed(source, settled_rate(readings, round_trip or 0), round_trip, wire.bytes_received)
 
 
-def settled_rate(readings: Sequence[tuple[float, int]]) -> float:
-    """The rate over the later half of (seconds, total bytes) readings that start at 0 seconds."""
-    end, total = readings[-1]
-    halfway = (readings[1][0] + end) / 2
-    earlier = [reading for reading in readings if reading[0] <= halfway and reading[1] < total]
-    since, before = earlier[-1] if earlier else readings[0]
-    return (total - before) / (end - since)
+def time_limit(round_trip: float) -> float:
+    return min(max(_ROUND_TRIPS * round_trip, _MIN_SECONDS), _MAX_SECONDS)
+
+
+def settled_rate(readings: Sequence[tuple[float, int]], round_trip: float) -> float:
+    """The rate over the later half of (seconds, total bytes) readings that start at 0 seconds.
+
+    A receiver that was held up finds a backlog, and reads too high a rate. So it is no more than
+    the rate since TCP's slow start.
+    """
+    first, (end, total) = readings[1][0], readings[-1]
+
+    def rate_since(moment: float) -> float:
+        earlier = [reading for reading in readings if reading[0] <= moment and reading[1] < total]
+        since, before = earlier[-1] if earlier else readings[0]
+        return (total - before) / (end - since)
+
+    halfway = (first + end) / 2
+    return min(rate_since(halfway), rate_since(min(first + _ROUND_TRIPS * round_trip, halfway)))

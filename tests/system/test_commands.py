@@ -117,7 +117,7 @@ async def test_a_job_on_a_cluster_from_submit_to_cancel(bed, cli, write, tmp_pat
     job = (await ask("submit", write("nap.yaml", {"tasks": {"t": idle}}))).strip()
     assert "t moved from r1 to r2" in await ask("migrate", "nap", "t", "r2")
     assert "already on r2" in await ask("migrate", job, "t", "r2")
-    assert re.search(r"r2 +up +127.0.0.1:\d+ +role=relay +nap/t", await ask("workers"))
+    assert re.search(r"r2 +up +127.0.0.1:\d+ .* role=relay +nap/t", await ask("workers"))
     assert "t moved from r2 to r1" in await ask("drain", "r2")
     status = await ask("status", "nap", "--json")
     assert status["id"] == job

@@ -83,7 +83,7 @@ async def test_the_documented_client(make_bed, write, paths, tmp_path):
 
 def test_links_between_pages_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
             target = page.parent / path
             assert target.exists(), (page, path)
             if anchor:

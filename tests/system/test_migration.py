@@ -201,10 +201,13 @@ async def test_a_task_moves_while_its_producer_has_yet_to_start(bed, tmp_path):
     assert (await bed.client.wait(job)).state == "succeeded"
 
 
-async def test_placement_does_not_wait_for_ever_on_a_dead_candidate(make_bed, source, out):
-    bed = await make_bed(rate=1e8, probe_interval="10ms")
+@pytest.mark.parametrize("scheduler", ["static", "adaptive"])
+async def test_a_job_does_not_wait_for_ever_on_a_dead_candidate(make_bed, source, out, scheduler):
+    bed = await make_bed(rate=1e8)
     bed.links.set("a", "r1", 0)
-    status = await bed.client.wait(await bed.submit(copy_through_relay(source, out / "copy")))
+    status = await bed.client.wait(
+        await bed.submit(copy_through_relay(source, out / "copy"), scheduler=scheduler)
+    )
     assert (status.state, status.tasks["relay"].worker) == ("succeeded", "r2")
 
 

@@ -25,7 +25,8 @@ class Story:
     def __init__(self, tasks=CHAIN):
         labels = {"a": {}, "b": {}, "r1": {"role": "relay"}, "r2": {"role": "relay"}}
         self.cluster = Cluster(WorkerRecord(n, "first", labels[n], f"{n}:1") for n in labels)
-        self.cluster.connected = set(labels)
+        for name in labels:
+            self.cluster.connect(name)
         spec = JobSpec("copy", tasks, SchedulerSpec("paper", b""))
         record = JobRecord("id", spec, 0.0, {name: TaskRecord() for name in tasks})
         self.job, self.now, self.told = Job(record, self.cluster, 10.0), 0.0, {}
@@ -77,11 +78,11 @@ def story():
 
 def test_nothing_starts_until_every_task_has_a_worker():
     story = Story()
-    story.cluster.connected.remove("b")
+    story.cluster.disconnect("b")
     story.step()
     assert story.told == {}
     assert 'worker "b" to join, for task "write" (workers up: a, r1, r2)' in story.job.waiting_for()
-    story.cluster.connected.add("b")
+    story.cluster.connect("b")
     assert story.start().job.record.state == "running"
 
 
@@ -213,7 +214,7 @@ def test_impossible_moves_are_refused(story, task, worker, objection):
 
 def test_a_job_has_failed_only_once_its_workers_have_cleaned_up(story):
     story.cluster.workers["r1"].lost = "has shut down"
-    story.cluster.connected.remove("r1")
+    story.cluster.disconnect("r1")
     story.step()
     assert story.told["b"].over
     assert story.job.record.state == "running"

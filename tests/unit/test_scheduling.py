@@ -1,11 +1,21 @@
 import pytest
 from msgspec.structs import replace
 
-from streamgrid.resources import Sample, recent_mean
-from streamgrid.scheduling import Move, Paper, Scheduler, Static, TaskView, View, WorkerView
+from streamgrid.protocol.status import Sample
+from streamgrid.resources.views import recent_mean
+from streamgrid.scheduling import (
+    LinkView,
+    Move,
+    Paper,
+    Scheduler,
+    Static,
+    Stay,
+    TaskView,
+    View,
+    WorkerView,
+)
 from streamgrid.scheduling.consultation import Question, consult
 from streamgrid.scheduling.flow import FlowMonitor
-from streamgrid.worker.probes import settled_rate
 
 RELAYS = ("r1", "r2", "r3")
 
@@ -17,7 +27,7 @@ def make_view(links, sources=("a",), **relay):
         now=100,
         tasks=tasks | {"relay": TaskView(name="relay", uses="relay", **relay)},
         workers={name: WorkerView(name=name) for name in (*sources, *RELAYS)},
-        links={link: (Sample(99, rate),) for link, rate in links.items()},
+        links={link: LinkView(samples=(Sample(99, rate),)) for link, rate in links.items()},
     )
 
 
@@ -107,7 +117,9 @@ def test_static_never_moves_and_the_papers_constants_are_options():
     [
         ("place", "mars", "place() chose 'mars' for task \"relay\"; its candidates are r1, r2, r3"),
         ("place", ["r1"], "place() chose ['r1']"),
-        ("review", "r1", "must return a Move or None"),
+        ("review", "r1", "must return a Move, a Stay or None"),
+        ("review", Stay("relay", "why", ("r1",)), "Expected `object`"),
+        ("urgent_links", [("a",)], "urgent_links() gave"),
         ("review", Move("a", "r1", "why not"), "not a movable task"),
         ("review", Move("relay", "a", "why not"), "review() chose 'a'"),
         ("links_to_measure", ["ab"], "not a pair of workers"),
@@ -122,8 +134,9 @@ def test_nonsense_from_a_scheduler_is_named(method, answer, complaint):
     assert complaint in advice.error
 
 
-def test_a_probe_discounts_its_opening_burst():
-    burst = [(0.0, 0), (0.001, 16_000), (0.002, 500_000)]
-    steady = [(0.002 + n / 100, 500_000 + n * 120_000) for n in range(1, 13)]
-    assert settled_rate(burst + steady) == pytest.approx(12e6)
-    assert settled_rate([(0.0, 50), (3.0, 50)]) == 0
+def test_a_trigger_waits_for_links_with_no_measurement_in_the_last_minute():
+    running = {"worker": "r1", "epoch": 2, "movable": True, "can_move": True, "seconds_here": 10}
+    view = make_view({("a", "r2"): 5e6}, **running)
+    advice = consult(Paper(), Question(replace(view, probe_credit=1)))
+    assert (advice.move, advice.urgent_links) == (None, (("a", "r3"),))
+    assert consult(Paper(), Question(view)).move.worker == "r2"

@@ -3,8 +3,9 @@ from contextlib import closing
 
 import pytest
 
+from streamgrid.coordinator.database import StoreError
 from streamgrid.coordinator.records import JobRecord
-from streamgrid.coordinator.store import Store, StoreError
+from streamgrid.coordinator.store import Store
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec
 from streamgrid.protocol.status import JobState

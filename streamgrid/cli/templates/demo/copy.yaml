@@ -1,5 +1,4 @@
 name: demo
-scheduler: paper
 tasks:
   read:
     uses: file.read

@@ -1,0 +1,80 @@
+"""A versioned SQLite file. One thread serves it, so writes land in the order asked."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from streamgrid.errors import StreamgridError
+
+T = TypeVar("T")
+Statement = tuple[str, Sequence[Any]]
+
+
+class StoreError(StreamgridError):
+    pass
+
+
+class Database:
+    UPGRADES: ClassVar[Sequence[str]]
+    """Step n takes the file from version n to version n + 1. Released steps never change."""
+    SYNCHRONOUS: ClassVar[str]
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._db: sqlite3.Connection
+
+    async def open(self) -> None:
+        await self._call(self._open)
+
+    async def close(self) -> None:
+        await self._call(self._db.close)
+        self._thread.shutdown()
+
+    def _open(self) -> None:
+        self._path.touch(mode=0o600)
+        self._db = sqlite3.connect(self._path)
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > len(self.UPGRADES):
+            self._db.close()
+            raise StoreError(
+                f"{self._path} is in format {version}, and this streamgrid reads up to "
+                f"{len(self.UPGRADES)}; upgrade streamgrid"
+            )
+        self._db.executescript(
+            f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {self.SYNCHRONOUS}"
+        )
+        for number, step in enumerate(self.UPGRADES[version:], start=version + 1):
+            self._db.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}; COMMIT")
+
+    async def _write(self, *statements: Statement) -> None:
+        def transact() -> None:
+            with self._db:
+                for statement in statements:
+                    self._db.execute(*statement)
+
+        await self._call(transact)
+
+    async def _read(self, kind: type[T], query: str, *arguments: object) -> list[T]:
+        try:
+            rows = await self._column(query, *arguments)
+            return [msgspec.msgpack.decode(data, type=kind) for data in rows]
+        except msgspec.DecodeError as error:
+            raise StoreError(f"the database {self._path} is damaged: {error}") from None
+
+    async def _column(self, query: str, *arguments: object) -> list[Any]:
+        return [row[0] for row in await self._rows(query, *arguments)]
+
+    async def _rows(self, query: str, *arguments: object) -> list[Any]:
+        return await self._call(lambda: self._db.execute(query, arguments).fetchall())
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function))
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"cannot use the database {self._path}: {error}") from None

@@ -1,0 +1,123 @@
+"""Simulates a pipeline under several schedulers and seeds, beside an oracle."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, stdev
+
+from msgspec import Struct
+
+from streamgrid.client import pipelines
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.deploy.planning import plan_workers
+from streamgrid.emulation.scenario import Scenario
+from streamgrid.emulation.simulation import Outcome, Setup, Simulation, run_oracle
+from streamgrid.errors import ConfigError
+from streamgrid.plugins import describe_failure
+from streamgrid.protocol import values
+from streamgrid.protocol.spec import JobSpec, SchedulerSpec
+from streamgrid.scheduling import Scheduler, registry
+
+ORACLE = "oracle"
+_ENDLESS_RUN, _LONGEST_RUN = 600.0, 3600.0
+
+
+class Result(Struct, frozen=True):
+    """Means over the seeds."""
+
+    scheduler: str
+    seconds: float
+    seconds_std: float
+    rate: float
+    of_oracle: float | None
+    """Its rate as a share of the oracle's, seed by seed."""
+    moves: float
+    probe_share: float
+    runs: list[Outcome]
+
+
+def compare(
+    pipeline: Path,
+    network: Path,
+    schedulers: Sequence[str] = (),
+    *,
+    seeds: int = 1,
+    size: int | None = None,
+    duration: float | None = None,
+    config: CoordinatorConfig | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> list[Result]:
+    """With no `schedulers`, the pipeline's own. The oracle comes last, if it is feasible."""
+    loads = [
+        pipelines.load(pipeline, local=True, scheduler=name, variables=variables)
+        for name in dict.fromkeys(schedulers) or [None]
+    ]
+    spec, scenario = loads[0].spec, Scenario(network, variables)
+    workers = plan_workers(spec, scenario.workers)
+    scenario.check_names(workers, spec.tasks)
+    sizes = _sizes(spec, scenario, size)
+    duration = duration or (_ENDLESS_RUN if math.inf in sizes.values() else _LONGEST_RUN)
+    setups = [
+        Setup(
+            spec, workers, scenario.reseeded(seed), sizes, duration, config or CoordinatorConfig()
+        )
+        for seed in range(scenario.seed, scenario.seed + seeds)
+    ]
+    ideal = [outcome for setup in setups if (outcome := run_oracle(setup))]
+    results = []
+    for loaded in loads:
+        chosen = loaded.spec.scheduler
+        with loaded.bundle.importable() if loaded.bundle else nullcontext():
+            runs = [
+                Simulation(replace(setup, spec=loaded.spec), _create(chosen)).run()
+                for setup in setups
+            ]
+        results.append(_summarise(chosen.uses, runs, ideal))
+    return [*results, _summarise(ORACLE, ideal, ideal)] if ideal else results
+
+
+def _create(spec: SchedulerSpec) -> Scheduler:
+    try:
+        return registry.create(spec)
+    except Exception as error:
+        raise ConfigError(
+            f'scheduler "{spec.uses}" could not be created: {describe_failure(error)}'
+        ) from None
+
+
+def _sizes(spec: JobSpec, scenario: Scenario, default: int | None) -> dict[str, float]:
+    """A source that feeds nothing has nothing to send."""
+
+    def size_of(name: str) -> float:
+        task, given = spec.tasks[name], scenario.traits(name).size
+        if not consumers[name]:
+            return 0
+        if (size := default if given is None else given) is not None:
+            return size
+        if task.uses != "file.read" or "path" in task.needs:
+            return math.inf
+        if not os.path.isfile(path := values.decode(task.options)["path"]):
+            raise ConfigError(
+                f'task "{name}" reads {path}, which is not a file here; give its --size'
+            )
+        return os.path.getsize(path)
+
+    consumers = spec.consumers()
+    return {name: size_of(name) for name, task in spec.tasks.items() if not task.inputs}
+
+
+def _summarise(scheduler: str, runs: list[Outcome], ideal: list[Outcome]) -> Result:
+    shares = [run.rate / best.rate for run, best in zip(runs, ideal, strict=False) if best.rate]
+    return Result(
+        scheduler,
+        fmean(run.seconds for run in runs),
+        stdev(run.seconds for run in runs) if len(runs) > 1 else 0.0,
+        fmean(run.rate for run in runs),
+        fmean(shares) if shares else None,
+        fmean(run.moves for run in runs),
+        sum(run.probe_bytes for run in runs) / max(sum(run.bytes for run in runs), 1),
+        runs,
+    )

@@ -1,0 +1,168 @@
+"""Runs a job in simulated time, under the coordinator's own job, resource and scheduler code."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.job import Job, Send
+from streamgrid.coordinator.pilot import Pilot
+from streamgrid.coordinator.records import JobRecord, TaskRecord, WorkerRecord
+from streamgrid.emulation.physics import Oracle, Physics
+from streamgrid.emulation.scenario import Scenario
+from streamgrid.emulation.world import World
+from streamgrid.errors import StreamgridError
+from streamgrid.forecasting import registry as forecasters
+from streamgrid.protocol.messages import Probed
+from streamgrid.protocol.spec import JobSpec
+from streamgrid.protocol.status import Decision, Migration
+from streamgrid.resources.probing import Prober
+from streamgrid.resources.service import Resources
+from streamgrid.resources.views import Link
+from streamgrid.scheduling import Scheduler
+from streamgrid.scheduling.consultation import consult
+
+STEP = 0.05
+_REPORT_STEPS, _LOAD_STEPS = 4, 20
+_EPOCH = 1e9
+"""The Unix time at which every simulation begins."""
+
+
+class Outcome(Struct, frozen=True):
+    seed: int
+    seconds: float
+    bytes: int
+    """That the sources sent."""
+    finished: bool
+    moves: int = 0
+    probe_bytes: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.bytes / self.seconds
+
+
+@dataclass(frozen=True)
+class Setup:
+    spec: JobSpec
+    workers: Mapping[str, dict[str, str]]
+    scenario: Scenario
+    sizes: Mapping[str, float]
+    """Of each source; it may be infinite."""
+    duration: float
+    """When to stop if the job has not ended."""
+    config: CoordinatorConfig = field(default_factory=CoordinatorConfig)
+
+    def cluster(self) -> Cluster:
+        cluster = Cluster(
+            WorkerRecord(name, "", labels, "") for name, labels in self.workers.items()
+        )
+        for name in self.workers:
+            cluster.connect(name)
+        return cluster
+
+
+class Simulation:
+    def __init__(self, setup: Setup, scheduler: Scheduler) -> None:
+        spec, cluster = setup.spec, setup.cluster()
+        self.time = 0.0
+        self.decisions: dict[tuple[float, str], Decision] = {}
+        self.resources = Resources(forecasters.find(setup.config.forecaster))
+        self._setup = setup
+        self._scheduler = scheduler
+        record = JobRecord("simulated", spec, _EPOCH, {name: TaskRecord() for name in spec.tasks})
+        self._job = Job(record, cluster, setup.config.safe_point_timeout)
+        self._prober = Prober(self.resources, cluster.connected)
+        self._pilot = Pilot(self._job, self.resources, self._prober, setup.config.probes)
+        self._world = World(record.id, spec, Physics(spec, setup.scenario), setup.sizes)
+        self._probes: list[tuple[float, Link, Probed]] = []
+        self._steps = 0
+        self._consult_at = 0.0
+
+    @property
+    def migrations(self) -> list[Migration]:
+        return self._job.record.migrations
+
+    def run(self) -> Outcome:
+        record = self._job.record
+        while not record.outcome and self.time < self._setup.duration:
+            self._step()
+        if record.error:
+            raise StreamgridError(record.error)
+        return Outcome(
+            self._setup.scenario.seed,
+            round(self.time, 2),
+            round(sum(self._world.handled[source] for source in self._setup.sizes)),
+            finished=bool(record.outcome),
+            moves=len(self.migrations),
+            probe_bytes=sum(link.probe_bytes for link in self.resources.links.values()),
+        )
+
+    def consult(self) -> None:
+        """One decision, from building the scheduler's view to acting on its advice."""
+        now = _EPOCH + self.time
+        load = Counter(placement.worker for placement in self._job.live_tasks().values())
+        question = self._pilot.question(load, now)
+        upshot = self._pilot.follow(consult(self._scheduler, question), question, now)
+        self._consult_at = self.time + upshot.ask_again_in - STEP / 2
+        self.decisions |= {(each.at, each.task): each for each in upshot.decisions}
+        for link in upshot.probes:
+            end, result = self._world.probe(link, self.time)
+            heapq.heappush(self._probes, (end, link, result))
+
+    def _step(self) -> None:
+        world, now = self._world, _EPOCH + self.time
+        while self._probes and self._probes[0][0] <= self.time:
+            _, link, result = heapq.heappop(self._probes)
+            self._prober.finish(link, result, now)
+        if self._steps % _LOAD_STEPS == 0:
+            for worker in self._setup.workers:
+                self.resources.on_load(worker, world.load(worker, self.time), now)
+        if world.changed or self._steps % _REPORT_STEPS == 0:
+            for worker, report in world.reports(self.time):
+                self._pilot.hear(worker, report, now)
+            self._step_job()
+        if self.time >= self._consult_at:
+            self.consult()
+            self._step_job()
+        world.advance(self.time, STEP)
+        self._steps += 1
+        self.time = round(self._steps * STEP, 6)
+
+    def _step_job(self) -> None:
+        for instruction in self._job.step(_EPOCH + self.time):
+            if isinstance(instruction, Send):
+                self._world.assign(instruction.worker, instruction.assignment, self.time)
+
+
+def run_oracle(setup: Setup) -> Outcome | None:
+    """None if there are too many placements to try them all."""
+    spec, cluster = setup.spec, setup.cluster()
+    physics = Physics(spec, setup.scenario)
+    oracle = Oracle(physics, {name: cluster.candidates(task) for name, task in spec.tasks.items()})
+    if not oracle.is_feasible:
+        return None
+    sent, ended, steps = dict.fromkeys(setup.sizes, 0.0), set[str](), 0
+    while len(ended) < len(sent) and steps * STEP < setup.duration:
+        unready = {
+            name
+            for name, task in spec.tasks.items()
+            if any(
+                not ended.issuperset(physics.fluid.sources_of(each)) for each in task.needs.values()
+            )
+        }
+        for source, rate in oracle.flows(ended | unready, round(steps * STEP, 6)).rates.items():
+            sent[source] = min(sent[source] + rate * STEP, setup.sizes[source])
+        ended = {source for source in sent if sent[source] == setup.sizes[source]}
+        steps += 1
+    return Outcome(
+        setup.scenario.seed,
+        round(steps * STEP, 2),
+        round(math.fsum(sent.values())),
+        len(ended) == len(sent),
+    )

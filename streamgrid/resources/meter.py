@@ -1,0 +1,231 @@
+"""Turns one job's reports into each task's usage and each channel's flow. No I/O.
+
+A link is what limits a channel when the producer is backed up although the consumer is waiting
+with nothing to take. Those facts come from two workers, at different moments. So each stretch
+between two of the consumer's reports is judged once the producer's reports span all of it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from streamgrid.protocol.orders import Counters, Gauges, InstanceReport, Report
+from streamgrid.protocol.status import ChannelStatus
+from streamgrid.resources.views import Flow, Link, Usage
+
+_SHORTEST = 0.1
+"""A stretch that is any shorter is joined to the next."""
+_JUST_NOW = 3
+"""In stretches."""
+_MEMORY = 10.0
+_PRODUCER_PATIENCE = 1.0
+_CONNECTING = 1.5
+_SLOW_START_ROUND_TRIPS = 10
+_NEARLY_ALWAYS, _AT_TIMES = 0.85, 0.2
+
+
+class Observation(NamedTuple):
+    link: Link
+    flow: Flow
+    round_trip: float | None
+
+
+class _Reading(NamedTuple):
+    """An instance's running totals. `heard_at` is by our clock, and the rest by its own."""
+
+    heard_at: float
+    seconds: float
+    lag: float
+    cpu: float
+    counters: Counters
+    gauges: Gauges
+    inputs: Mapping[str, ChannelStatus]
+
+    @property
+    def busy(self) -> float:
+        return self.seconds - self.gauges.waiting - self.gauges.blocked
+
+    @property
+    def handled(self) -> int:
+        return self.counters.bytes_in if self.inputs else self.counters.bytes_out
+
+    @property
+    def arrived(self) -> int:
+        """Like `handled`, but it does not wait for whole batches."""
+        return sum(end.bytes_received for end in self.inputs.values()) or self.handled
+
+
+class _Stretch(NamedTuple):
+    start: _Reading
+    end: _Reading
+
+    @property
+    def seconds(self) -> float:
+        return self.end.seconds - self.start.seconds
+
+    def rate(self, total: Callable[[_Reading], float]) -> float:
+        """Of a total in seconds, that is a share of the time."""
+        return max(0.0, total(self.end) - total(self.start)) / self.seconds
+
+    @property
+    def lagged(self) -> bool:
+        return self.rate(lambda reading: reading.lag) > _AT_TIMES
+
+
+@dataclass
+class _Instance:
+    worker: str
+    epoch: int
+    cpu: float = 0.0
+    readings: deque[_Reading] = field(default_factory=lambda: deque(maxlen=12))
+
+
+@dataclass
+class _Channel:
+    connection: object = None
+    judged_until: float = -math.inf
+    warm_at: float = math.inf
+
+
+class _Habits:
+    """A task's recent totals, which outlive its instances. They stand still while it is idle."""
+
+    def __init__(self) -> None:
+        self.handled = self.emitted = self.busy = self.cpu = 0.0
+
+    def add(self, stretch: _Stretch) -> None:
+        start, end = stretch
+        if end.handled > start.handled or stretch.rate(lambda reading: reading.busy) > 0.5:
+            kept = math.exp(-stretch.seconds / _MEMORY)
+            self.handled = kept * self.handled + end.handled - start.handled
+            self.emitted = kept * self.emitted + end.counters.bytes_out - start.counters.bytes_out
+            self.busy = kept * self.busy + max(0.0, end.busy - start.busy)
+            self.cpu = kept * self.cpu + end.cpu - start.cpu
+        else:
+            self.emitted += end.counters.bytes_out - start.counters.bytes_out
+
+
+class Meter:
+    def __init__(self, job: str, consumers: Mapping[str, Sequence[str]]) -> None:
+        self.usage: dict[str, Usage] = {}
+        """Of the tasks whose present instance has run for long enough to tell."""
+        self._job = job
+        self._consumers = consumers
+        self._instances: dict[str, _Instance] = {}
+        self._habits = {name: _Habits() for name in consumers}
+        self._channels = {(p, c): _Channel() for p in consumers for c in consumers[p]}
+        self._runner_cpu: dict[str, float] = {}
+
+    def hear(self, worker: str, report: Report, now: float) -> list[Observation]:
+        """`report` must hold only instances that are their task's present one."""
+        fresh = [each for each in report.instances if self._is_due(worker, each)]
+        if not fresh:
+            return []
+        self._share_out_cpu(worker, report.cpu, fresh)
+        for each in fresh:
+            self._read(each, report.lag, now)
+        edges = {(p.producer, each.task): None for each in fresh for p in each.inputs}
+        edges |= {(each.task, c): None for each in fresh for c in self._consumers[each.task]}
+        return [observation for edge in edges for observation in self._judge(*edge, now)]
+
+    def _is_due(self, worker: str, report: InstanceReport) -> bool:
+        if report.gauges is None:
+            return False
+        instance = self._instances.get(report.task)
+        if instance is None or instance.epoch != report.epoch:
+            self._instances[report.task] = _Instance(worker, report.epoch)
+            self.usage.pop(report.task, None)
+            return True
+        return report.seconds_here >= instance.readings[-1].seconds + _SHORTEST
+
+    def _share_out_cpu(self, worker: str, total: float, reports: list[InstanceReport]) -> None:
+        """A runner's CPU time goes to its tasks by how busy each has been."""
+        used = max(0.0, total - self._runner_cpu.get(worker, total))
+        self._runner_cpu[worker] = total
+        weights = {}
+        for report in reports:
+            if report.gauges and (readings := self._instances[report.task].readings):
+                busy = report.seconds_here - report.gauges.waiting - report.gauges.blocked
+                weights[report.task] = max(busy - readings[-1].busy, 1e-3)
+        whole = sum(weights.values())
+        for task, weight in weights.items():
+            self._instances[task].cpu += used * weight / whole
+
+    def _read(self, report: InstanceReport, lag: float, now: float) -> None:
+        assert report.gauges
+        instance, habits = self._instances[report.task], self._habits[report.task]
+        inputs = {end.producer: end for end in report.inputs}
+        counters = report.counters or Counters()
+        latest = _Reading(
+            now, report.seconds_here, lag, instance.cpu, counters, report.gauges, inputs
+        )
+        readings = instance.readings
+        if readings:
+            habits.add(_Stretch(readings[-1], latest))
+            lately = _Stretch(readings[-min(_JUST_NOW, len(readings))], latest)
+            handled = max(habits.handled, 1.0)
+            self.usage[report.task] = Usage(
+                flow=lately.rate(lambda reading: reading.arrived),
+                busy=lately.rate(lambda reading: reading.busy),
+                cpu=lately.rate(lambda reading: reading.cpu),
+                ratio=habits.emitted / handled if habits.handled and counters.bytes_out else 1.0,
+                busy_per_byte=habits.busy / handled,
+                cpu_per_byte=habits.cpu / handled,
+                luggage=report.gauges.luggage,
+            )
+        readings.append(latest)
+
+    def _judge(self, producer: str, consumer: str, now: float) -> Iterator[Observation]:
+        sender, receiver = self._instances.get(producer), self._instances.get(consumer)
+        if not (sender and receiver) or sender.worker == receiver.worker:
+            return
+        channel = self._channels[producer, consumer]
+        round_trip = sender.readings[-1].gauges.round_trips.get(consumer)
+        unjudged = [each for each in receiver.readings if each.heard_at >= channel.judged_until]
+        for stretch in map(_Stretch._make, pairwise(unjudged)):
+            start, end = stretch
+            cover = _cover(sender.readings, stretch)
+            if end.heard_at > max(sender.readings[-1].heard_at, now - _PRODUCER_PATIENCE):
+                return
+            channel.judged_until = end.heard_at
+            status = end.inputs[producer]
+            connection = sender.epoch, receiver.epoch, status.connections, status.connected
+            if connection != channel.connection:
+                ramp = _SLOW_START_ROUND_TRIPS * (round_trip or 0)
+                channel.connection = connection
+                channel.warm_at = start.heard_at + max(_SHORTEST / 2, ramp)
+                channel.warm_at += 0 if status.connected else _CONNECTING
+            rate = stretch.rate(lambda reading: reading.inputs[producer].bytes_received)
+            limited = (
+                start.heard_at >= channel.warm_at
+                and cover is not None
+                and _is_starved(stretch, producer)
+                and _is_backed_up(cover, consumer, silent=not rate)
+            )
+            flow = Flow(self._job, producer, consumer, end.heard_at, stretch.seconds, rate, limited)
+            yield Observation((sender.worker, receiver.worker), flow, round_trip)
+
+
+def _cover(readings: Sequence[_Reading], stretch: _Stretch) -> _Stretch | None:
+    """The shortest stretch of `readings` that spans another instance's `stretch`."""
+    before = [each for each in readings if each.heard_at <= stretch.start.heard_at]
+    after = [each for each in readings if each.heard_at >= stretch.end.heard_at]
+    return (
+        _Stretch(before[-1], after[0]) if before and after and before[-1] is not after[0] else None
+    )
+
+
+def _is_starved(stretch: _Stretch, producer: str) -> bool:
+    stocked = stretch.rate(lambda reading: reading.gauges.stocked[producer])
+    waiting = stretch.rate(lambda reading: reading.gauges.waiting)
+    return stocked <= 1 - _NEARLY_ALWAYS and waiting >= _AT_TIMES and not stretch.lagged
+
+
+def _is_backed_up(stretch: _Stretch, consumer: str, *, silent: bool) -> bool:
+    """A trickle never blocks its producer, even on a dead link."""
+    backed_up = stretch.rate(lambda reading: reading.gauges.backed_up[consumer])
+    blocked = stretch.rate(lambda reading: reading.gauges.blocked)
+    return backed_up >= _NEARLY_ALWAYS and (silent or blocked >= _AT_TIMES) and not stretch.lagged

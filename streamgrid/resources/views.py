@@ -1,0 +1,87 @@
+"""Measurements, as schedulers see them. Rates are in bytes a second."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from streamgrid.forecasting import Forecast
+from streamgrid.protocol.status import Sample
+
+Link = tuple[str, str]
+"""The workers that data flows from and to."""
+
+PAPER_HISTORY = 60.0
+TRICKLE = 64_000.0
+"""A flow below this leaves its link as good as idle."""
+
+
+class Flow(Struct, frozen=True):
+    """What one channel carried over one link, in the fraction of a second up to `time`."""
+
+    job: str
+    producer: str
+    consumer: str
+    time: float
+    seconds: float
+    rate: float
+    limited: bool
+    """The link held it back. Otherwise the rate is only a lower bound on the bandwidth."""
+
+
+class LinkView(Struct, frozen=True, kw_only=True):
+    samples: tuple[Sample, ...] = ()
+    """Its bandwidth, oldest first: from probes, and once a second from flows that it limited."""
+    instants: tuple[Sample, ...] = ()
+    """The same several times a second, for the last second, while it limits a flow."""
+    forecast: Forecast | None = None
+    peak: float = 0.0
+    """The most that it has given lately."""
+    round_trip: float | None = None
+    flows: tuple[Flow, ...] = ()
+    """The latest of each channel that is on it, in any job."""
+
+    @property
+    def flow(self) -> float:
+        return sum(flow.rate for flow in self.flows)
+
+    @property
+    def measured_at(self) -> float:
+        latest = self.instants or self.samples
+        return latest[-1].time if latest else float("-inf")
+
+    @property
+    def in_use(self) -> bool:
+        """A probe might take from its flows, so it gets none."""
+        spare = max(TRICKLE, self.forecast.next / 2 if self.forecast else 0)
+        return bool(self.instants) or self.flow > spare
+
+    def needs_measuring(self, since: float) -> bool:
+        """Whether it can be probed, and has not been measured since that time."""
+        return self.measured_at < since and not self.in_use
+
+
+UNMEASURED = LinkView()
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """What a task does with its input; or, if it is a source, with its output."""
+
+    flow: float = 0.0
+    """Just now, as are `busy` and `cpu`."""
+    busy: float = 0.0
+    """The share of its time in which it neither waits for input nor is held up by a consumer."""
+    cpu: float = 0.0
+    """In cores."""
+    ratio: float = 1.0
+    """Bytes out for each byte in, over the last several seconds, as are the next two."""
+    busy_per_byte: float = 0.0
+    cpu_per_byte: float = 0.0
+    luggage: int = 0
+    """About how many bytes a move would carry: its state, and its untaken output."""
+
+
+def recent_mean(samples: Sequence[Sample], now: float, seconds: float = PAPER_HISTORY) -> float:
+    """The mean of the last `seconds`; failing that the latest sample, and failing that 0."""
+    recent = [sample for sample in samples if sample.time >= now - seconds] or samples[-1:]
+    return fmean(sample.value for sample in recent) if recent else 0.0

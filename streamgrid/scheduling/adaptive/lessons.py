@@ -1,0 +1,57 @@
+"""What earlier moves have taught, for whatever the model gets wrong."""
+
+import math
+from typing import NamedTuple
+
+from streamgrid.scheduling.adaptive.model import Model
+from streamgrid.scheduling.adaptive.plans import Plan
+from streamgrid.scheduling.interface import Move
+
+_JUDGED_AFTER = 3.0
+_ENOUGH = 0.25
+"""Of the predicted gain. Less is a let-down."""
+_HALF_LIFE = 120.0
+_SHUNNED_FOR = 60.0
+
+
+class _Attempt(NamedTuple):
+    move: Move
+    enough: float | None
+    """None if it was a gamble, or only leads to another move."""
+
+
+class Lessons:
+    def __init__(self) -> None:
+        self._attempt: _Attempt | None = None
+        self._shunned_until: dict[str, float] = {}
+        self._doubt = 0.0
+        self._doubted_at = 0.0
+
+    def wariness(self, now: float) -> float:
+        """What to multiply the margin by. It doubles with each let-down in a row, and fades."""
+        return 1 + self._doubt * math.pow(0.5, (now - self._doubted_at) / _HALF_LIFE)
+
+    def shunned(self, now: float) -> set[str]:
+        """Workers that a move has lately failed to reach."""
+        return {worker for worker, until in self._shunned_until.items() if until > now}
+
+    def expect(self, move: Move, plan: Plan, model: Model) -> None:
+        before = model.present.total
+        judged = len(plan.moves) == 1 and not plan.unknown
+        self._attempt = _Attempt(move, before + _ENOUGH * (plan.rate - before) if judged else None)
+
+    def learn(self, model: Model) -> None:
+        """Only while no move is under way."""
+        if self._attempt is None:
+            return
+        now, (move, enough) = model.view.now, self._attempt
+        task = model.view.tasks[move.task]
+        if task.worker != move.worker:
+            self._shunned_until[move.worker] = now + _SHUNNED_FOR
+        elif task.running and task.seconds_here < _JUDGED_AFTER:
+            return
+        elif enough is not None:
+            rate = sum(model.usage(source).flow for source in model.present.rates)
+            self._doubt = 0.0 if rate > enough else 2 * self.wariness(now) - 1
+            self._doubted_at = now
+        self._attempt = None

@@ -1,0 +1,152 @@
+"""Decides for one group of tasks that stream to each other.
+
+A plan that would pay opens a case. The case ends in a move once the gain has lasted and the
+plan's links have been measured afresh, or in a stay as soon as no plan would pay.
+"""
+
+import math
+from typing import NamedTuple
+
+from streamgrid.resources.views import Link, LinkView
+from streamgrid.scheduling.adaptive import scouting, wording
+from streamgrid.scheduling.adaptive.lessons import Lessons
+from streamgrid.scheduling.adaptive.model import Model
+from streamgrid.scheduling.adaptive.plans import Plan, plans, suspects
+from streamgrid.scheduling.adaptive.stakes import Stakes
+from streamgrid.scheduling.interface import Move, Stay, View
+from streamgrid.units import format_duration
+
+_LEAST_FALL, _MOST_FALL, _ERRORS = 0.35, 0.9, 3
+_PATIENCE = {"alarm": 0.35, "link": 0.75, "cpu": 3.0}
+"""For how long a gain must last: longer than a hiccup of TCP, or than a load takes to show."""
+_FRESH = 5.0
+_MEASURING = 8.0
+"""The longest that a case waits for its probes."""
+_HELD_BACK = 12e6
+"""Probe credit that is not spent on looking around, so that a way out can be checked."""
+_WORTH_SHARING = 4
+
+
+class _Case(NamedTuple):
+    opened_at: float
+    alarmed: bool
+
+
+class Watch:
+    def __init__(self, tasks: list[str], window: float, margin: float) -> None:
+        self.tasks = tasks
+        self.looked_at = -math.inf
+        self.urgent: list[Link] = []
+        self.routine: list[Link] = []
+        self._window = window
+        self._margin = margin
+        self._lessons = Lessons()
+        self._case: _Case | None = None
+        self._decided_at: float | None = None
+        self._outdone_since: float | None = None
+
+    def is_troubled(self, view: View) -> bool:
+        return self._case is not None or self._is_alarmed(view)
+
+    def look(self, view: View) -> Move | Stay | None:
+        self.looked_at, self.urgent, self.routine = view.now, [], []
+        running = [name for name in self.tasks if view.tasks[name].running]
+        free = [name for name in running if view.tasks[name].can_move]
+        if not free:
+            self._case = None
+            return None
+        alarmed = bool(self._case and self._case.alarmed) or self._is_alarmed(view)
+        model = Model(running, view, alarmed=alarmed)
+        self._lessons.learn(model)
+        if model.limit is None or model.limit[0] == "task" or not (tasks := suspects(model)):
+            self._outdone_since = None
+            return self._stay(free[0], "no move would change that", [], model)
+        return self._weigh(tasks, model)
+
+    def _weigh(self, tasks: list[str], model: Model) -> Move | Stay | None:
+        now = model.view.now
+        options = list(plans(model, tasks, self._lessons.shunned(now)))
+        # An advantage is counted on for a window, or for as long again as it has lasted.
+        horizon = max(self._window, now - (self._outdone_since or now))
+        stakes = Stakes(model, self._margin * self._lessons.wariness(now), horizon)
+        faster = [plan for plan in options if stakes.is_faster(plan)]
+        paying = [plan for plan in faster if stakes.pays(plan)]
+        self._outdone_since = (self._outdone_since or now) if faster else None
+        may_look_around = model.view.probe_credit > _HELD_BACK
+
+        if sure := [plan for plan in paying if not plan.unknown]:
+            return self._pursue(max(sure, key=stakes.net_rate), options, model)
+        if paying:
+            hope = min(paying, key=lambda plan: (len(plan.unknown), len(plan.moves), -plan.rate))
+            if model.alarmed or not model.present.total:
+                return self._pursue(hope, options, model)
+            if may_look_around:
+                self.urgent = scouting.first_look(hope, model)
+                return None
+        if stakes.seconds_left > self._window:
+            self.urgent = scouting.way_back(options, model) if may_look_around else []
+            self.routine = (
+                scouting.first_look(hope, model) if paying else scouting.routine(options, model)
+            )
+        if paying:
+            verdict = "other links wait for the probe budget"
+        elif faster:
+            pause = format_duration(min(plan.pause for plan in faster))
+            verdict = f"a faster placement would not repay a pause of {pause}"
+        else:
+            verdict = "no other placement is clearly faster"
+        return self._stay(tasks[0], verdict, options, model)
+
+    def _pursue(self, plan: Plan, options: list[Plan], model: Model) -> Move | None:
+        view = model.view
+        if self._case is None or model.alarmed > self._case.alarmed:
+            self._case = _Case(view.now, model.alarmed)
+        opened_at = self._case.opened_at
+        if view.probe_credit > 0 and view.now < opened_at + _MEASURING:
+            since = opened_at if model.alarmed else opened_at - _FRESH
+            self.urgent = [link for link in plan.links if view.needs_measuring(link, since)]
+
+        def rate_after(task: str) -> float:
+            return model.flows({**model.placement, task: plan.moves[task]}).total
+
+        task = max(plan.moves, key=rate_after)
+        # Or every job that saw an idle worker at the same moment would crowd onto it.
+        crowded = view.workers[plan.moves[task]].settling
+        assert model.limit
+        patience = _PATIENCE["alarm" if model.alarmed else model.limit[0]]
+        if self.urgent or view.now < opened_at + patience or not view.tasks[task].can_move:
+            return None
+        if crowded and plan.rate < _WORTH_SHARING * model.present.total:
+            return None
+        move = wording.move(task, plan, options, model)
+        self._lessons.expect(move, plan, model)
+        self._case, self._outdone_since, self._decided_at = None, None, view.now
+        return move
+
+    def _stay(self, task: str, verdict: str, options: list[Plan], model: Model) -> Stay | None:
+        """That is a decision when a window or a case closes."""
+        now, case, self._case = model.view.now, self._case, None
+        self._decided_at = self._decided_at or now
+        if not case and now < self._decided_at + self._window:
+            return None
+        self._decided_at = now
+        return wording.stay(task, verdict, options, model)
+
+    def _is_alarmed(self, view: View) -> bool:
+        tasks = view.tasks
+        edges = (
+            (tasks[producer], tasks[name]) for name in self.tasks for producer in tasks[name].inputs
+        )
+        links = (
+            view.link(producer.worker or "", consumer.worker or "") for producer, consumer in edges
+        )
+        return any(map(_has_fallen, links))
+
+
+def _has_fallen(link: LinkView) -> bool:
+    """Whether its latest instant is further below what was expected than errors explain."""
+    if not link.instants:
+        return False
+    expected, error = (link.forecast.next, link.forecast.error) if link.forecast else (link.peak, 0)
+    fall = min(max(_LEAST_FALL, _ERRORS * (error or 0)), _MOST_FALL)
+    return link.instants[-1].value < (1 - fall) * expected

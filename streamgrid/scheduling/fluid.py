@@ -1,0 +1,110 @@
+"""A job as a fluid: how fast each source flows under a placement, and what stops it there.
+
+Each byte from a source puts a load on everything downstream of it: on the links that it crosses,
+scaled by how the tasks before them shrink or grow it, on workers' CPUs, and on each task's own
+time. Sources speed up together, and each stops when something that it loads is full.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from streamgrid.scheduling.interface import LOCAL_BANDWIDTH
+
+Resource = tuple[Literal["link", "cpu", "task"], str, str]
+"""("link", from, to) in bytes a second, ("cpu", worker, "") in cores, or ("task", name, "")."""
+Placement = Mapping[str, str]
+
+
+class Stage(NamedTuple):
+    """A task. Its costs are seconds for each byte that it takes, or as a source gives."""
+
+    inputs: Sequence[str] = ()
+    ratio: float = 1.0
+    cpu: float = 0.0
+    time: float = 0.0
+
+
+class Flows(NamedTuple):
+    rates: dict[str, float]
+    """For each source."""
+    limits: dict[str, Resource]
+    """For each source that anything holds back."""
+
+    @property
+    def total(self) -> float:
+        return sum(self.rates.values())
+
+
+class Fluid:
+    def __init__(self, stages: Mapping[str, Stage]) -> None:
+        """Producers come before their consumers."""
+        self.stages = stages
+        self._intakes: dict[str, dict[str, float]] = {}  # for each task, per byte of each source
+        for name, stage in stages.items():
+            intake = self._intakes[name] = {} if stage.inputs else {name: 1.0}
+            for producer in stage.inputs:
+                for source, share in self._intakes[producer].items():
+                    intake[source] = intake.get(source, 0.0) + share * stages[producer].ratio
+        self.size = sum(map(len, self._intakes.values()))
+        """What the work of one `flows` is proportional to."""
+
+    def intake(self, task: str, flows: Flows) -> float:
+        return sum(flows.rates[source] * share for source, share in self._intakes[task].items())
+
+    def sources_of(self, task: str) -> Sequence[str]:
+        return list(self._intakes[task])
+
+    def flows(self, placement: Placement, capacity: Callable[[Resource], float]) -> Flows:
+        loads = self._loads(placement)
+        users: dict[Resource, list[str]] = defaultdict(list)
+        demand: dict[Resource, float] = defaultdict(float)
+        for source, own in loads.items():
+            for resource, load in own.items():
+                users[resource].append(source)
+                demand[resource] += load
+        room = {resource: capacity(resource) for resource in users}
+        levels = [(room[resource] / demand[resource], resource) for resource in users]
+        heapq.heapify(levels)
+
+        flows = Flows(dict.fromkeys(loads, LOCAL_BANDWIDTH), {})
+        while levels and len(flows.limits) < len(loads) and levels[0][0] < LOCAL_BANDWIDTH:
+            level, resource = heapq.heappop(levels)
+            rising = [source for source in users[resource] if source not in flows.limits]
+            if not rising:
+                continue
+            present = room[resource] / sum(loads[source][resource] for source in rising)
+            if present > level and not math.isclose(present, level):  # some left room by stopping
+                heapq.heappush(levels, (present, resource))
+                continue
+            for source in rising:
+                flows.rates[source], flows.limits[source] = level, resource
+                for other, load in loads[source].items():
+                    room[other] -= level * load
+        return flows
+
+    def _loads(self, placement: Placement) -> dict[str, dict[Resource, float]]:
+        loads: dict[str, dict[Resource, float]] = {}
+
+        def add(task: str, resource: Resource, per_byte: float) -> None:
+            for source, share in self._intakes[task].items():
+                if load := share * per_byte:
+                    own = loads[source]
+                    own[resource] = own.get(resource, 0.0) + load
+
+        for name, stage in self.stages.items():
+            worker = placement[name]
+            if not stage.inputs:
+                loads[name] = {}
+            for producer in stage.inputs:
+                if placement[producer] != worker:
+                    add(
+                        producer, ("link", placement[producer], worker), self.stages[producer].ratio
+                    )
+            if stage.cpu:
+                add(name, ("cpu", worker, ""), stage.cpu)
+            if stage.time:
+                add(name, ("task", name, ""), stage.time)
+        return loads

@@ -1,0 +1,48 @@
+import pytest
+
+from streamgrid.coordinator import archive as module
+from streamgrid.coordinator.archive import Archive
+from streamgrid.protocol.status import Decision, Sample
+from streamgrid.resources.series import Quantity
+
+LINK = Quantity("bandwidth", "a", "b")
+DAY = 86400
+NOW = 1000 * DAY
+
+
+@pytest.fixture
+async def archive(tmp_path):
+    archive = Archive(tmp_path / "history.db")
+    await archive.open()
+    yield archive
+    await archive.close()
+
+
+async def test_history_is_thinned_with_age_and_keeps_its_mean(archive):
+    times = [NOW - 40 * DAY, *range(NOW - 2 * DAY, NOW, 10)]
+    await archive.add([(LINK, Sample(time, time % 20)) for time in times], [])
+    for _ in range(2):
+        await archive.thin(NOW)
+    samples = await archive.samples(LINK, NOW)
+    assert len(samples) == 24 + 23 * 60 + 360
+    assert {value for _, value in samples[:-360]} == {5}
+    assert samples[-2:] == await archive.samples(LINK, NOW, 2) == [(NOW - 20, 0), (NOW - 10, 10)]
+
+
+async def test_the_oldest_go_when_there_are_too_many(archive, monkeypatch):
+    monkeypatch.setattr(module, "MAX_SAMPLES", 3)
+    monkeypatch.setattr(module, "MAX_DECISIONS", 2)
+    await archive.add(
+        [(LINK, Sample(NOW - age, age)) for age in range(9)],
+        [("job", Decision(at, "stay", "relay", "r1")) for at in range(9)],
+    )
+    await archive.thin(NOW)
+    assert [value for _, value in await archive.samples(LINK, NOW)] == [2, 1, 0]
+    assert [each.at for each in await archive.decisions("job", 99)] == [7, 8]
+
+
+async def test_a_decision_is_rewritten_once_its_gain_is_known(archive):
+    first, known = (Decision(1.5, "move", "relay", "r2", realised_gain=gain) for gain in (None, 7))
+    await archive.add([], [("job", first), ("other", first)])
+    await archive.add([], [("job", known)])
+    assert await archive.decisions("job", 9) == [known]

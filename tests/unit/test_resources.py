@@ -1,0 +1,211 @@
+"""Measuring: which flows count as a link's bandwidth, and which probes may start."""
+
+import pytest
+
+from streamgrid.forecasting import Battery, Forecaster
+from streamgrid.protocol.messages import Load, Probed
+from streamgrid.protocol.orders import Counters, Gauges, InstanceReport, Phase, Report
+from streamgrid.protocol.status import ChannelStatus
+from streamgrid.resources import service
+from streamgrid.resources.meter import Meter
+from streamgrid.resources.probing import Budget, ProbePolicy, Prober
+from streamgrid.resources.service import Resources
+from streamgrid.resources.views import Flow
+from streamgrid.runner.weighing import weigh
+from streamgrid.scheduling.fluid import Fluid, Stage
+from streamgrid.worker.probes import settled_rate
+
+LINK = ("a", "b")
+
+
+def meter_flows(*, backed_up=1, blocked=1, waiting=1, stocked=0, lag=0, rate=1e6, busy_until=99):
+    """Three seconds of reports from both ends of a channel, out of step with each other."""
+    meter, flows = Meter("job", {"read": ["write"], "write": []}), []
+    for tick in range(1, 16):
+        now = tick * 0.2
+        active, moved = min(now, busy_until), round(rate * min(now, busy_until))
+        gauges = Gauges(0, blocked * active, {}, {"write": backed_up * active})
+        read = InstanceReport("read", 1, Phase.RUNNING, Counters(0, moved), now, gauges=gauges)
+        flows += meter.hear("a", Report("job", (read,)), now)
+        now += 0.15
+        moved = round(rate * min(now, busy_until))
+        inputs = (ChannelStatus("read", "write", True, 1, moved, 0),)
+        gauges = Gauges(waiting * now, 0, {"read": stocked * now}, {})
+        write = InstanceReport(
+            "write", 2, Phase.RUNNING, Counters(moved), now, inputs, gauges=gauges
+        )
+        flows += meter.hear("b", Report("job", (write,), lag=lag * now), now)
+    return [observation.flow for observation in flows]
+
+
+@pytest.mark.parametrize(
+    ("case", "limited"),
+    [
+        ({}, True),
+        ({"waiting": 0.4}, True),  # a consumer that works, but keeps up
+        ({"rate": 0, "blocked": 0}, True),  # a trickle into a dead link
+        ({"backed_up": 0.1, "blocked": 0.1}, False),  # a quiet source
+        ({"waiting": 0, "stocked": 1}, False),  # a slow sink
+        ({"waiting": 0}, False),  # a consumer too busy to read its socket
+        ({"blocked": 0}, False),  # a producer too busy to read its acks
+        ({"lag": 0.5}, False),  # another task holds the consumer's loop
+    ],
+)
+def test_a_flow_measures_its_link_only_if_nothing_else_held_it_back(case, limited):
+    first, *flows = meter_flows(**case)
+    assert not first.limited, "a new connection's opening is left out"
+    assert {flow.limited for flow in flows} == {limited}
+    assert flows[-1].rate == pytest.approx(case.get("rate", 1e6))
+
+
+@pytest.mark.parametrize("busy_until", [1.0, 1.05, 1.1, 1.15, 1.2])
+def test_the_end_of_a_burst_is_not_taken_for_a_slow_link(busy_until):
+    rates = [flow.rate for flow in meter_flows(busy_until=busy_until) if flow.limited]
+    assert rates
+    assert min(rates) >= 0.7e6
+
+
+def carry(resources, rate, limited, start=0.0, seconds=2, job="job", link=LINK):
+    for tick in range(1, round(seconds * 5) + 1):
+        now = start + tick / 5
+        resources.on_flow(link, Flow(job, "read", "write", now, 0.2, rate, limited), 0.01)
+        view = resources.link_views(now)[link]
+    return view
+
+
+@pytest.fixture
+def resources():
+    return Resources(Battery)
+
+
+def test_a_flow_that_was_not_limited_is_only_a_lower_bound(resources):
+    assert carry(resources, 1e6, limited=False).forecast is None
+    resources.on_probed(LINK, Probed("a", 4e6), 2.0)  # it shared the link with the flow
+    assert carry(resources, 1e6, limited=False, start=2).forecast.next == 5e6
+    assert carry(resources, 9e6, limited=False, start=4, seconds=5).forecast.next > 7e6
+
+
+def test_flows_of_several_jobs_add_up_to_the_bandwidth(resources):
+    for second in range(5):
+        carry(resources, 1e6, False, second, 0.4, job="other")
+        view = carry(resources, 3e6, True, second + 0.4, 0.6)
+    assert (view.samples[-1].value, view.round_trip) == (4e6, 0.01)
+
+
+def test_the_fall_that_made_a_task_leave_is_remembered(resources):
+    carry(resources, 9e6, limited=True, seconds=5)
+    carry(resources, 1e5, limited=True, start=5, seconds=0.4)
+    view = resources.link_views(7)[LINK]
+    assert (view.samples[-1].value, view.flows, view.instants) == (1e5, (), ())
+    assert view.peak == pytest.approx(9e6, rel=0.01)
+
+
+def test_the_links_in_memory_are_bounded(resources, monkeypatch):
+    monkeypatch.setattr(service, "MAX_LINKS", 3)
+    for number in range(9):
+        resources.on_probed(("a", str(number)), Probed("a", 1.0), number)
+        views = resources.link_views(number)
+    assert [target for _, target in views] == ["6", "7", "8"]
+
+
+def test_a_forecaster_that_fails_gives_way_to_the_mean():
+    class Broken(Forecaster):
+        def learn(self, time, value):
+            pass
+
+        def predict(self, now, horizon):
+            return 1 / 0
+
+    resources = Resources(Broken)
+    for now, busy in enumerate((1.0, 2.0, 3.0)):
+        resources.on_load("a", Load(4, busy), now)
+    assert resources.load("a", 2) == 2
+
+
+@pytest.fixture
+def prober(resources):
+    return Prober(resources, set("abcd"))
+
+
+def test_a_worker_sends_one_probe_and_receives_one_at_a_time(prober):
+    wanted = [LINK, ("a", "c"), ("c", "b"), ("b", "d"), ("c", "gone")]
+    assert prober.start(wanted, 0) == [LINK, ("b", "d")]
+    assert prober.start(wanted, 1) == []
+    prober.finish(LINK, Probed("a", 1e6), 2)
+    assert prober.start(wanted[1:], 2) == [("a", "c"), ("c", "b")]
+
+
+def test_a_probe_that_is_never_answered_frees_its_workers(prober, resources):
+    prober.start([LINK], 0)
+    assert prober.start([("a", "c")], 21) == [("a", "c")]
+    assert resources.links[LINK].error == '"b" did not answer'
+
+
+@pytest.mark.parametrize(
+    ("rate", "limited", "probed"),
+    [(9e6, True, False), (0, True, False), (9e6, False, False), (1e3, False, True)],
+)
+def test_a_link_that_a_job_is_using_is_left_alone(prober, resources, rate, limited, probed):
+    carry(resources, rate, limited)
+    assert bool(prober.start([LINK], 2)) is probed
+
+
+def test_routine_probes_spend_what_is_earned_and_urgent_ones_the_reserve(prober):
+    budget = Budget(ProbePolicy(reserve=3 * 10**6))
+
+    def probe(start, now):
+        started = start([LINK], now, budget)
+        prober.finish(LINK, Probed("a", 1e7, bytes_used=2 * 10**6), now + 0.2)
+        return bool(started)
+
+    assert not probe(prober.start_routine, 0)
+    budget.earn(1e8, 0)
+    assert [probe(prober.start_routine, now) for now in (100, 200)] == [True, False]
+    assert [probe(prober.start, now) for now in (201, 202)] == [True, False]
+    budget.earn(0, 10**6)
+    assert budget.credit == 3 * 10**6
+
+
+@pytest.mark.parametrize(("swing", "share"), [(0.02, 0.01), (0.06, 0.12), (0.6, 0.15)])
+def test_unsteady_links_earn_more_probes_but_one_fall_does_not(swing, share):
+    budget = Budget(ProbePolicy())
+    for before, after in [(1e6, 1e4), *[(1e6, 1e6 * (1 - swing))] * 9]:
+        budget.note_swing(before, after)
+    budget.earn(1e6, 0)
+    assert budget.credit - ProbePolicy.reserve == pytest.approx(share * 1e6)
+
+
+def test_a_probe_discounts_its_opening_burst_and_a_backlog_that_it_was_late_to_read():
+    burst = [(0.0, 0), (0.001, 16_000), (0.002, 500_000)]
+    steady = [(0.002 + n / 100, 500_000 + n * 120_000) for n in range(1, 13)]
+    assert settled_rate(burst + steady, 0.001) == pytest.approx(12e6)
+    held_up = [*burst, *steady[:3], *((0.1, total) for _, total in steady[3:9]), *steady[10:]]
+    assert settled_rate(held_up, 0.001) == pytest.approx(12e6)
+    assert settled_rate([(0.0, 50), (3.0, 50)], 0) == 0
+
+
+@pytest.mark.parametrize(
+    ("state", "size"),
+    [
+        ({"blob": bytes(10**7), "count": 3}, 1e7),
+        ({"rows": [{"text": "x" * 1000}] * 10**4}, 1e7),
+        ({"by_key": {f"{n:0100}": n for n in range(10**5)}}, 1.1e7),
+    ],
+)
+def test_state_is_weighed_from_a_sample(state, size):
+    assert weigh(state) == pytest.approx(size, rel=0.1)
+
+
+def test_sources_share_a_link_fairly_and_take_up_what_others_leave():
+    stages = {
+        "slow": Stage(time=1 / 2),
+        "one": Stage(),
+        "two": Stage(),
+        "halve": Stage(["two"], ratio=0.5),
+        "sink": Stage(["slow", "one", "halve"]),
+    }
+    placement = dict.fromkeys(stages, "a") | {"sink": "b"}
+    flows = Fluid(stages).flows(placement, lambda resource: 17 if resource[0] == "link" else 1)
+    assert flows.rates == {"slow": 2, "one": 10, "two": 10}
+    assert flows.limits["slow"] == ("task", "slow", "")
+    assert flows.limits["one"] == flows.limits["two"] == ("link", "a", "b")
