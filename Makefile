@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-BENCHMARKS := slow_link moves loopback long_link memory startup
+BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale
+# Outside `make bench`: the first takes most of an hour, and the others need ARGS.
+ON_REQUEST := paper forecast traces
+BENCH_TARGETS := $(addprefix bench-,$(BENCHMARKS) $(ON_REQUEST))
 
-.PHONY: install demo test lint format bench $(BENCHMARKS:%=bench-%) clean
+.PHONY: install demo test lint format bench $(BENCH_TARGETS) bench-paper-small clean
 
 install: $(INSTALLED)
 
@@ -33,8 +36,12 @@ format: $(INSTALLED)
 .NOTPARALLEL:
 bench: $(BENCHMARKS:%=bench-%)
 
-$(BENCHMARKS:%=bench-%): bench-%: $(INSTALLED)
+$(BENCH_TARGETS): bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-paper-small: $(INSTALLED)
+	$(BIN)/python -m benchmarks.paper --bed emulator --scale 0.1 --seeds 1 2 3 --parallel 3 \
+		--out results/paper-small $(ARGS)
 
 clean:
 	rm -rf .venv .*_cache .hypothesis build dist

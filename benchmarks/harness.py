@@ -1,6 +1,7 @@
 """What the benchmark scripts share: inputs, a scratch folder, and a verdict on each target."""
 
 import argparse
+import asyncio
 import hashlib
 import os
 import sys
@@ -53,3 +54,9 @@ def random_file(path: Path, size: int) -> Path:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+async def same_content(one: Path, other: Path) -> bool:
+    """Compares every byte, at the lowest priority, so that it slows no measurement under way."""
+    process = await asyncio.create_subprocess_exec("nice", "-n", "19", "cmp", "-s", one, other)
+    return await process.wait() == 0

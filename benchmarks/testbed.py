@@ -10,7 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -19,8 +19,8 @@ import psutil
 
 from streamgrid import AsyncClient, JobStatus, new_token
 from streamgrid.concurrency import Signal
-from streamgrid.emulation.network import Network
-from streamgrid.emulation.scenario import Conditions
+from streamgrid.emulation.network import Network, Script
+from streamgrid.emulation.scenario import Conditions, Scenario
 
 STREAMGRID = (sys.executable, "-P", "-m", "streamgrid")
 RELAY = {"role": "relay"}
@@ -48,6 +48,14 @@ class Daemon:
     def runners(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children()
 
+    def pin(self, cores: Collection[int]) -> None:
+        """Confines it to `cores`, with the runners that it has and those that it will start."""
+        daemon = psutil.Process(self.process.pid)
+        for process in (daemon, *daemon.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, cores)
+
     async def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
         with suppress(ProcessLookupError):
             self.process.send_signal(how)
@@ -68,12 +76,14 @@ class Daemon:
 
 
 class Links(Network):
-    """Every link is `default`, but for those in `changed`."""
+    """Every link follows `script`, but for those in `changed`."""
 
-    def __init__(self, workers: list[str], locate: Callable[[str], str], default: Conditions):
+    def __init__(self, workers: list[str], locate: Callable[[str], str], script: Script):
         self.changed: dict[tuple[str, str], Conditions] = {}
         self._connections: set[asyncio.Task[None]] = set()
-        super().__init__(lambda link, _: self.changed.get(link, default), workers, locate)
+        super().__init__(
+            lambda link, time: self.changed.get(link) or script(link, time), workers, locate
+        )
 
     def set(self, one: str, other: str, rate: float, delay: float = 0.0) -> None:
         self.changed[one, other] = self.changed[other, one] = Conditions(rate, delay)
@@ -89,22 +99,33 @@ class Links(Network):
 
 
 class Bed:
-    """With `links`, workers talk through the emulator, which runs in this process."""
+    """With `links`, workers talk through the emulator, which runs in this process.
+
+    A scenario's clock stands at 0 until the first `submit`. With `gently`, workers start one at a
+    time, which leaves a core to the beds that are already running.
+    """
 
     def __init__(
         self,
         folder: Path,
         workers: Mapping[str, Mapping[str, str]],
-        links: Conditions | None = None,
+        links: Conditions | Scenario | None = None,
+        *,
+        gently: bool = False,
         **settings: Any,
     ) -> None:
+        if isinstance(links, Scenario):
+            links.check_names(workers)
         self.folder = folder
         self.token = new_token()
         self.address = "127.0.0.1:0"
         self.workers: dict[str, Daemon] = {}
         self.daemons: list[Daemon] = []
         self._labels = workers
-        self._default_link = links
+        self.links = None
+        self._script = links and _script_of(links)
+        self._gently = gently
+        self._begun = False
         self._settings = settings
         self._ports: dict[str, str] = {}
 
@@ -114,14 +135,16 @@ class Bed:
         return {**os.environ, **own, "XDG_STATE_HOME": str(self.folder / "state")}
 
     async def __aenter__(self) -> Self:
-        self.links = self._default_link and Links(
-            list(self._labels), self._ports.__getitem__, self._default_link
-        )
         shutil.copy(Path(__file__).with_name("workloads.py"), self.folder)
         try:
+            await self._lay_links()
             await self.start_coordinator()
             self.client = AsyncClient(self.address, token=self.token)
-            await asyncio.gather(*map(self.start_worker, self._labels))
+            if self._gently:
+                for name in self._labels:
+                    await self.start_worker(name)
+            else:
+                await asyncio.gather(*map(self.start_worker, self._labels))
         except BaseException:
             await self._stop_all()
             raise
@@ -133,22 +156,26 @@ class Bed:
         crashes = [e for daemon in self.daemons for e in daemon.events if _is_crash(e)]
         assert not crashes, crashes
 
-    async def spawn(self, *arguments: str, **env: str) -> Daemon:
+    async def spawn(self, *arguments: str, under: Sequence[str] = (), **env: str) -> Daemon:
         process = await asyncio.create_subprocess_exec(
-            *STREAMGRID, *arguments, stderr=subprocess.PIPE, env=self.env | env, limit=2**20
+            *under, *STREAMGRID, *arguments, stderr=subprocess.PIPE, env=self.env | env, limit=2**20
         )
         self.daemons.append(Daemon(process))
         return self.daemons[-1]
 
     async def start_coordinator(self) -> None:
         config = self.write("coordinator.yaml", self._settings)
-        self.coordinator = await self.spawn("coordinator", "--config", str(config))
+        self.coordinator = await self.spawn(
+            "coordinator", "--config", str(config), under=self._launcher(None)
+        )
         self.address = (await self.coordinator.logged("listening"))["address"]
 
     async def start_worker(self, name: str, *flags: str) -> Daemon:
         labels = [f"--label={key}={value}" for key, value in self._labels.get(name, {}).items()]
-        via = ["--advertise", str(self.links.address)] if self.links else []
-        worker = await self.spawn("worker", "--name", name, *labels, *via, *flags)
+        via = ["--advertise", str(self.links.address)] if isinstance(self.links, Links) else []
+        worker = await self.spawn(
+            "worker", "--name", name, *labels, *via, *flags, under=self._launcher(name)
+        )
         self.workers[name] = worker
         self._ports[name] = (await worker.logged("listening"))["address"]
         await worker.logged("joined")
@@ -160,7 +187,11 @@ class Bed:
         return path
 
     async def submit(self, tasks: dict[str, Any], name: str = "job", **pipeline: Any) -> str:
-        return await self.client.submit(self.write(f"{name}.yaml", {"tasks": tasks, **pipeline}))
+        job = await self.client.submit(self.write(f"{name}.yaml", {"tasks": tasks, **pipeline}))
+        if self.links and not self._begun:
+            self._begun = True
+            self.links.begin()
+        return job
 
     async def until(self, job: str, condition: Callable[[JobStatus], object]) -> JobStatus:
         async with asyncio.timeout(PATIENCE):
@@ -168,6 +199,14 @@ class Bed:
                 if condition(status):
                     return status
         raise AssertionError(f"the job ended first: {status}")
+
+    async def _lay_links(self) -> None:
+        if self._script:
+            self.links = Links(list(self._labels), self._ports.__getitem__, self._script)
+
+    def _launcher(self, worker: str | None) -> Sequence[str]:
+        """What goes before the command of a worker, or of the coordinator."""
+        return ()
 
     async def _stop_all(self) -> None:
         await asyncio.gather(*(daemon.stop() for daemon in self.daemons))
@@ -199,6 +238,10 @@ def assert_intact(status: JobStatus) -> None:
     sent, received = status.tasks["source"].result, status.tasks["sink"].result
     assert status.tasks["scramble"].result == {"taken": sent, "given": received}
     assert status.tasks["relay"].bytes_in == status.tasks["relay"].bytes_out == sent["length"]
+
+
+def _script_of(links: Conditions | Scenario) -> Script:
+    return links.conditions if isinstance(links, Scenario) else lambda *_: links
 
 
 def _is_crash(event: dict[str, Any]) -> bool:
