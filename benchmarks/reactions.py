@@ -1,0 +1,210 @@
+"""What `adaptive` does about each kind of trouble, and about what only looks like trouble."""
+
+import asyncio
+import bisect
+import os
+import random
+import sys
+import tempfile
+import time
+from contextlib import asynccontextmanager
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+from benchmarks.harness import MBIT_100, main, random_file
+from benchmarks.kernelbed import KernelBed, why_unavailable
+from benchmarks.testbed import RELAY, Bed
+from streamgrid.emulation.scenario import Conditions
+from streamgrid.units import format_rate
+
+RELAYS = [f"r{number}" for number in range(1, 7)]
+FALLS = {"4%": 0.04, "30%": 0.3, "silence": 0.0}
+WARM_UP, AFTERMATH, WATCHED = 5, 5, 30
+NOISE, PLAIN, TIMED = (
+    {"uses": "workloads:noise"},
+    {"uses": "relay"},
+    {"uses": "workloads:stopwatch"},
+)
+
+
+class Stream:
+    """An endless job from "a" to "b", on a cluster of its own."""
+
+    def __init__(self, bed, stop):
+        self.bed, self._stop = bed, stop
+
+    async def start(self, source=NOISE, sink=TIMED, **middle):
+        until = {} if source["uses"] == "file.read" else {"until": self._stop}
+        tasks = {"source": source | {"with": source.get("with", {}) | until, "worker": "a"}}
+        for name, task in (middle or {"relay": PLAIN}).items():
+            tasks[name] = {"inputs": [[*tasks][-1]], "labels": RELAY} | task
+        tasks["sink"] = sink | {"inputs": [[*tasks][-1]], "worker": "b"}
+        self.job = await self.bed.submit(tasks, scheduler="adaptive")
+        await self.bed.until(self.job, lambda status: status.state == "running")
+
+    async def where(self, task="relay"):
+        return (await self.bed.client.status(self.job)).tasks[task].worker
+
+    async def finish(self):
+        self._stop.touch()
+        self.status = await self.bed.client.wait(self.job, timeout=120)
+        assert self.status.state == "succeeded", self.status.error
+        if os.environ.get("SHOW_DECISIONS"):
+            from streamgrid.cli.display import describe_decision
+
+            print(*map(describe_decision, await self.bed.client.decisions(self.job)), sep="\n")
+        return self.status.migrations
+
+    def rate(self, start, end):
+        """At the sink, between two Unix times."""
+        totals = self.status.tasks["sink"].result
+        before, after = (totals[bisect.bisect(totals, (at, 0)) - 1][1] for at in (start, end))
+        return (after - before) / (end - start)
+
+
+@asynccontextmanager
+async def cluster(folder, relays=RELAYS):
+    kind = Bed if why_unavailable() else KernelBed
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        workers = {"a": {}, "b": {}} | dict.fromkeys(relays, RELAY)
+        async with kind(Path(own), workers, Conditions(MBIT_100)) as bed:
+            yield Stream(bed, Path(own, "stop"))
+
+
+async def falls(options, folder, targets):
+    async def seconds_lost(site, share):
+        async with cluster(folder) as stream:
+            await stream.start()
+            await asyncio.sleep(WARM_UP + random.random())
+            stream.bed.links.set(site, await stream.where(), share * MBIT_100)
+            fell_at = time.time()
+            await asyncio.sleep(AFTERMATH)
+            stream.bed.links.changed.clear()
+            await stream.finish()
+        before, after = stream.rate(fell_at - 3, fell_at), stream.rate(fell_at, fell_at + AFTERMATH)
+        return AFTERMATH * (1 - after / before)
+
+    for (side, site), (name, share) in product(
+        {"input": "a", "output": "b"}.items(), FALLS.items()
+    ):
+        losses = [await seconds_lost(site, share) for _ in range(options.runs)]
+        figure = (
+            f"{side} link falls to {name}: {median(losses):.2f} s lost, at worst {max(losses):.2f}"
+        )
+        targets.check(max(losses) <= 2, figure, "2 s")
+
+
+async def false_alarms(options, folder, targets):
+    def paced(**pace):
+        return {"source": {"uses": "workloads:paced", "with": pace}}
+
+    cases = {
+        "a quiet source": paced(rate="2KB/s"),
+        "a bursty source": paced(rate="100MB/s", burst="1s", rest="2s"),
+        "a source with long bursts": paced(rate="100MB/s", burst="7s", rest="5s"),
+        "a slow sink": {"sink": TIMED | {"with": {"rate": "1MB/s"}}},
+        "a fall on every path": {},
+    }
+    for name, ends in cases.items():
+        async with cluster(folder) as stream:
+            await stream.start(**ends)
+            await asyncio.sleep(WARM_UP)
+            for relay in () if ends else RELAYS:
+                stream.bed.links.set("a", relay, MBIT_100 / 10)
+            await asyncio.sleep(WATCHED)
+            moves = await stream.finish()
+        targets.check(len(moves) <= 1, f"{len(moves)} moves with {name}", "at most 1")
+
+
+async def heavy_state(options, folder, targets):
+    """About 100 MB are left at 6 MB/s when the link halves, which saves 8 s at the very most."""
+    source = {"uses": "file.read", "with": {"path": random_file(folder / "source", 160 * 10**6)}}
+    for size, wanted in (("1MB", 1), ("200MB", 0)):
+        async with cluster(folder) as stream:
+            await stream.start(source, relay={"uses": "workloads:hoard", "with": {"size": size}})
+            await asyncio.sleep(WARM_UP)
+            stream.bed.links.set("a", await stream.where(), MBIT_100 / 2)
+            moves = await stream.finish()
+        targets.check(len(moves) == wanted, f"{len(moves)} moves with {size} of state", str(wanted))
+
+
+async def loaded_worker(options, folder, targets):
+    async with cluster(folder, RELAYS[:2]) as stream:
+        cores = dict(zip(RELAYS[:2], sorted(os.sched_getaffinity(0)), strict=False))
+        for relay, core in cores.items():
+            stream.bed.workers[relay].pin({core})
+        await stream.start(relay={"uses": "workloads:crunch", "with": {"rate": "5MB/s"}})
+        await asyncio.sleep(WARM_UP)
+        loaded, began = await stream.where(), time.time()
+        async with rivals(3, cores[loaded]):
+            await stream.bed.until(
+                stream.job, lambda status: status.tasks["relay"].worker != loaded
+            )
+            left = time.time()
+            await asyncio.sleep(WATCHED / 2)
+            moves = await stream.finish()
+    rates = (format_rate(stream.rate(*span)) for span in ((began + 1, left), (left + 1, left + 10)))
+    figure = (
+        f"left a loaded worker after {left - began:.1f} s, {' to '.join(rates)}, {len(moves)} moves"
+    )
+    targets.check(len(moves) == 1, figure, "1 move")
+
+
+@asynccontextmanager
+async def rivals(count, core):
+    """Each ends by itself, should we be killed."""
+    spin = "import time\nend = time.time() + 90\nwhile time.time() < end: pass"
+    spinning = [
+        await asyncio.create_subprocess_exec(sys.executable, "-c", spin) for _ in range(count)
+    ]
+    try:
+        for process in spinning:
+            os.sched_setaffinity(process.pid, {core})
+        yield
+    finally:
+        for process in spinning:
+            process.kill()
+            await process.wait()
+
+
+async def way_back(options, folder, targets):
+    async with cluster(folder, RELAYS[:2]) as stream:
+        await stream.start()
+        await asyncio.sleep(WARM_UP)
+        best = await stream.where()
+        for relay in RELAYS[:2]:
+            stream.bed.links.set("a", relay, MBIT_100 * (0.04 if relay == best else 0.3))
+        await stream.bed.until(stream.job, lambda status: status.migrations)
+        await asyncio.sleep(WARM_UP)
+        stream.bed.links.set("a", best, MBIT_100)
+        healed_at = time.monotonic()
+        await stream.bed.until(stream.job, lambda status: status.tasks["relay"].worker == best)
+        figure = f"went back {time.monotonic() - healed_at:.1f} s after its link healed"
+        targets.check(len(await stream.finish()) == 2, figure, "there and back")
+
+
+async def compressor(options, folder, targets):
+    """Every link out of "a" is slow, and the two tasks may run anywhere."""
+    async with cluster(folder, RELAYS[:2]) as stream:
+        for worker in ("b", *RELAYS[:2]):
+            stream.bed.links.set("a", worker, MBIT_100 / 25)
+        pack, unpack = ({"uses": uses, "labels": {}} for uses in ("compress", "decompress"))
+        await stream.start({"uses": "workloads:prose"}, pack=pack, unpack=unpack)
+        await asyncio.sleep(2 * WARM_UP)
+        places, now = [await stream.where(task) for task in ("pack", "unpack")], time.time()
+        await stream.finish()
+    rate = format_rate(stream.rate(now - 4, now))
+    figure = f"compress on {places[0]}, decompress on {places[1]}: {rate} over 500 KB/s"
+    targets.check(places[0] == "a" != places[1], figure, "one on each side of the slow link")
+
+
+async def benchmark(options, folder, targets):
+    print(f"on the emulator, since {why}" if (why := why_unavailable()) else "on the kernel bed")
+    for case in (falls, false_alarms, heavy_state, loaded_worker, way_back, compressor):
+        if case.__name__ in os.environ.get("CASES", case.__name__):
+            await case(options, folder, targets)
+
+
+if __name__ == "__main__":
+    main(benchmark, __doc__, runs=5)
