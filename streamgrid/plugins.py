@@ -16,11 +16,16 @@ _OWN_CODE = (
 
 
 def load(
-    reference: str, builtins: Mapping[str, str], kind: str, fits: Callable[[object], bool]
+    reference: str,
+    builtins: Mapping[str, str],
+    kind: str,
+    fits: Callable[[object], bool],
+    home: str = "beside the pipeline",
 ) -> object:
     """Imports `module:name`, or the built-in `kind` that `reference` is short for.
 
-    `fits` picks out what is worth suggesting if the name is misspelt.
+    `fits` picks out what is worth suggesting if the name is misspelt, and `home` is where a user's
+    module belongs.
     """
     module_name, colon, name = builtins.get(reference, reference).partition(":")
     if not colon:
@@ -40,7 +45,7 @@ def load(
         ):
             raise ConfigError(
                 f'there is no module "{module_name}"; '
-                f"put {module_name.replace('.', '/')}.py beside the pipeline, or install it"
+                f"put {module_name.replace('.', '/')}.py {home}, or install it"
             ) from None
         raise ConfigError(f'importing "{module_name}" failed: {describe_failure(error)}') from None
     if hasattr(module, name):

@@ -38,8 +38,8 @@ def parse_rate(value: object) -> float:
 
 
 def parse_share(value: object) -> float:
-    if (share := _parse(value, {"%": 0.01}, "a share such as 2%")) > 1:
-        raise ValueError(f"{value!r} is more than the whole; write a share like 2%")
+    if (share := _parse(value, {"%": 0.01}, "a share such as 2%")) >= 1:
+        raise ValueError(f"{value!r} is the whole or more; write a share like 2%")
     return share
 
 

@@ -68,6 +68,7 @@ def describe_move(move: Migration) -> str:
 def describe_decision(decision: Decision) -> str:
     verb = {"place": "goes to", "move": "moves to", "stay": "stays on"}[decision.action]
     headline = f"{format_duration(decision.at)}: {decision.task} {verb} {decision.worker}"
+    headline += " (aborted)" if decision.aborted else ""
     lines = [f"{headline}: {decision.reason}" if decision.reason else headline]
     lines += map(_describe_candidate, decision.candidates)
     if decision.flow is not None:
@@ -83,7 +84,7 @@ def _describe_candidate(candidate: Candidate) -> str:
     where = ", ".join(f"{task} on {worker}" for task, worker in candidate.placement.items())
     if candidate.flow is None:
         return f"{where}: {candidate.limit}"
-    pause = f" after a pause of {format_duration(candidate.pause)}" if where else ""
+    pause = f" after a pause of {format_duration(candidate.pause)}" if candidate.pause else ""
     limit = f", limited by {candidate.limit}" if candidate.limit else ""
     return f"{where or 'as it is'}: {format_rate(candidate.flow)}{pause}{limit}"
 

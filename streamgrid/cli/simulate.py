@@ -15,6 +15,9 @@ class _Simulate(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         spread: list[str] = []
         for argument in args:
+            if argument.startswith("--scheduler="):
+                spread += argument.split("=", 1)
+                continue
             listing = spread[-2:-1] == ["--scheduler"] and not argument.startswith("-")
             spread += (
                 ["--scheduler", argument]
@@ -57,6 +60,7 @@ class _Simulate(click.Command):
     "--config", type=FILE, metavar="FILE", help="A coordinator's, for its probe settings."
 )
 @click.option("--forecaster", metavar="NAME", help="battery, mean, similarity or module:Class.")
+@click.option("--decisions", is_flag=True, help="Also show those of the first seed, on stderr.")
 @json_option
 def simulate(
     file: Path,
@@ -64,6 +68,7 @@ def simulate(
     schedulers: tuple[str, ...],
     config: Path | None,
     forecaster: str | None,
+    decisions: bool,
     as_json: bool,
     **extent: Any,
 ) -> None:
@@ -77,12 +82,20 @@ def simulate(
     from streamgrid.coordinator.config import CoordinatorConfig
     from streamgrid.deploy.comparison import ORACLE, compare
     from streamgrid.pipeline.document import Document
+    from streamgrid.protocol.status import Decision
 
     if extent["duration"] == 0:
         raise click.BadParameter("it must be more than 0", param_hint="--duration")
     settings = Document(config).parse(CoordinatorConfig) if config else CoordinatorConfig()
     settings = replace(settings, forecaster=forecaster or settings.forecaster)
-    results = compare(file, network, schedulers, config=settings, **extent)
+
+    def show(scheduler: str, decision: Decision) -> None:
+        if decisions:
+            say(f"[{scheduler}] {display.describe_decision(decision)}")
+
+    results = compare(
+        file, network, schedulers, config=settings, note=say, on_decision=show, **extent
+    )
     if as_json:
         display.print_json(results)
     else:

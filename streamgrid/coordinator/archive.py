@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from streamgrid.coordinator.database import Database, Statement
+from streamgrid.coordinator.database import DamagedError, Database, Statement
+from streamgrid.logs import log
 from streamgrid.protocol.status import Decision, Sample
 from streamgrid.resources.series import Quantity
 
@@ -51,6 +52,16 @@ class Archive(Database):
         """,
     )
     SYNCHRONOUS = "NORMAL"
+
+    async def open(self) -> None:
+        """A damaged file is set aside, since running jobs are waiting to be adopted."""
+        try:
+            await super().open()
+        except DamagedError as error:
+            await self._call(self._db.close)
+            aside = await self._call(lambda: self._path.replace(f"{self._path}.damaged"))
+            log.error("starting a new history", cause=str(error), kept_as=str(aside))
+            await super().open()
 
     async def add(
         self, samples: Iterable[tuple[Quantity, Sample]], decisions: Iterable[tuple[str, Decision]]

@@ -19,6 +19,10 @@ class StoreError(StreamgridError):
     pass
 
 
+class DamagedError(StoreError):
+    pass
+
+
 class Database:
     UPGRADES: ClassVar[Sequence[str]]
     """Step n takes the file from version n to version n + 1. Released steps never change."""
@@ -65,7 +69,7 @@ class Database:
             rows = await self._column(query, *arguments)
             return [msgspec.msgpack.decode(data, type=kind) for data in rows]
         except msgspec.DecodeError as error:
-            raise StoreError(f"the database {self._path} is damaged: {error}") from None
+            raise DamagedError(f"the database {self._path} is damaged: {error}") from None
 
     async def _column(self, query: str, *arguments: object) -> list[Any]:
         return [row[0] for row in await self._rows(query, *arguments)]
@@ -77,4 +81,5 @@ class Database:
         try:
             return await asyncio.wrap_future(self._thread.submit(function))
         except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"cannot use the database {self._path}: {error}") from None
+            kind = DamagedError if type(error) is sqlite3.DatabaseError else StoreError
+            raise kind(f"cannot use the database {self._path}: {error}") from None

@@ -7,6 +7,8 @@ every `Send` that depends on it: no worker ever hears of a decision that could b
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streamgrid.coordinator.assignments import orders_by_worker
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.moves import MoveRequest, Moves
@@ -65,7 +67,7 @@ class Job:
         self._uncleared.discard(worker)
 
     def on_advice(self, advice: Advice) -> None:
-        self._advice = advice
+        self._advice = replace(advice, move=advice.move or self._advice.move)  # not yet stepped
         if advice.error:
             self.fail(f'scheduler "{self.record.spec.scheduler.uses}" failed: {advice.error}')
 
@@ -180,7 +182,8 @@ class Job:
         advice, wanted = self._advice, self.to_place(now)
         self._advice = Advice(awaited_links=advice.awaited_links)
         for name in wanted:
-            worker = self.record.spec.tasks[name].worker or advice.placements.get(name)
+            choice = advice.placements.get(name)
+            worker = choice.worker if choice else self.record.spec.tasks[name].worker
             if worker is None or worker not in self.candidates(name):
                 continue
             task = self.record.tasks[name]

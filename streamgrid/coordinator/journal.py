@@ -5,9 +5,9 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from streamgrid.protocol.status import Decision
+from streamgrid.protocol.status import Action, Decision
 from streamgrid.scheduling.consultation import Advice
-from streamgrid.scheduling.interface import View
+from streamgrid.scheduling.interface import Move, Stay, View
 
 _SETTLING = 1.0
 _OBSERVED = 4.0
@@ -18,13 +18,17 @@ class _Outcome:
     """The task's flow, once it has settled where the decision put it."""
 
     decision: Decision
+    epoch: int
+    """The task's, when the decision was made."""
     since: float | None = None
     flows: list[float] = field(default_factory=list)
 
     def entries(self) -> list[Decision]:
         if not self.flows or self.decision.flow is None:
             return []
-        return [replace(self.decision, realised_gain=round(fmean(self.flows) - self.decision.flow))]
+        return [
+            replace(self.decision, realised_gain=round(fmean(self.flows) - self.decision.flow, 0))
+        ]
 
 
 class Journal:
@@ -40,36 +44,38 @@ class Journal:
             each for outcome in list(self._open) for each in self._observe(outcome, view, moving)
         ]
 
-        def flow(task: str) -> float | None:
-            usage = view.tasks[task].usage
-            return round(usage.flow) if usage else None
+        def entry(
+            action: Action, verdict: Move | Stay, worker: str, gain: float | None
+        ) -> Decision:
+            usage = view.tasks[verdict.task].usage
+            flow = round(usage.flow, 0) if usage else None
+            return Decision(
+                at,
+                action,
+                verdict.task,
+                worker,
+                verdict.reason,
+                flow,
+                verdict.candidates,
+                gain and round(gain, 0),
+            )
 
-        made = [
-            Decision(at, "place", task, worker, flow=flow(task))
-            for task, worker in advice.placements.items()
-        ]
+        made = []
+        for choice in advice.placements.values():
+            if (task := view.tasks[choice.task]).running:
+                choice = replace(choice, reason=f'worker "{task.worker}" is draining')
+            made.append(
+                entry("move" if task.running else "place", choice, choice.worker, choice.gain)
+            )
         if (move := advice.move) and view.tasks[move.task].can_move:
-            gain = move.gain and round(move.gain)
-            made.append(
-                Decision(
-                    at,
-                    "move",
-                    move.task,
-                    move.worker,
-                    move.reason,
-                    flow(move.task),
-                    move.candidates,
-                    gain,
-                )
-            )
+            made.append(entry("move", move, move.worker, move.gain))
         if stay := advice.stay:
-            worker = view.tasks[stay.task].worker or ""
-            made.append(
-                Decision(
-                    at, "stay", stay.task, worker, stay.reason, flow(stay.task), stay.candidates, 0
-                )
-            )
-        self._open += (_Outcome(decision) for decision in made if decision.flow is not None)
+            made.append(entry("stay", stay, view.tasks[stay.task].worker or "", 0.0))
+        self._open += (
+            _Outcome(decision, view.tasks[decision.task].epoch)
+            for decision in made
+            if decision.flow is not None
+        )
         return entries + made
 
     def close(self) -> list[Decision]:
@@ -83,13 +89,10 @@ class Journal:
         if there and task.usage and task.seconds_here >= _SETTLING:
             outcome.since = outcome.since or view.now
             outcome.flows.append(task.usage.flow)
-        over = (
-            not task.running
-            or task.inputs_ended
-            or task.name in moving
-            or (task.can_move and not there)
-        )
+        aborted = task.can_move and task.epoch == outcome.epoch and not there
+        over = aborted or not task.running or task.inputs_ended or task.name in moving
+        over = over or (task.epoch != outcome.epoch and not there)
         if not over and view.now < (outcome.since or view.now) + _OBSERVED:
             return []
         self._open.remove(outcome)
-        return outcome.entries()
+        return [replace(decision, aborted=True)] if aborted else outcome.entries()

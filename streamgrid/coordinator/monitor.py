@@ -106,11 +106,14 @@ class Monitor:
     async def restore(self) -> None:
         """Samples from the future, as after a clock was set back, are left out."""
         now = self._clock()
-        await self._archive.thin(now)
-        for quantity in await self._archive.quantities():
-            if count := _RESTORED.get(quantity.kind):
-                for sample in await self._archive.samples(quantity, now, count):
-                    self.resources.restore(quantity, sample)
+        await self.save(thin=True)
+        try:
+            for quantity in await self._archive.quantities():
+                if count := _RESTORED.get(quantity.kind):
+                    for sample in await self._archive.samples(quantity, now, count):
+                        self.resources.restore(quantity, sample)
+        except StoreError as error:
+            log.error("cannot read the history", cause=str(error))
 
     async def keep_history(self) -> None:
         thinned_at = time.monotonic()

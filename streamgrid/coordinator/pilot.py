@@ -17,7 +17,7 @@ from streamgrid.protocol.status import Decision
 from streamgrid.resources.meter import Meter, Observation
 from streamgrid.resources.probing import Budget, ProbePolicy, Prober
 from streamgrid.resources.service import Resources
-from streamgrid.resources.views import Link
+from streamgrid.resources.views import UNMEASURED, Link
 from streamgrid.scheduling import View
 from streamgrid.scheduling.consultation import Advice, Question
 
@@ -44,6 +44,7 @@ class Pilot:
         self._meter = Meter(record.id, self._consumers)
         self.journal = Journal(record.submitted_at)
         self._budget = Budget(policy)
+        self._reserve = policy.reserve
         self._earned_at: tuple[float, int] | None = None
         self._waiting_since: float | None = None
 
@@ -67,6 +68,7 @@ class Pilot:
             workers=views.worker_views(job, load, self._resources, now),
             links=self._resources.link_views(now),
             probe_credit=self._budget.credit,
+            probe_reserve=self._reserve,
         )
         to_place = tuple(
             name for name in job.to_place(now) if not job.record.spec.tasks[name].worker
@@ -96,8 +98,9 @@ class Pilot:
         latest = known.bandwidth.samples[-1] if known and known.bandwidth.samples else None
         if flow.limited and self._prober.disturbs(link, flow.time - flow.seconds):
             # A probe that shares the path takes about half of it at most.
-            expected = known.view.forecast.next if known and known.view.forecast else 0
-            flow = replace(flow, limited=flow.rate < expected / 3)
+            view = known.view if known else UNMEASURED
+            expected = view.forecast.next if view.forecast else view.peak
+            flow = replace(flow, limited=flow.rate <= expected / 3)
         self._resources.on_flow(link, flow, round_trip)
         if known and latest and (newer := known.bandwidth.samples[-1]) is not latest:
             self._budget.note_swing(latest.value, newer.value)

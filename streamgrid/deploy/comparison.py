@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
@@ -15,13 +16,16 @@ from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.deploy.planning import plan_workers
 from streamgrid.emulation.scenario import Scenario
 from streamgrid.emulation.simulation import Outcome, Setup, Simulation, run_oracle
-from streamgrid.errors import ConfigError
+from streamgrid.errors import ConfigError, StreamgridError
+from streamgrid.logs import redirected
 from streamgrid.plugins import describe_failure
 from streamgrid.protocol import values
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec
+from streamgrid.protocol.status import Decision
 from streamgrid.scheduling import Scheduler, registry
 
 ORACLE = "oracle"
+_RESIZERS = ("compress", "decompress")
 _ENDLESS_RUN, _LONGEST_RUN = 600.0, 3600.0
 
 
@@ -49,15 +53,24 @@ def compare(
     duration: float | None = None,
     config: CoordinatorConfig | None = None,
     variables: Mapping[str, str] | None = None,
+    note: Callable[[str], None] = lambda _: None,
+    on_decision: Callable[[str, Decision], None] = lambda *_: None,
 ) -> list[Result]:
-    """With no `schedulers`, the pipeline's own. The oracle comes last, if it is feasible."""
+    """With no `schedulers`, the pipeline's own. The oracle comes last, if it is feasible.
+
+    `on_decision` gets each scheduler's name and decisions for the first seed.
+    """
     loads = [
         pipelines.load(pipeline, local=True, scheduler=name, variables=variables)
         for name in dict.fromkeys(schedulers) or [None]
     ]
     spec, scenario = loads[0].spec, Scenario(network, variables)
     workers = plan_workers(spec, scenario.workers)
-    scenario.check_names(workers, spec.tasks)
+    scenario.check_names(workers)
+    scenario.check_traits(spec.tasks)
+    for name, task in spec.tasks.items():
+        if task.uses in _RESIZERS and scenario.traits(name).ratio == 1:
+            note(f'task "{name}" is taken to keep the size; give it a ratio in {network}')
     sizes = _sizes(spec, scenario, size)
     duration = duration or (_ENDLESS_RUN if math.inf in sizes.values() else _LONGEST_RUN)
     setups = [
@@ -69,14 +82,32 @@ def compare(
     ideal = [outcome for setup in setups if (outcome := run_oracle(setup))]
     results = []
     for loaded in loads:
-        chosen = loaded.spec.scheduler
-        with loaded.bundle.importable() if loaded.bundle else nullcontext():
-            runs = [
-                Simulation(replace(setup, spec=loaded.spec), _create(chosen)).run()
-                for setup in setups
-            ]
+        chosen, runs = loaded.spec.scheduler, list[Outcome]()
+        with (
+            loaded.bundle.importable() if loaded.bundle else nullcontext(),
+            _own_forecaster(loaded.folder),
+        ):
+            for setup in setups:
+                simulation = Simulation(replace(setup, spec=loaded.spec), _create(chosen))
+                runs.append(simulation.run())
+                for decision in simulation.decisions.values() if setup is setups[0] else ():
+                    on_decision(chosen.uses, decision)
         results.append(_summarise(chosen.uses, runs, ideal))
     return [*results, _summarise(ORACLE, ideal, ideal)] if ideal else results
+
+
+@contextmanager
+def _own_forecaster(folder: Path) -> Iterator[None]:
+    """It may be beside the pipeline. If it fails, the results would be those of its stand-in."""
+    failures: list[Mapping[str, object]] = []
+    sys.path.append(str(folder))
+    try:
+        with redirected(failures.append):
+            yield
+    finally:
+        sys.path.remove(str(folder))
+    if failures:
+        raise StreamgridError(f"the forecaster failed: {failures[0].get('cause')}")
 
 
 def _create(spec: SchedulerSpec) -> Scheduler:

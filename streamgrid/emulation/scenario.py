@@ -14,6 +14,7 @@ from streamgrid.emulation.model import ANY, Rule, ScenarioModel, Throttler, Trai
 from streamgrid.emulation.traces import Trace, read_trace
 from streamgrid.errors import ConfigError, suggest
 from streamgrid.pipeline.document import Document
+from streamgrid.protocol.spec import TaskSpec
 from streamgrid.resources.views import Link
 
 _ORDINARY = Traits()
@@ -57,7 +58,7 @@ class Scenario:
         other._sow(seed)
         return other
 
-    def check_names(self, workers: Collection[str], tasks: Collection[str] | None = None) -> None:
+    def check_names(self, workers: Collection[str]) -> None:
         """A misspelt name would otherwise leave a link untouched, and the result wrong."""
         model = self._model
         named = {
@@ -75,10 +76,18 @@ class Scenario:
             for name in sorted(names.difference(workers)):
                 hint = f'list it under "workers", or {suggest(name, workers)}'
                 self._document.complain(place, f'there is no worker "{name}"; {hint}')
-        for name in model.tasks:
-            if tasks is not None and name not in tasks:
+        self._document.raise_problems()
+
+    def check_traits(self, tasks: Mapping[str, TaskSpec]) -> None:
+        for name, traits in self._model.tasks.items():
+            if name not in tasks:
                 problem = f'the pipeline has no task "{name}"; {suggest(name, tasks)}'
                 self._document.complain(("tasks", name), problem)
+            elif (key := "size" if tasks[name].inputs else "ratio") in traits.model_fields_set:
+                problem = (
+                    f'task "{name}" is {"no" if tasks[name].inputs else "a"} source; remove "{key}"'
+                )
+                self._document.complain(("tasks", name, key), problem)
         self._document.raise_problems()
 
     def refuse_loads(self) -> None:

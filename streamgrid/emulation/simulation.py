@@ -92,6 +92,7 @@ class Simulation:
         record = self._job.record
         while not record.outcome and self.time < self._setup.duration:
             self._step()
+        self._record(self._pilot.journal.close())
         if record.error:
             raise StreamgridError(record.error)
         return Outcome(
@@ -110,10 +111,13 @@ class Simulation:
         question = self._pilot.question(load, now)
         upshot = self._pilot.follow(consult(self._scheduler, question), question, now)
         self._consult_at = self.time + upshot.ask_again_in - STEP / 2
-        self.decisions |= {(each.at, each.task): each for each in upshot.decisions}
+        self._record(upshot.decisions)
         for link in upshot.probes:
             end, result = self._world.probe(link, self.time)
             heapq.heappush(self._probes, (end, link, result))
+
+    def _record(self, decisions: list[Decision]) -> None:
+        self.decisions |= {(each.at, each.task): each for each in decisions}
 
     def _step(self) -> None:
         world, now = self._world, _EPOCH + self.time

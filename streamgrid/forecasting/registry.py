@@ -16,7 +16,7 @@ DEFAULT = "battery"
 
 
 def find(name: str) -> type[Forecaster]:
-    found = plugins.load(name, BUILTINS, "forecaster", _is_forecaster)
+    found = plugins.load(name, BUILTINS, "forecaster", _is_forecaster, "on PYTHONPATH")
     if not _is_forecaster(found):
         raise ConfigError(
             f'"{name}" is not a forecaster; subclass streamgrid.forecasting.Forecaster'
@@ -31,6 +31,12 @@ def find(name: str) -> type[Forecaster]:
     except TypeError:
         raise ConfigError(
             f'forecaster "{name}" is made with no arguments; give those of __init__ defaults'
+        ) from None
+    try:
+        found()
+    except Exception as error:
+        raise ConfigError(
+            f'forecaster "{name}" could not be made: {plugins.describe_failure(error)}'
         ) from None
     return found
 

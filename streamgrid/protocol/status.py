@@ -85,12 +85,15 @@ class Candidate(Struct, frozen=True):
     limit: str = ""
 
 
+Action = Literal["place", "move", "stay"]
+
+
 class Decision(Struct, frozen=True):
     """Flows and gains are in bytes a second into the task, or for a source out of it."""
 
     at: float
     """In seconds since the job was submitted."""
-    action: Literal["place", "move", "stay"]
+    action: Action
     task: str
     worker: str
     reason: str = ""
@@ -99,7 +102,8 @@ class Decision(Struct, frozen=True):
     candidates: tuple[Candidate, ...] = ()
     predicted_gain: float | None = None
     realised_gain: float | None = None
-    """None until a few seconds have shown it, and for good if the move or the job ends first."""
+    """None until a few seconds have shown it, and for good if the task ends or moves first."""
+    aborted: bool = False
 
 
 class JobSummary(Struct, frozen=True):

@@ -12,6 +12,7 @@ from streamgrid.resources.views import Flow, LinkView
 
 _PRESENT = 1.0
 """For how long a flow counts as being on the link, and the time that one sample covers."""
+_OVERDUE = 0.5
 _PEAK_HALF_LIFE = 3600.0
 _OUTRUN = 1.2
 
@@ -51,10 +52,12 @@ class LinkRecord:
         self._flows[flow.job, flow.producer, flow.consumer] = flow
         self._expire(flow.time)
         total = Sample(flow.time, sum(each.rate for each in self._flows.values()))
-        self._reach(total)
+        self._reach(Sample(flow.time, flow.rate))
         if flow.limited:
             self._instants.append(total)
-        if flow.limited or self._outruns_forecast(total.value):
+        if any(each.time < flow.time - _OVERDUE for each in self._flows.values()):
+            self._pending.clear()  # it has left, perhaps, and the others have taken its share
+        elif flow.limited or self._outruns_forecast(total.value):
             if not self._pending:
                 self._pending_since = flow.time - flow.seconds
             self._pending.append(total)

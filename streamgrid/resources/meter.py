@@ -95,17 +95,20 @@ class _Habits:
 
     def __init__(self) -> None:
         self.handled = self.emitted = self.busy = self.cpu = 0.0
+        self._age = 0.0
 
     def add(self, stretch: _Stretch) -> None:
+        """What it does before its first byte is not a cost of each byte."""
         start, end = stretch
-        if end.handled > start.handled or stretch.rate(lambda reading: reading.busy) > 0.5:
-            kept = math.exp(-stretch.seconds / _MEMORY)
+        self._age += stretch.seconds
+        working = end.handled and stretch.rate(lambda reading: reading.busy) > 0.5
+        if working or end.handled > start.handled:
+            kept, self._age = math.exp(-min(self._age, _MEMORY / 3) / _MEMORY), 0.0
             self.handled = kept * self.handled + end.handled - start.handled
-            self.emitted = kept * self.emitted + end.counters.bytes_out - start.counters.bytes_out
+            self.emitted *= kept
             self.busy = kept * self.busy + max(0.0, end.busy - start.busy)
             self.cpu = kept * self.cpu + end.cpu - start.cpu
-        else:
-            self.emitted += end.counters.bytes_out - start.counters.bytes_out
+        self.emitted += end.counters.bytes_out - start.counters.bytes_out
 
 
 class Meter:
@@ -202,7 +205,7 @@ class Meter:
             limited = (
                 start.heard_at >= channel.warm_at
                 and cover is not None
-                and _is_starved(stretch, producer)
+                and _is_starved(stretch, producer, silent=not rate)
                 and _is_backed_up(cover, consumer, silent=not rate)
             )
             flow = Flow(self._job, producer, consumer, end.heard_at, stretch.seconds, rate, limited)
@@ -218,10 +221,11 @@ def _cover(readings: Sequence[_Reading], stretch: _Stretch) -> _Stretch | None:
     )
 
 
-def _is_starved(stretch: _Stretch, producer: str) -> bool:
+def _is_starved(stretch: _Stretch, producer: str, *, silent: bool) -> bool:
+    """Other inputs may keep the consumer busy while one is dead."""
     stocked = stretch.rate(lambda reading: reading.gauges.stocked[producer])
     waiting = stretch.rate(lambda reading: reading.gauges.waiting)
-    return stocked <= 1 - _NEARLY_ALWAYS and waiting >= _AT_TIMES and not stretch.lagged
+    return stocked <= 1 - _NEARLY_ALWAYS and (silent or waiting >= _AT_TIMES) and not stretch.lagged
 
 
 def _is_backed_up(stretch: _Stretch, consumer: str, *, silent: bool) -> bool:

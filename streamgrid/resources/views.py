@@ -16,7 +16,7 @@ TRICKLE = 64_000.0
 """A flow below this leaves its link as good as idle."""
 
 
-class Flow(Struct, frozen=True):
+class Flow(Struct, frozen=True, gc=False):
     """What one channel carried over one link, in the fraction of a second up to `time`."""
 
     job: str

@@ -1,6 +1,7 @@
 """Puts a job's open questions to its scheduler, and holds the answers to the interface."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +11,8 @@ from streamgrid.errors import StreamgridError, listing
 from streamgrid.plugins import describe_failure
 from streamgrid.resources.views import Link
 from streamgrid.scheduling.interface import Move, Scheduler, Stay, TaskView, View
+
+Verdict = TypeVar("Verdict", bound=Move | Stay)
 
 
 class Question(Struct, frozen=True):
@@ -21,7 +24,7 @@ class Question(Struct, frozen=True):
 
 
 class Advice(Struct, frozen=True):
-    placements: dict[str, str] = {}
+    placements: dict[str, Move] = {}
     move: Move | None = None
     stay: Stay | None = None
     awaited_links: frozenset[Link] = frozenset()
@@ -57,9 +60,9 @@ def consult(scheduler: Scheduler, question: Question) -> Advice:
         return Advice(error=f"it raised {describe_failure(error)}")
 
 
-def _place_all(scheduler: Scheduler, question: Question) -> tuple[dict[str, str], frozenset[Link]]:
+def _place_all(scheduler: Scheduler, question: Question) -> tuple[dict[str, Move], frozenset[Link]]:
     """Each choice is in the view for the next, so that consumers can follow their producers."""
-    view, placements = question.view, dict[str, str]()
+    view, placements = question.view, dict[str, Move]()
     for name in question.to_place:
         task = view.tasks[name]
         since = view.now - question.max_age
@@ -67,7 +70,10 @@ def _place_all(scheduler: Scheduler, question: Question) -> tuple[dict[str, str]
         stale = frozenset(link for link in links if view.needs_measuring(link, since))
         if stale:
             return placements, stale
-        worker = placements[name] = _candidate(scheduler.place(task, view), task, "place()")
+        answer = scheduler.place(task, view)
+        worker = _candidate(answer.worker if isinstance(answer, Move) else answer, task, "place()")
+        choice = answer if isinstance(answer, Move) else Move(name, worker, "")
+        placements[name] = _well_formed(replace(choice, task=name), "place()")
         host = replace(view.workers[worker], tasks=view.workers[worker].tasks + 1)
         view = replace(
             view,
@@ -85,16 +91,20 @@ def _review(scheduler: Scheduler, view: View) -> Move | Stay | None:
         raise _NonsenseError(
             f"review() returned {decision!r:.80}; it must return a Move, a Stay or None"
         )
-    try:
-        msgspec.convert(msgspec.to_builtins(decision), type(decision))
-    except (TypeError, msgspec.ValidationError) as error:
-        raise _NonsenseError(f"review() returned {decision!r:.80}: {error}") from None
+    decision = _well_formed(decision, "review()")
     task = view.tasks.get(decision.task)
     if task is None or not task.movable:
         raise _NonsenseError(f"review() decided on {decision.task!r}, which is not a movable task")
     if isinstance(decision, Move):
         _candidate(decision.worker, task, "review()")
     return decision
+
+
+def _well_formed(decision: Verdict, method: str) -> Verdict:
+    try:
+        return msgspec.convert(msgspec.to_builtins(decision), type(decision))
+    except (TypeError, msgspec.ValidationError) as error:
+        raise _NonsenseError(f"{method} returned {decision!r:.80}: {error}") from None
 
 
 def _candidate(worker: object, task: TaskView, method: str) -> str:

@@ -12,7 +12,7 @@ LOCAL_BANDWIDTH = 1e12
 """Stands for a stream that stays on one worker. Finite, so that sums of it can be compared."""
 
 
-class TaskView(Struct, frozen=True, kw_only=True):
+class TaskView(Struct, frozen=True, kw_only=True, gc=False):
     name: str
     uses: str
     inputs: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class TaskView(Struct, frozen=True, kw_only=True):
     """None for its first moments on each worker."""
 
 
-class WorkerView(Struct, frozen=True, kw_only=True):
+class WorkerView(Struct, frozen=True, kw_only=True, gc=False):
     name: str
     labels: dict[str, str] = {}
     tasks: int = 0
@@ -66,6 +66,8 @@ class View(Struct, frozen=True, kw_only=True):
     links: dict[Link, LinkView] = {}
     probe_credit: float = 0.0
     """The bytes that the job may still spend on probes."""
+    probe_reserve: float = 0.0
+    """What that was at first."""
 
     def link(self, source: str, target: str) -> LinkView:
         return self.links.get((source, target), UNMEASURED)
@@ -109,8 +111,11 @@ class Scheduler(ABC):
         pass
 
     @abstractmethod
-    def place(self, task: TaskView, view: View) -> str:
-        """One of `task.candidates`, for a task that is starting or leaving a draining worker."""
+    def place(self, task: TaskView, view: View) -> str | Move:
+        """One of `task.candidates`, for a task that is starting or leaving a draining worker.
+
+        A Move to it gives reasons for the record.
+        """
 
     def review(self, view: View) -> Move | Stay | None:
         """Called several times a second while the job runs."""

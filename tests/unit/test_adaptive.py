@@ -4,10 +4,13 @@ import math
 
 import pytest
 
+from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.emulation.scenario import Scenario
 from streamgrid.emulation.simulation import Setup, Simulation, run_oracle
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.resources.probing import ProbePolicy
 from streamgrid.scheduling import Adaptive, Paper, Static
+from streamgrid.worker.probes import MAX_BYTES
 
 RELAY = {"role": "relay"}
 RELAYS = ["r1", "r2", "r3"]
@@ -23,13 +26,18 @@ def chain(**middle):
 
 @pytest.fixture
 def setup(write):
-    def setup(*rules, graph=None, size=math.inf, duration=30, **scenario):
+    def setup(*rules, graph=None, size=math.inf, duration=30, probes=None, **scenario):
         graph = graph or chain()
         network = Scenario(write("net.yaml", {"links": [{"rate": FULL}, *rules], **scenario}))
         workers = {"a": {}, "b": {}, "c": {}} | dict.fromkeys(RELAYS, RELAY)
         sizes = {name: size for name, task in graph.items() if not task.inputs}
         return Setup(
-            JobSpec("job", graph, SchedulerSpec("", b"")), workers, network, sizes, duration
+            JobSpec("job", graph, SchedulerSpec("", b"")),
+            workers,
+            network,
+            sizes,
+            duration,
+            CoordinatorConfig(probes=probes or ProbePolicy()),
         )
 
     return setup
@@ -64,13 +72,69 @@ def test_it_leaves_a_link_that_falls_on_either_side(simulate, site, share):
     assert (undisturbed.outcome.bytes - run.outcome.bytes) / FULL < 2
 
 
+@pytest.mark.parametrize("rate", [5e5, 0])
+def test_it_starts_on_a_path_that_is_good_throughout(simulate, rate):
+    run = simulate(fall("r1", "*", rate, at=0), fall("b", "r2", rate, at=0), duration=20)
+    assert [each.worker for each in run.decisions.values() if each.action != "stay"][-1] == "r3"
+    assert run.outcome.bytes > 12 * FULL
+
+
+@pytest.mark.parametrize("reserve", [4 * 10**6, 32 * 10**6])
+def test_it_looks_around_from_a_path_that_was_slow_all_along(simulate, reserve):
+    run = simulate(fall("r1", "*", 5e5, at=0), probes=ProbePolicy(reserve=reserve))
+    assert len(run.route) == 1
+    assert run.migrations[0].at < 10
+
+
 @pytest.mark.parametrize("site", ["a", "b"])
-def test_it_leaves_a_link_that_was_slow_from_the_start_for_a_path_that_is_good_throughout(
-    simulate, site
-):
-    run = simulate(fall(site, "r1", 5e5, at=0), fall("b", "r2", 5e5, at=0))
-    assert run.route == [("relay", "r3")]
-    assert run.migrations[0].at < 5
+@pytest.mark.parametrize("at", [0, 20])
+def test_after_an_outage_of_every_path_it_takes_one_that_returns(simulate, site, at):
+    rules = fall(site, "*", 0, at=at, **{"for": 50 - at}), fall(site, "r1", 0, at=at)
+    run = simulate(*rules, tasks={"read": {"rate": "1MB/s"}}, duration=90)
+    assert run.outcome.bytes > (at + 20) * 1e6
+
+
+@pytest.mark.parametrize("site", ["a", "b"])
+def test_a_trickle_leaves_a_dead_link_promptly(simulate, site):
+    run = simulate(
+        fall(site, "r1", 0), tasks={"read": {"rate": "2KB/s"}, "relay": {"state": "3MB"}}
+    )
+    assert run.migrations[0].at < 13
+
+
+def test_it_tries_the_only_way_out_again_after_an_abort(simulate):
+    rules = fall("a", ["r1", "r3"], 0), fall("r1", "r2", 0, **{"for": 5})
+    run = simulate(*rules, duration=40)
+    assert run.route == [("relay", "r2")]
+    assert any(decision.aborted for decision in run.decisions.values())
+
+
+def test_a_whole_chain_leaves_a_worker_whose_links_have_all_fallen(simulate):
+    run = simulate(fall("r1", "*", 5e5), graph=chain(**dict.fromkeys("vwxyz", RELAY)), duration=60)
+    assert sorted(task for task, _ in run.route) == list("vwxyz")
+    assert run.outcome.bytes > 30 * FULL
+
+
+def test_each_branch_of_a_fan_out_moves_at_most_twice(simulate):
+    graph = chain() | {
+        "other": TaskSpec("relay", b"", ("read",), labels=RELAY),
+        "write2": TaskSpec("sink", b"", ("other",), worker="c"),
+    }
+    run = simulate(fall("a", ["r1", "r2"], 2e5), graph=graph, duration=60)
+    assert dict(run.route) == {"relay": "r3", "other": "r3"}
+    assert len(run.route) <= 3
+
+
+def test_it_does_not_undo_a_users_move_for_a_modest_gain(setup):
+    class Meddled(Simulation):
+        def consult(self):
+            if 10 <= self.time < 10.2:
+                self._job.migrate("relay", "r2")
+            super().consult()
+
+    run = Meddled(setup(fall("r2", "*", FULL / 2, at=0), duration=60), Adaptive())
+    run.run()
+    assert [move.target for move in run.migrations] == ["r2"]
 
 
 def test_it_rides_out_a_hiccup(simulate):
@@ -162,11 +226,21 @@ def test_it_makes_two_moves_that_only_pay_together(simulate):
     assert run.outcome.rate > 0.8 * 5e6
 
 
-def test_it_helps_one_input_of_several(simulate):
-    graph = chain() | {"other": TaskSpec("source", b"", worker="c")}
-    graph["write"] = TaskSpec("sink", b"", ("relay", "other"), worker="b")
-    graph = {name: graph[name] for name in ("read", "other", "relay", "write")}
-    assert len(simulate(fall("a", "r1", 5e5), graph=graph).route) == 1
+def with_inputs(count):
+    """The chain, and more sources that go straight from "c" to its sink."""
+    others = {f"other{n}": TaskSpec("source", b"", worker="c") for n in range(count)}
+    graph = others | chain()
+    return graph | {"write": TaskSpec("sink", b"", ("relay", *others), worker="b")}
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_it_helps_one_input_of_several(simulate, count):
+    assert len(simulate(fall("a", "r1", 5e5), graph=with_inputs(count)).route) == 1
+
+
+def test_a_slow_side_input_does_not_make_it_chase_small_gains(simulate):
+    rules = fall("c", "b", 1e5, at=0), fall("r2", "*", 1.05 * FULL, at=0)
+    assert simulate(*rules, graph=with_inputs(1), duration=60).route == []
 
 
 def test_streams_that_share_a_link_spread_out(simulate):
@@ -201,7 +275,8 @@ def test_decisions_hold_their_candidates_and_both_gains(simulate):
 def test_probes_keep_to_the_budget_and_stop_when_they_could_not_help(simulate):
     busy = simulate(size=2.6e9, duration=300).outcome
     assert 0 < busy.probe_bytes <= 0.02 * busy.bytes
-    assert simulate(tasks={"read": {"rate": "2KB/s"}}).outcome.probe_bytes == 0
+    quiet = simulate(tasks={"read": {"rate": "2KB/s"}}, duration=100).outcome
+    assert quiet.probe_bytes <= 2 * MAX_BYTES, "only the two links that it starts on"
 
 
 def test_the_oracle_bounds_every_scheduler_and_a_seed_repeats(setup):

@@ -46,3 +46,11 @@ async def test_a_decision_is_rewritten_once_its_gain_is_known(archive):
     await archive.add([], [("job", first), ("other", first)])
     await archive.add([], [("job", known)])
     assert await archive.decisions("job", 9) == [known]
+
+
+async def test_a_damaged_file_is_set_aside(write, tmp_path):
+    archive = Archive(write("history.db", "x" * 1000))
+    await archive.open()
+    assert await archive.quantities() == []
+    await archive.close()
+    assert (tmp_path / "history.db.damaged").read_text() == "x" * 1000

@@ -49,7 +49,7 @@ class Story:
         return self.step()
 
     def start(self):
-        self.job.on_advice(Advice({"relay": "r1"}))
+        self.job.on_advice(Advice({"relay": Move("relay", "r1", "")}))
         self.step()
         for worker, assignment in list(self.told.items()):
             for order in assignment.orders:

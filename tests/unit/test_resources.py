@@ -44,6 +44,7 @@ def meter_flows(*, backed_up=1, blocked=1, waiting=1, stocked=0, lag=0, rate=1e6
         ({}, True),
         ({"waiting": 0.4}, True),  # a consumer that works, but keeps up
         ({"rate": 0, "blocked": 0}, True),  # a trickle into a dead link
+        ({"rate": 0, "waiting": 0}, True),  # another input keeps the consumer busy
         ({"backed_up": 0.1, "blocked": 0.1}, False),  # a quiet source
         ({"waiting": 0, "stocked": 1}, False),  # a slow sink
         ({"waiting": 0}, False),  # a consumer too busy to read its socket
@@ -86,10 +87,12 @@ def test_a_flow_that_was_not_limited_is_only_a_lower_bound(resources):
 
 
 def test_flows_of_several_jobs_add_up_to_the_bandwidth(resources):
-    for second in range(5):
-        carry(resources, 1e6, False, second, 0.4, job="other")
-        view = carry(resources, 3e6, True, second + 0.4, 0.6)
+    for tick in range(15):
+        carry(resources, 1e6, False, tick / 5, 0.2, job="other")
+        view = carry(resources, 3e6, True, tick / 5, 0.2)
     assert (view.samples[-1].value, view.round_trip) == (4e6, 0.01)
+    view = carry(resources, 4e6, True, start=3, seconds=3)  # the other has left
+    assert {sample.value for sample in view.samples} == {4e6}
 
 
 def test_the_fall_that_made_a_task_leave_is_remembered(resources):

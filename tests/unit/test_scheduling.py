@@ -49,7 +49,7 @@ def test_placement_takes_the_greatest_sum_over_input_links(scheduler):
 def test_the_senders_own_worker_wins_without_a_probe():
     view = make_view({}, candidates=("a", *RELAYS))
     advice = consult(Paper(), Question(view, ("relay",)))
-    assert (advice.placements, advice.awaited_links) == ({"relay": "a"}, frozenset())
+    assert (advice.placements["relay"].worker, advice.awaited_links) == ("a", frozenset())
 
 
 def test_placement_waits_for_the_links_that_decide_it():

@@ -13,6 +13,7 @@ CLEAN = "seconds,mbit_per_s\n0,8\n1,0.8\n3,0\n"
     "content",
     [
         CLEAN,
+        "seconds,mbit_per_s\n1700000000,8\n1700000001,0.8\n1700000003,0\n",
         CLEAN.replace("\n", "\r\n").rstrip().encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         "sep=;\nMy uplink\n\nSeconds; Mbit_per_s\n0;8\n;\n1;0,8\n3;0\n",
@@ -33,6 +34,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(write, content):
         (CLEAN + "4,nan", ":5: expected"),
         (CLEAN + "4,1,5", ":5: expected"),
         (CLEAN + '4,"1,500"', ":5: expected"),
+        ("seconds;mbit_per_s\n0;1,5\n1;1.500", ":3: expected one kind of decimal mark"),
+        ("seconds\tmbit_per_s\n0\t950\n1\t1,500", ":3: .*thousands separator"),
         (CLEAN + "4", ":5: expected"),
         (CLEAN + "2,1", ":5: seconds must rise"),
     ],

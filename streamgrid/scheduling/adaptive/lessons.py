@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from streamgrid.scheduling.adaptive.model import Model
 from streamgrid.scheduling.adaptive.plans import Plan
+from streamgrid.scheduling.fluid import Placement
 from streamgrid.scheduling.interface import Move
 
 _JUDGED_AFTER = 3.0
@@ -12,6 +13,8 @@ _ENOUGH = 0.25
 """Of the predicted gain. Less is a let-down."""
 _HALF_LIFE = 120.0
 _SHUNNED_FOR = 60.0
+_OVERRULED = 30.0
+"""The doubt after a user has moved a task, who may know better."""
 
 
 class _Attempt(NamedTuple):
@@ -24,6 +27,7 @@ class Lessons:
     def __init__(self) -> None:
         self._attempt: _Attempt | None = None
         self._shunned_until: dict[str, float] = {}
+        self._placement: Placement = {}
         self._doubt = 0.0
         self._doubted_at = 0.0
 
@@ -31,9 +35,10 @@ class Lessons:
         """What to multiply the margin by. It doubles with each let-down in a row, and fades."""
         return 1 + self._doubt * math.pow(0.5, (now - self._doubted_at) / _HALF_LIFE)
 
-    def shunned(self, now: float) -> set[str]:
-        """Workers that a move has lately failed to reach."""
-        return {worker for worker, until in self._shunned_until.items() if until > now}
+    def preferred(self, plans: list[Plan], now: float) -> list[Plan]:
+        """Leaves out workers that a move has lately failed to reach, unless there is no other."""
+        shunned = {worker for worker, until in self._shunned_until.items() if until > now}
+        return [plan for plan in plans if shunned.isdisjoint(plan.moves.values())] or plans
 
     def expect(self, move: Move, plan: Plan, model: Model) -> None:
         before = model.present.total
@@ -42,9 +47,18 @@ class Lessons:
 
     def learn(self, model: Model) -> None:
         """Only while no move is under way."""
+        now, earlier, self._placement = model.view.now, self._placement, model.placement
+        for name, worker in model.placement.items():
+            asked = self._attempt and (self._attempt.move.task, self._attempt.move.worker) == (
+                name,
+                worker,
+            )
+            left = earlier.get(name, worker)
+            if left != worker and left in model.view.tasks[name].candidates and not asked:
+                self._doubt, self._doubted_at, self._attempt = _OVERRULED, now, None
         if self._attempt is None:
             return
-        now, (move, enough) = model.view.now, self._attempt
+        move, enough = self._attempt
         task = model.view.tasks[move.task]
         if task.worker != move.worker:
             self._shunned_until[move.worker] = now + _SHUNNED_FOR
@@ -52,6 +66,6 @@ class Lessons:
             return
         elif enough is not None:
             rate = sum(model.usage(source).flow for source in model.present.rates)
-            self._doubt = 0.0 if rate > enough else 2 * self.wariness(now) - 1
+            self._doubt = 0.0 if rate > enough else min(2 * self.wariness(now) - 1, _OVERRULED)
             self._doubted_at = now
         self._attempt = None

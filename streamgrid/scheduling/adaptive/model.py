@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from statistics import fmean
 
-from streamgrid.resources.views import Link, LinkView, Usage
+from streamgrid.resources.views import Flow, Link, LinkView, Usage
 from streamgrid.scheduling.fluid import Flows, Fluid, Placement, Resource, Stage
 from streamgrid.scheduling.interface import View
 
@@ -15,7 +16,10 @@ _STARVED = 0.05
 """On a worker with no core to spare, this much is enough to tell that."""
 _FAIR_SHARE = 0.25
 """Of a core: what a newcomer is taken to get on a worker that has none to spare."""
-_FULL = 0.9
+_NONE_TO_SPARE = 0.1
+_DOUBT, _LATELY = 2.0, 10.0
+_HEADROOM = 1.25
+"""A link that carries a flow without holding it back is good for this much more."""
 
 
 class Model:
@@ -24,11 +28,16 @@ class Model:
     def __init__(self, tasks: Collection[str], view: View, *, alarmed: bool) -> None:
         """When `alarmed`, links that limit a flow count at their present rate, not as forecast."""
         self.view = view
-        self.placement: Placement = {name: view.tasks[name].worker or "" for name in tasks}
         self.alarmed = alarmed
+        self.placement: Placement = {name: view.tasks[name].worker or "" for name in tasks}
         self._capacities: dict[Resource, float] = {}
         self._cpu_used: dict[str, float] = defaultdict(float)
         self._cpu_bound: set[str] = set()
+        for name, worker in self.placement.items():
+            usage = self.usage(name)
+            self._cpu_used[worker] += usage.cpu
+            if usage.busy >= _FLAT_OUT and self._is_computing(worker, usage.cpu, usage.busy):
+                self._cpu_bound.add(worker)
         self.fluid = Fluid({name: self._stage(name) for name in tasks})
         self.present = self.flows(self.placement)
         rates, limits = self.present
@@ -49,8 +58,10 @@ class Model:
         return [link for link in dict.fromkeys(crossed) if link[0] != link[1]]
 
     def is_known(self, link: Link) -> bool:
-        """A link in use cannot be probed, so it gets the benefit of the doubt."""
-        return not self.view.needs_measuring(link, since=0)
+        """One that these tasks are using cannot be probed, so it gets the benefit of the doubt."""
+        known = self.view.link(*link)
+        own = known.in_use and any(map(self._is_own, known.flows))
+        return bool(known.forecast or known.instants or own)
 
     def usage(self, task: str) -> Usage:
         return self.view.tasks[task].usage or Usage()
@@ -65,38 +76,50 @@ class Model:
         return self._capacities[resource]
 
     def _stage(self, name: str) -> Stage:
+        """A task's own time limits it only if that is not CPU time, which depends on the worker."""
         task, usage, worker = self.view.tasks[name], self.usage(name), self.placement[name]
-        inputs = [producer for producer in task.inputs if producer in self.placement]
-        self._cpu_used[worker] += usage.cpu
-        enough = _STARVED if self._spare_cores(worker) < 1 - _FULL else _COMPUTING
-        time = usage.busy_per_byte
-        if usage.busy < _FLAT_OUT:
-            time *= usage.cpu_per_byte < enough * usage.busy_per_byte
-        elif usage.cpu >= enough * usage.busy:
-            self._cpu_bound.add(worker)
-            time = 0.0
+        if usage.busy >= _FLAT_OUT:
+            computing = self._is_computing(worker, usage.cpu, usage.busy)
+            time = max(usage.busy_per_byte, usage.busy / max(usage.flow, 1.0))
         else:
-            time = max(time, usage.busy / max(usage.flow, 1.0))
-        return Stage(inputs, usage.ratio if task.inputs else 1.0, usage.cpu_per_byte, time)
+            computing = self._is_computing(worker, usage.cpu_per_byte, usage.busy_per_byte)
+            time = usage.busy_per_byte
+        inputs = [producer for producer in task.inputs if producer in self.placement]
+        ratio = usage.ratio if task.inputs else 1.0
+        return Stage(inputs, ratio, usage.cpu_per_byte, 0.0 if computing else time)
+
+    def _is_computing(self, worker: str, cpu: float, busy: float) -> bool:
+        return cpu >= busy * (
+            _STARVED if self._spare_cores(worker) < _NONE_TO_SPARE else _COMPUTING
+        )
+
+    def _is_own(self, flow: Flow) -> bool:
+        return (
+            flow.job == self.view.job
+            and flow.producer in self.placement
+            and flow.consumer in self.placement
+        )
 
     def _share_of(self, link: LinkView) -> float:
         """What other flows leave, or else an equal share with them."""
-        others = [
-            flow.rate
-            for flow in link.flows
-            if flow.job != self.view.job or flow.consumer not in self.placement
-        ]
+        others = [flow.rate for flow in link.flows if not self._is_own(flow)]
         bandwidth = self._bandwidth(link)
         return max(bandwidth - sum(others), bandwidth / (len(others) + 1))
 
     def _bandwidth(self, link: LinkView) -> float:
-        if link.instants and (self.alarmed or not link.forecast):
-            return link.instants[-1].value
-        if not link.forecast or (not link.instants and link.flow > link.forecast.mean):
+        instants = [instant.value for instant in link.instants[-3:]]
+        if instants and (self.alarmed or not link.forecast):
+            # After a loss TCP delivers nothing and then a burst, so one instant says little.
+            return max(instants[-1], fmean(instants))
+        if not link.forecast:
             return math.inf
-        # A dip that is already over is no reason to leave, whatever the forecaster made of it.
-        present = min((instant.value for instant in link.instants[-2:]), default=0.0)
-        return max(link.forecast.mean, present)
+        # A forecaster may take its time over a change. What has just been seen bounds it.
+        forecast, latest = link.forecast.mean, link.samples[-1]
+        if instants:
+            return min(max(forecast, min(instants[-2:])), _DOUBT * max(instants))
+        if self.view.now < latest.time + _LATELY:
+            forecast = min(forecast, _DOUBT * latest.value)
+        return max(forecast, _HEADROOM * link.flow)
 
     def _cores_on(self, worker: str) -> float:
         """A runner's tasks share one interpreter, so more than a core is believed only if seen."""

@@ -6,35 +6,43 @@ from streamgrid.scheduling.adaptive.plans import Plan
 
 _RECHECK = 10.0
 _FALLEN = 2.0
+_DEAD = 16_000.0
 _STEADY = 0.15
 _LEAST_PROMISE, _MOST_PROMISE = 0.25, 1.5
 
 
-def first_look(hope: Plan, model: Model) -> list[Link]:
+def first_look(hopes: list[Plan], model: Model) -> list[Link]:
     """One link is often enough to rule a plan out: the one that would replace the limit."""
     _, source, target = model.limit or ("", "", "")
-    return [max(hope.unknown, key=lambda link: link[0] == source or link[1] == target)]
+    for hope in hopes:
+        if links := [link for link in hope.unknown if model.view.needs_measuring(link, since=0)]:
+            return [max(links, key=lambda link: link[0] == source or link[1] == target)]
+    return []
 
 
-def way_back(options: list[Plan], model: Model) -> list[Link]:
-    """Of the links that have been far better than the one that now limits, the longest unchecked.
+def way_out(options: list[Plan], model: Model, *, thrifty: bool) -> list[Link]:
+    """The longest unchecked of the links that may have recovered.
 
-    Among unsteady links that is true of all, and says nothing.
+    Those are the ones that have been far better than the link that now limits, unless that is so
+    unsteady that all have. If it is as good as dead, they are all of them, whatever it costs.
     """
     view = model.view
     if not model.limit or model.limit[0] != "link":
         return []
-    present = view.link(*model.limit[1:]).forecast
-    if not present or ((present.error or 0) > _STEADY and present.next):
+    present, bandwidth = view.link(*model.limit[1:]).forecast, model.capacity(model.limit)
+    desperate = bandwidth < _DEAD
+    if not desperate and (thrifty or not present or (present.error or 0) > _STEADY):
         return []
-    fallen = [
+
+    def has_fallen(link: Link) -> bool:
+        return view.link(*link).peak > _FALLEN * max(bandwidth, model.capacity(("link", *link)))
+
+    due = [
         link
-        for plan in options
-        if (link := _weakest(plan))
-        and view.link(*link).peak > _FALLEN * max(present.mean, model.capacity(("link", *link)))
-        and view.needs_measuring(link, since=view.now - _RECHECK)
+        for link in filter(None, map(_weakest, options))
+        if (desperate or has_fallen(link)) and view.needs_measuring(link, view.now - _RECHECK)
     ]
-    return sorted(fallen, key=lambda link: view.link(*link).measured_at)[:1]
+    return sorted(due, key=lambda link: view.link(*link).measured_at)[:1]
 
 
 def routine(options: list[Plan], model: Model) -> list[Link]:

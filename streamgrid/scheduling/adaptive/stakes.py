@@ -13,22 +13,31 @@ _IN_TRANSIT = 2**20
 class Stakes:
     def __init__(self, model: Model, margin: float, horizon: float) -> None:
         """`horizon` is for how long a gain can be counted on."""
-        rates, limits = model.present
-        left = (model.view.tasks[source].bytes_left for source in rates)
-        self._bytes_left = _IN_TRANSIT + sum(math.inf if each is None else each for each in left)
+        self._present = model.present
+        self._margin = margin
         self._horizon = horizon
+        tasks = (model.view.tasks[name] for name in model.present.rates)
+        left = (task.bytes_left for task in tasks if not task.inputs)
+        self._bytes_left = _IN_TRANSIT + sum(math.inf if each is None else each for each in left)
         self.seconds_left = self._bytes_left / max(model.present.total, 1)
-        # The margin is on the source that is held back, so that one of many can be helped too.
-        held_back = min(rates[source] for source in limits if limits[source] == model.limit)
-        self._to_beat = model.present.total + margin * held_back + 1
 
     def is_faster(self, plan: Plan) -> bool:
-        return plan.rate > self._to_beat
+        return plan.rate > self._to_beat(plan)
 
     def pays(self, plan: Plan) -> bool:
-        return self.seconds_left > _NEARLY_DONE and self.net_rate(plan) > self._to_beat
+        return self.seconds_left > _NEARLY_DONE and self.net_rate(plan) > self._to_beat(plan)
 
     def net_rate(self, plan: Plan) -> float:
         """With its pause, up to the horizon or the end of the input."""
         seconds = min(self._horizon, plan.pause + self._bytes_left / max(plan.rate, 1))
         return plan.rate * (1 - plan.pause / seconds)
+
+    def _to_beat(self, plan: Plan) -> float:
+        """The margin is on the sources that it speeds up, so one of many can be helped too."""
+        present = self._present
+        helped = [rate for source, rate in present.rates.items() if plan.flows.rates[source] > rate]
+        if not helped:
+            return math.inf
+        if not all(helped):  # worth freeing even if the others would take up the slack
+            return present.total / 2
+        return present.total + self._margin * sum(helped)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from streamgrid.resources.views import Link, LinkView
 from streamgrid.scheduling.adaptive import scouting, wording
+from streamgrid.scheduling.adaptive.groups import Group
 from streamgrid.scheduling.adaptive.lessons import Lessons
 from streamgrid.scheduling.adaptive.model import Model
 from streamgrid.scheduling.adaptive.plans import Plan, plans, suspects
@@ -22,8 +23,8 @@ _PATIENCE = {"alarm": 0.35, "link": 0.75, "cpu": 3.0}
 _FRESH = 5.0
 _MEASURING = 8.0
 """The longest that a case waits for its probes."""
-_HELD_BACK = 12e6
-"""Probe credit that is not spent on looking around, so that a way out can be checked."""
+_HELD_BACK = 0.35
+"""Of the probe reserve: not spent on looking around, so that a way out can be checked."""
 _WORTH_SHARING = 4
 
 
@@ -33,8 +34,8 @@ class _Case(NamedTuple):
 
 
 class Watch:
-    def __init__(self, tasks: list[str], window: float, margin: float) -> None:
-        self.tasks = tasks
+    def __init__(self, group: Group, window: float, margin: float) -> None:
+        self.group = group
         self.looked_at = -math.inf
         self.urgent: list[Link] = []
         self.routine: list[Link] = []
@@ -46,50 +47,52 @@ class Watch:
         self._outdone_since: float | None = None
 
     def is_troubled(self, view: View) -> bool:
-        return self._case is not None or self._is_alarmed(view)
+        return bool(self._case or self.urgent) or self._is_alarmed(view)
 
     def look(self, view: View) -> Move | Stay | None:
         self.looked_at, self.urgent, self.routine = view.now, [], []
-        running = [name for name in self.tasks if view.tasks[name].running]
-        free = [name for name in running if view.tasks[name].can_move]
+        running = [name for name in self.group.tasks if view.tasks[name].running]
+        free = [name for name in running if view.tasks[name].can_move and name in self.group.own]
         if not free:
             self._case = None
             return None
         alarmed = bool(self._case and self._case.alarmed) or self._is_alarmed(view)
         model = Model(running, view, alarmed=alarmed)
         self._lessons.learn(model)
-        if model.limit is None or model.limit[0] == "task" or not (tasks := suspects(model)):
+        if (
+            model.limit is None
+            or model.limit[0] == "task"
+            or not (tasks := suspects(model, self.group.own))
+        ):
             self._outdone_since = None
             return self._stay(free[0], "no move would change that", [], model)
         return self._weigh(tasks, model)
 
     def _weigh(self, tasks: list[str], model: Model) -> Move | Stay | None:
-        now = model.view.now
-        options = list(plans(model, tasks, self._lessons.shunned(now)))
+        view, now = model.view, model.view.now
+        options = list(plans(model, tasks, self.group.own))
         # An advantage is counted on for a window, or for as long again as it has lasted.
         horizon = max(self._window, now - (self._outdone_since or now))
         stakes = Stakes(model, self._margin * self._lessons.wariness(now), horizon)
         faster = [plan for plan in options if stakes.is_faster(plan)]
-        paying = [plan for plan in faster if stakes.pays(plan)]
         self._outdone_since = (self._outdone_since or now) if faster else None
-        may_look_around = model.view.probe_credit > _HELD_BACK
-
+        paying = self._lessons.preferred([plan for plan in faster if stakes.pays(plan)], now)
         if sure := [plan for plan in paying if not plan.unknown]:
             return self._pursue(max(sure, key=stakes.net_rate), options, model)
-        if paying:
-            hope = min(paying, key=lambda plan: (len(plan.unknown), len(plan.moves), -plan.rate))
-            if model.alarmed or not model.present.total:
-                return self._pursue(hope, options, model)
-            if may_look_around:
-                self.urgent = scouting.first_look(hope, model)
-                return None
+
+        hopes = sorted(paying, key=lambda plan: (len(plan.unknown), len(plan.moves), -plan.rate))
+        if hopes and (model.alarmed or not model.present.total):
+            return self._pursue(hopes[0], options, model)
+        thrifty = view.probe_credit <= _HELD_BACK * view.probe_reserve
+        first_look = scouting.first_look(hopes, model)
+        if first_look and not thrifty:
+            self._case, self.urgent = None, first_look
+            return None
         if stakes.seconds_left > self._window:
-            self.urgent = scouting.way_back(options, model) if may_look_around else []
-            self.routine = (
-                scouting.first_look(hope, model) if paying else scouting.routine(options, model)
-            )
-        if paying:
-            verdict = "other links wait for the probe budget"
+            self.urgent = scouting.way_out(options, model, thrifty=thrifty)
+            self.routine = first_look or scouting.routine(options, model)
+        if hopes:
+            verdict = "other links cannot be probed now"
         elif faster:
             pause = format_duration(min(plan.pause for plan in faster))
             verdict = f"a faster placement would not repay a pause of {pause}"
@@ -99,7 +102,7 @@ class Watch:
 
     def _pursue(self, plan: Plan, options: list[Plan], model: Model) -> Move | None:
         view = model.view
-        if self._case is None or model.alarmed > self._case.alarmed:
+        if self._case is None or (model.alarmed and not self._case.alarmed):
             self._case = _Case(view.now, model.alarmed)
         opened_at = self._case.opened_at
         if view.probe_credit > 0 and view.now < opened_at + _MEASURING:
@@ -135,7 +138,9 @@ class Watch:
     def _is_alarmed(self, view: View) -> bool:
         tasks = view.tasks
         edges = (
-            (tasks[producer], tasks[name]) for name in self.tasks for producer in tasks[name].inputs
+            (tasks[producer], tasks[name])
+            for name in self.group.tasks
+            for producer in tasks[name].inputs
         )
         links = (
             view.link(producer.worker or "", consumer.worker or "") for producer, consumer in edges

@@ -7,7 +7,7 @@ from streamgrid.scheduling.fluid import Resource
 from streamgrid.scheduling.interface import Move, Stay
 from streamgrid.units import format_rate
 
-_LISTED = 8
+LISTED = 8
 
 
 def move(task: str, plan: Plan, options: list[Plan], model: Model) -> Move:
@@ -32,18 +32,18 @@ def _candidates(task: str, options: list[Plan], model: Model) -> tuple[Candidate
     """Staying, then the fastest of the others."""
 
     def candidate(plan: Plan) -> Candidate:
-        flow = round(model.fluid.intake(task, plan.flows))
-        if plan.unknown and plan.rate > model.present.total * 1.15:
+        flow = round(model.fluid.intake(task, plan.flows), 0)
+        limit = next(iter(plan.flows.limits.values()), None)
+        if plan.unknown and not (limit and limit[0] == "link"):
             source, target = plan.unknown[0]
             return Candidate(
                 plan.moves, None, 0, f"the link from {source} to {target} is not measured"
             )
-        limit = next(iter(plan.flows.limits.values()), None)
         return Candidate(plan.moves, flow, round(plan.pause, 3), _name(limit, model))
 
     staying, *others = map(candidate, [Plan({}, model.present, 0, [], []), *options])
     others.sort(key=lambda other: (-(other.flow or 0), other.pause))
-    return staying, *others[:_LISTED]
+    return staying, *others[:LISTED]
 
 
 def _name(resource: Resource | None, model: Model) -> str:
