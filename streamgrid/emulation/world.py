@@ -251,7 +251,8 @@ class World:
             for producer in stage.inputs:
                 arriving = fluid.intake(producer, gross) * self._stages[producer].ratio
                 instance.received[producer] += arriving * seconds
-                instance.stocked[producer] += seconds * backed_up[name]
+                if backed_up[name] and ("link", placement[producer], worker) not in limits:
+                    instance.stocked[producer] += seconds
 
     def _rate(self, link: Link, time: float) -> float:
         return self._physics.scenario.conditions(link, time).rate

@@ -167,7 +167,8 @@ class Meter:
         )
         readings = instance.readings
         if readings:
-            habits.add(_Stretch(readings[-1], latest))
+            if not report.handover:  # being parked is no habit of its own
+                habits.add(_Stretch(readings[-1], latest))
             lately = _Stretch(readings[-min(_JUST_NOW, len(readings))], latest)
             handled = max(habits.handled, 1.0)
             self.usage[report.task] = Usage(

@@ -238,6 +238,11 @@ def test_it_helps_one_input_of_several(simulate, count):
     assert len(simulate(fall("a", "r1", 5e5), graph=with_inputs(count)).route) == 1
 
 
+def test_it_frees_a_dead_input_of_a_sink_that_others_keep_busy(simulate):
+    run = simulate(fall("r1", "b", 0), graph=with_inputs(1), tasks={"write": {"rate": "5MB/s"}})
+    assert len(run.route) == 1
+
+
 def test_a_slow_side_input_does_not_make_it_chase_small_gains(simulate):
     rules = fall("c", "b", 1e5, at=0), fall("r2", "*", 1.05 * FULL, at=0)
     assert simulate(*rules, graph=with_inputs(1), duration=60).route == []

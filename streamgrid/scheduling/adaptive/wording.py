@@ -34,11 +34,10 @@ def _candidates(task: str, options: list[Plan], model: Model) -> tuple[Candidate
     def candidate(plan: Plan) -> Candidate:
         flow = round(model.fluid.intake(task, plan.flows), 0)
         limit = next(iter(plan.flows.limits.values()), None)
-        if plan.unknown and not (limit and limit[0] == "link"):
-            source, target = plan.unknown[0]
-            return Candidate(
-                plan.moves, None, 0, f"the link from {source} to {target} is not measured"
-            )
+        if plan.unknown:
+            bound = f"at most {format_rate(flow)}; " if limit and limit[0] == "link" else ""
+            unknown = _name(("link", *plan.unknown[0]), model)
+            return Candidate(plan.moves, None, limit=f"{bound}{unknown} is not measured")
         return Candidate(plan.moves, flow, round(plan.pause, 3), _name(limit, model))
 
     staying, *others = map(candidate, [Plan({}, model.present, 0, [], []), *options])
