@@ -50,10 +50,6 @@ class Stream:
         self._stop.touch()
         self.status = await self.bed.client.wait(self.job, timeout=120)
         assert self.status.state == "succeeded", self.status.error
-        if os.environ.get("SHOW_DECISIONS"):
-            from streamgrid.cli.display import describe_decision
-
-            print(*map(describe_decision, await self.bed.client.decisions(self.job)), sep="\n")
         return self.status.migrations
 
     def rate(self, start, end):
@@ -202,8 +198,7 @@ async def compressor(options, folder, targets):
 async def benchmark(options, folder, targets):
     print(f"on the emulator, since {why}" if (why := why_unavailable()) else "on the kernel bed")
     for case in (falls, false_alarms, heavy_state, loaded_worker, way_back, compressor):
-        if case.__name__ in os.environ.get("CASES", case.__name__):
-            await case(options, folder, targets)
+        await case(options, folder, targets)
 
 
 if __name__ == "__main__":

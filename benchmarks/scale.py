@@ -36,7 +36,7 @@ def copies(count, sites):
 
 
 def gathering(count, sites):
-    """Every stream ends in one sink, so the whole job is weighed at each decision."""
+    """Every stream ends in one sink."""
     relays = [f"relay{number}" for number in range(count // 2)]
     for number, relay in enumerate(relays):
         yield f"read{number}", TaskSpec("source", b"", worker=sites[number % len(sites)])

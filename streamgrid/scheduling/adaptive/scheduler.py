@@ -13,6 +13,8 @@ from streamgrid.scheduling.adaptive.watch import Watch
 from streamgrid.scheduling.interface import Move, Scheduler, Stay, TaskView, View
 from streamgrid.units import Duration
 
+_CHECKED_PLACEMENTS = 8
+"""Later tasks that can move start unprobed, or a large job would take minutes to start."""
 _FAIR_TURN = 4
 """One review in this many takes no notice of trouble, so that no group is starved."""
 
@@ -25,10 +27,12 @@ class Adaptive(Scheduler):
     ) -> None:
         self._settings = window, margin
         self._watches: dict[str, Watch] = {}
+        self._placed = 0
         self._reviews = count(1)
         self._urgent: list[Link] = []
 
     def place(self, task: TaskView, view: View) -> Move:
+        self._placed += 1
         return Placing(task, view).choice
 
     def review(self, view: View) -> Move | Stay | None:
@@ -54,5 +58,6 @@ class Adaptive(Scheduler):
 
     def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
         if task.worker not in task.candidates:
-            return Placing(task, view).links_to_check
+            checking = task.fixed or task.running or self._placed < _CHECKED_PLACEMENTS
+            return Placing(task, view).links_to_check if checking else ()
         return self._watches[task.name].routine if self._watches else ()

@@ -137,15 +137,11 @@ class Watch:
 
     def _is_alarmed(self, view: View) -> bool:
         tasks = view.tasks
-        edges = (
-            (tasks[producer], tasks[name])
-            for name in self.group.tasks
-            for producer in tasks[name].inputs
+        return any(
+            _has_fallen(view.link(tasks[producer].worker or "", tasks[consumer].worker or ""))
+            for producer in self.group.tasks
+            for consumer in tasks[producer].outputs
         )
-        links = (
-            view.link(producer.worker or "", consumer.worker or "") for producer, consumer in edges
-        )
-        return any(map(_has_fallen, links))
 
 
 def _has_fallen(link: LinkView) -> bool:
