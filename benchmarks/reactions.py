@@ -202,4 +202,4 @@ async def benchmark(options, folder, targets):
 
 
 if __name__ == "__main__":
-    main(benchmark, __doc__, runs=5)
+    main(benchmark, __doc__, runs=3)

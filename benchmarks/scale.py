@@ -89,4 +89,4 @@ async def benchmark(options, folder, targets):
 
 
 if __name__ == "__main__":
-    main(benchmark, __doc__, workers=500, seconds=30)
+    main(benchmark, __doc__, workers=500, seconds=20)

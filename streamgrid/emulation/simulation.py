@@ -85,6 +85,11 @@ class Simulation:
         self._consult_at = 0.0
 
     @property
+    def now(self) -> float:
+        """By the coordinator's clock."""
+        return _EPOCH + self.time
+
+    @property
     def migrations(self) -> list[Migration]:
         return self._job.record.migrations
 
@@ -106,7 +111,7 @@ class Simulation:
 
     def consult(self) -> None:
         """One decision, from building the scheduler's view to acting on its advice."""
-        now = _EPOCH + self.time
+        now = self.now
         load = Counter(placement.worker for placement in self._job.live_tasks().values())
         question = self._pilot.question(load, now)
         upshot = self._pilot.follow(consult(self._scheduler, question), question, now)
@@ -120,7 +125,7 @@ class Simulation:
         self.decisions |= {(each.at, each.task): each for each in decisions}
 
     def _step(self) -> None:
-        world, now = self._world, _EPOCH + self.time
+        world, now = self._world, self.now
         while self._probes and self._probes[0][0] <= self.time:
             _, link, result = heapq.heappop(self._probes)
             self._prober.finish(link, result, now)
@@ -139,7 +144,7 @@ class Simulation:
         self.time = round(self._steps * STEP, 6)
 
     def _step_job(self) -> None:
-        for instruction in self._job.step(_EPOCH + self.time):
+        for instruction in self._job.step(self.now):
             if isinstance(instruction, Send):
                 self._world.assign(instruction.worker, instruction.assignment, self.time)
 

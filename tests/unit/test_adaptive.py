@@ -9,6 +9,7 @@ from streamgrid.emulation.scenario import Scenario
 from streamgrid.emulation.simulation import Setup, Simulation, run_oracle
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
 from streamgrid.resources.probing import ProbePolicy
+from streamgrid.resources.views import Flow
 from streamgrid.scheduling import Adaptive, Paper, Static
 from streamgrid.worker.probes import MAX_BYTES
 
@@ -255,6 +256,30 @@ def test_streams_that_share_a_link_spread_out(simulate):
         graph[f"{name}2"] = TaskSpec(task.uses, b"", inputs, worker=task.worker, labels=task.labels)
     run = simulate({"to": ["r2", "r3"], "for": 10, "rate": 5e5}, graph=graph, duration=200)
     assert run.outcome.rate > 1.5 * FULL
+
+
+def test_it_keeps_off_a_link_that_another_job_fills(setup):
+    class Shared(Simulation):
+        def consult(self):
+            flow = Flow("other", "read", "relay", self.now, 0.2, FULL, limited=True)
+            self.resources.on_flow(("a", "r2"), flow, None)
+            super().consult()
+
+    run = Shared(setup(fall("a", "r1", 0.7 * FULL), fall("a", "r3", 0.7 * FULL, at=0)), Adaptive())
+    run.run()
+    assert run.migrations == []
+
+
+def test_it_waits_for_a_worker_that_another_job_is_moving_to(setup):
+    class Raced(Simulation):
+        def consult(self):
+            for worker in RELAYS if self.time < 15 else ():
+                self.resources.on_arrival(worker, "other", self.now)
+            super().consult()
+
+    run = Raced(setup(fall("a", "r1", FULL / 2)), Adaptive())
+    run.run()
+    assert [move.at > 17 for move in run.migrations] == [True]
 
 
 def test_a_task_that_cannot_move_is_placed_by_probes_of_both_sides(simulate):

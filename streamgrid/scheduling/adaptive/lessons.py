@@ -47,15 +47,10 @@ class Lessons:
 
     def learn(self, model: Model) -> None:
         """Only while no move is under way."""
-        now, earlier, self._placement = model.view.now, self._placement, model.placement
-        for name, worker in model.placement.items():
-            asked = self._attempt and (self._attempt.move.task, self._attempt.move.worker) == (
-                name,
-                worker,
-            )
-            left = earlier.get(name, worker)
-            if left != worker and left in model.view.tasks[name].candidates and not asked:
-                self._doubt, self._doubted_at, self._attempt = _OVERRULED, now, None
+        now = model.view.now
+        if self._was_overruled(model):
+            self._doubt, self._doubted_at, self._attempt = _OVERRULED, now, None
+        self._placement = model.placement
         if self._attempt is None:
             return
         move, enough = self._attempt
@@ -69,3 +64,12 @@ class Lessons:
             self._doubt = 0.0 if rate > enough else min(2 * self.wariness(now) - 1, _OVERRULED)
             self._doubted_at = now
         self._attempt = None
+
+    def _was_overruled(self, model: Model) -> bool:
+        """Whether a task has left a worker where it could have stayed, without our asking."""
+        asked = self._attempt and (self._attempt.move.task, self._attempt.move.worker)
+        return any(
+            self._placement.get(name) in model.view.tasks[name].candidates
+            for name, worker in model.placement.items() - self._placement.items()
+            if (name, worker) != asked
+        )

@@ -18,6 +18,7 @@ _FAIR_SHARE = 0.25
 """Of a core: what a newcomer is taken to get on a worker that has none to spare."""
 _NONE_TO_SPARE = 0.1
 _DOUBT, _LATELY = 2.0, 10.0
+"""A link is believed to give at most so many times what it gave in the last so many seconds."""
 _HEADROOM = 1.25
 """A link that carries a flow without holding it back is good for this much more."""
 

@@ -51,7 +51,7 @@ class Placing:
         if len(self._ranking) == 1:
             reason = "it is the only candidate"
         elif self._links[worker]:
-            reason = "no other's slowest link is known to be faster"
+            reason = "no other worker is known to have faster links"
         else:
             reason = "its streams cross no link there"
         return Move(

@@ -18,7 +18,7 @@ from streamgrid.scheduling.fluid import Flows
 
 _MOST_TASKS = 3
 _LARGEST_CROWD = 32
-_MOST_WORKERS = 24
+_FEWEST_WORKERS, _MOST_WORKERS = 4, 24
 _WORK = 1500
 """Bounds the placements tried, times the size of the graph."""
 _RESTART = 0.05
@@ -26,7 +26,9 @@ _RESTART_ROUND_TRIPS = 8
 """For the commit, the new connections and their slow start."""
 _RESENT = 128 * 2**10
 """On average half of a frame has arrived when a task moves, and comes again."""
-_CODEC_RATE, _LIKELY_SPEED = 200e6, 1e6
+_CODEC_RATE = 200e6
+_LIKELY_SPEED = 1e6
+"""The least that is assumed of an unmeasured link between a task's old and new workers."""
 _CARRIER_MEMORY = 60.0
 _LIGHT = 4 * 2**20
 """For luggage up to this, it is not worth measuring the link that would carry it."""
@@ -72,8 +74,8 @@ def suspects(model: Model, own: Collection[str]) -> list[str]:
 
 
 def plans(model: Model, tasks: list[str], own: Collection[str]) -> Iterator[Plan]:
-    affordable = max(_WORK / model.fluid.size, 4)
-    tasks = tasks[: max(1, int(math.log(affordable, 4)))]
+    affordable = max(_WORK / model.fluid.size, _FEWEST_WORKERS)
+    tasks = tasks[: max(1, int(math.log(affordable, _FEWEST_WORKERS)))]
     width = min(int(affordable ** (1 / len(tasks))), _MOST_WORKERS)
     shortlists = [_shortlist(model, name, tasks, width) for name in tasks]
     for workers in product(*shortlists):
@@ -96,18 +98,19 @@ def _shortlist(model: Model, name: str, companions: list[str], width: int) -> li
     if len(others) < width:
         return [here, *others]
 
-    def anchors(side: str) -> list[str]:
-        around = (each for task in companions for each in getattr(view.tasks[task], side))
+    def anchors(around: Iterator[str]) -> list[str]:
         staying = (each for each in around if each in model.placement and each not in companions)
         return list(dict.fromkeys(model.placement[each] for each in staying))[:_MOST_TASKS]
 
-    senders, receivers = anchors("inputs"), anchors("outputs")
+    senders = anchors(each for task in companions for each in view.tasks[task].inputs)
+    receivers = anchors(each for task in companions for each in view.tasks[task].outputs)
     best_seen = max(
         (view.link(*link).peak for link in model.links(model.placement, [name])), default=0
     )
     hoped_for = max(2 * model.present.total, best_seen / 2, 1)
 
     def width_of(link: Link) -> float:
+        """Its peak counts a little, so that one that has fallen is still watched."""
         known = view.links.get(link)
         return known.forecast.mean + known.peak / 4 if known and known.forecast else hoped_for
 

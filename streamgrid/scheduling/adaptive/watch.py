@@ -17,15 +17,18 @@ from streamgrid.scheduling.adaptive.stakes import Stakes
 from streamgrid.scheduling.interface import Move, Stay, View
 from streamgrid.units import format_duration
 
-_LEAST_FALL, _MOST_FALL, _ERRORS = 0.35, 0.9, 3
+_ERRORS, _LEAST_FALL, _MOST_FALL = 3, 0.35, 0.9
+"""An alarm is a fall by so many forecast errors, within these shares of the forecast."""
 _PATIENCE = {"alarm": 0.35, "link": 0.75, "cpu": 3.0}
 """For how long a gain must last: longer than a hiccup of TCP, or than a load takes to show."""
 _FRESH = 5.0
+"""How long before a case its links may have been measured, if no alarm rang."""
 _MEASURING = 8.0
 """The longest that a case waits for its probes."""
 _HELD_BACK = 0.35
 """Of the probe reserve: not spent on looking around, so that a way out can be checked."""
 _WORTH_SHARING = 4
+"""A gain of this many times is one even if another job is heading for the same worker."""
 
 
 class _Case(NamedTuple):
@@ -59,11 +62,8 @@ class Watch:
         alarmed = bool(self._case and self._case.alarmed) or self._is_alarmed(view)
         model = Model(running, view, alarmed=alarmed)
         self._lessons.learn(model)
-        if (
-            model.limit is None
-            or model.limit[0] == "task"
-            or not (tasks := suspects(model, self.group.own))
-        ):
+        is_escapable = model.limit is not None and model.limit[0] != "task"
+        if not (is_escapable and (tasks := suspects(model, self.group.own))):
             self._outdone_since = None
             return self._stay(free[0], "no move would change that", [], model)
         return self._weigh(tasks, model)
@@ -113,13 +113,16 @@ class Watch:
             return model.flows({**model.placement, task: plan.moves[task]}).total
 
         task = max(plan.moves, key=rate_after)
-        # Or every job that saw an idle worker at the same moment would crowd onto it.
-        crowded = view.workers[plan.moves[task]].settling
-        assert model.limit
-        patience = _PATIENCE["alarm" if model.alarmed else model.limit[0]]
-        if self.urgent or view.now < opened_at + patience or not view.tasks[task].can_move:
+        if self.urgent or not view.tasks[task].can_move:
             return None
-        if crowded and plan.rate < _WORTH_SHARING * model.present.total:
+        assert model.limit
+        if view.now < opened_at + _PATIENCE["alarm" if model.alarmed else model.limit[0]]:
+            return None
+        # Or every job that saw an idle worker at the same moment would crowd onto it.
+        if (
+            view.workers[plan.moves[task]].settling
+            and plan.rate < _WORTH_SHARING * model.present.total
+        ):
             return None
         move = wording.move(task, plan, options, model)
         self._lessons.expect(move, plan, model)

@@ -13,9 +13,7 @@ LISTED = 8
 def move(task: str, plan: Plan, options: list[Plan], model: Model) -> Move:
     before, after = (model.fluid.intake(task, flows) for flows in (model.present, plan.flows))
     outlook = (
-        "there was no measuring the way out"
-        if plan.unknown
-        else f"{format_rate(after)} is expected"
+        "the new links could not be probed" if plan.unknown else f"{format_rate(after)} is expected"
     )
     rest = "".join(f", once {name} is on {to}" for name, to in plan.moves.items() if name != task)
     reason = f"{_name(model.limit, model)} held it to {format_rate(before)}; {outlook}{rest}"
