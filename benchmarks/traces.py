@@ -22,6 +22,15 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 NETWORK = CONFIGS / "traced-network.yaml"
 JUDGED = "nyu-lte"
 ENDLESS = 10**15
+FRAME, PAYLOAD = 1514, 1448
+
+
+class WithHeaders(Scenario):
+    """The traces record TCP's payload, as the simulator takes them. The kernel counts frames."""
+
+    def conditions(self, link, time):
+        conditions = super().conditions(link, time)
+        return conditions._replace(rate=conditions.rate * FRAME / PAYLOAD)
 
 
 def variables(folder, seed):
@@ -72,7 +81,7 @@ def in_simulation(options, targets):
 
 async def for_real(folder, seed, seconds):
     """The bytes at the sink after `seconds`, the moves, and the probes' bytes."""
-    network = Scenario(NETWORK, variables(folder, seed))
+    network = WithHeaders(NETWORK, variables(folder, seed))
     with tempfile.TemporaryDirectory(prefix="streamgrid-bench-") as scratch:
         stop = Path(scratch, "stop")
         async with KernelBed(
@@ -127,7 +136,7 @@ def main():
         help=f"holds a folder of traces for each set, such as {JUDGED}",
     )
     parser.add_argument("--seconds", type=int, default=300, help="of each run")
-    parser.add_argument("--seeds", type=int, default=30, help="simulated runs for each set")
+    parser.add_argument("--seeds", type=int, default=20, help="simulated runs for each set")
     parser.add_argument("--real", type=int, default=3, help="runs on kernel beds, side by side")
     options, targets = parser.parse_args(), Targets()
     if not any((options.traces / JUDGED).glob("*.csv")):

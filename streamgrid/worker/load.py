@@ -10,7 +10,7 @@ _EVERY = 1.0
 
 
 async def report(send: Callable[[Load], None]) -> None:
-    await asyncio.sleep(_EVERY / 2)  # the import is left out of the worker's start-up
+    await asyncio.sleep(2 * _EVERY)  # so that a short `run` never pays for the import
     import psutil
 
     psutil.cpu_percent(percpu=True)

@@ -88,4 +88,4 @@ def test_links_between_pages_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor in [re.sub("[^a-z ]", "", h).replace(" ", "-") for h in headings]
+                assert anchor in [re.sub("[^a-z_ -]", "", h).replace(" ", "-") for h in headings]
