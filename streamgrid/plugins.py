@@ -1,13 +1,16 @@
 """Finds the object that a pipeline names in `uses`, and reports failures in users' code."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from streamgrid.errors import ConfigError, suggest
 
+_BESIDE_THE_PIPELINE = "beside the pipeline"
 _OWN_CODE = (
     str(Path(__file__).parent),
     "<frozen importlib",
@@ -20,7 +23,7 @@ def load(
     builtins: Mapping[str, str],
     kind: str,
     fits: Callable[[object], bool],
-    home: str = "beside the pipeline",
+    home: str = _BESIDE_THE_PIPELINE,
 ) -> object:
     """Imports `module:name`, or the built-in `kind` that `reference` is short for.
 
@@ -54,6 +57,31 @@ def load(
         raise ConfigError(f'"{module_name}" is a module of Python itself; give yours another name')
     public = (candidate for candidate, value in vars(module).items() if fits(value))
     raise ConfigError(f'module "{module_name}" has no "{name}"; {suggest(name, public)}')
+
+
+def load_class(
+    reference: str,
+    builtins: Mapping[str, str],
+    base: type,
+    methods: Sequence[str],
+    home: str = _BESIDE_THE_PIPELINE,
+) -> type[Any]:
+    """Like `load`, for a complete subclass of `base` whose `methods` are plain functions."""
+    kind = base.__name__.lower()
+
+    def fits(value: object) -> bool:
+        return isinstance(value, type) and issubclass(value, base)
+
+    found = load(reference, builtins, kind, fits, home)
+    if not (isinstance(found, type) and fits(found)):
+        package = base.__module__.rpartition(".")[0]
+        raise ConfigError(f'"{reference}" is not a {kind}; subclass {package}.{base.__name__}')
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        calls = " and ".join(f"{method}()" for method in missing)
+        raise ConfigError(f'{kind} "{reference}" must define {calls}')
+    if any(inspect.iscoroutinefunction(getattr(found, method)) for method in methods):
+        raise ConfigError(f'{kind} "{reference}" must have plain methods, not `async def`')
+    return found
 
 
 def describe_failure(error: BaseException) -> str:

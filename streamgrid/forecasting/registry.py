@@ -1,7 +1,6 @@
 """Forecasters by the name that a setting gives them."""
 
 import inspect
-from typing import TypeGuard
 
 from streamgrid import plugins
 from streamgrid.errors import ConfigError
@@ -16,16 +15,7 @@ DEFAULT = "battery"
 
 
 def find(name: str) -> type[Forecaster]:
-    found = plugins.load(name, BUILTINS, "forecaster", _is_forecaster, "on PYTHONPATH")
-    if not _is_forecaster(found):
-        raise ConfigError(
-            f'"{name}" is not a forecaster; subclass streamgrid.forecasting.Forecaster'
-        )
-    if inspect.isabstract(found):
-        missing = " and ".join(f"{method}()" for method in sorted(found.__abstractmethods__))
-        raise ConfigError(f'forecaster "{name}" must define {missing}')
-    if any(map(inspect.iscoroutinefunction, (found.learn, found.predict))):
-        raise ConfigError(f'forecaster "{name}" must have plain methods, not `async def`')
+    found = plugins.load_class(name, BUILTINS, Forecaster, ("learn", "predict"), "on PYTHONPATH")
     try:
         inspect.signature(found).bind()
     except TypeError:
@@ -39,7 +29,3 @@ def find(name: str) -> type[Forecaster]:
             f'forecaster "{name}" could not be made: {plugins.describe_failure(error)}'
         ) from None
     return found
-
-
-def _is_forecaster(value: object) -> TypeGuard[type[Forecaster]]:
-    return isinstance(value, type) and issubclass(value, Forecaster)

@@ -32,10 +32,6 @@ class LinkRecord:
         self._peak = Sample(0.0, 0.0)
         self._forecast_expires = math.inf
 
-    @property
-    def carrying(self) -> bool:
-        return bool(self._flows or self._pending)
-
     def restore(self, sample: Sample) -> None:
         self.bandwidth.add(sample)
         self._reach(sample)
@@ -82,7 +78,7 @@ class LinkRecord:
         )
 
     def is_due(self, now: float) -> bool:
-        return now >= self._forecast_expires or bool(self.view.flows) or self.carrying
+        return now >= self._forecast_expires or bool(self._flows or self.view.flows)
 
     def _outruns_forecast(self, rate: float) -> bool:
         """A lower bound is news only if it shows the forecast to be too low."""

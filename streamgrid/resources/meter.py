@@ -191,7 +191,6 @@ class Meter:
         unjudged = [each for each in receiver.readings if each.heard_at >= channel.judged_until]
         for stretch in map(_Stretch._make, pairwise(unjudged)):
             start, end = stretch
-            cover = _cover(sender.readings, stretch)
             if end.heard_at > max(sender.readings[-1].heard_at, now - _PRODUCER_PATIENCE):
                 return
             channel.judged_until = end.heard_at
@@ -205,7 +204,7 @@ class Meter:
             rate = stretch.rate(lambda reading: reading.inputs[producer].bytes_received)
             limited = (
                 start.heard_at >= channel.warm_at
-                and cover is not None
+                and (cover := _cover(sender.readings, stretch)) is not None
                 and _is_starved(stretch, producer, silent=not rate)
                 and _is_backed_up(cover, consumer, silent=not rate)
             )
