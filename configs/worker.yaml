@@ -12,3 +12,4 @@ coordinator: 127.0.0.1:7410
 
 max_window: 16MiB             # per outgoing stream; raise it past twice rate x round trip
 connect_timeout: 30s          # a stream that has never connected fails its job after this
+drain_timeout: 60s            # after SIGTERM, how long it waits for its tasks to move away

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         RequestError,
         StreamgridError,
         TaskError,
+        TransientError,
     )
     from streamgrid.protocol.status import JobStatus
     from streamgrid.transport.tokens import new_token
@@ -38,6 +39,7 @@ __all__ = [
     "StopReason",
     "StreamgridError",
     "TaskError",
+    "TransientError",
     "new_token",
     "run",
     "run_async",
@@ -49,7 +51,14 @@ _HOMES = {
     "api": ("Context", "InputPath", "OutputPath", "StopReason", "task"),
     "client": ("AsyncClient", "Client", "validate"),
     "deploy": ("run", "run_async"),
-    "errors": ("ConfigError", "ConnectError", "RequestError", "StreamgridError", "TaskError"),
+    "errors": (
+        "ConfigError",
+        "ConnectError",
+        "RequestError",
+        "StreamgridError",
+        "TaskError",
+        "TransientError",
+    ),
     "protocol.status": ("JobStatus",),
     "transport.tokens": ("new_token",),
     "units": ("Duration", "Rate", "Size"),

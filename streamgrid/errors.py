@@ -21,7 +21,14 @@ class RequestError(StreamgridError):
 
 
 class TaskError(StreamgridError):
-    """Raised by a task to fail its job with a plain message instead of a traceback."""
+    """Raised by a task to fail its job at once, with a plain message instead of a traceback."""
+
+
+class TransientError(TaskError):
+    """Raised by a task for trouble that should pass, such as a full disk.
+
+    The job restarts from its checkpoint, at growing intervals, until its recovery deadline.
+    """
 
 
 class RejectedError(ConnectError):

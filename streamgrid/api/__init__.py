@@ -3,7 +3,7 @@
 from streamgrid.api.context import Batch, Context, Input, StopReason
 from streamgrid.api.definition import TaskDefinition, task
 from streamgrid.api.options import InputPath, OutputPath
-from streamgrid.errors import TaskError
+from streamgrid.errors import TaskError, TransientError
 
 __all__ = [
     "Batch",
@@ -14,5 +14,6 @@ __all__ = [
     "StopReason",
     "TaskDefinition",
     "TaskError",
+    "TransientError",
     "task",
 ]

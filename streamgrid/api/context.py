@@ -1,14 +1,15 @@
 """A running task's view of the runtime.
 
-A task is saved only at a *safe point*: while it waits on `ctx.input`, in `ctx.safe_point()` or in
-`ctx.wait()`. It resumes from the top with `ctx.state` restored, so at a safe point everything that
-is still to do must be in `ctx.state`.
+A task is saved only at a *safe point*: while it waits on `ctx.input`, or in `ctx.safe_point()`,
+`ctx.wait()` or `ctx.ready_to_commit()`. After a move or a crash it resumes from the top with
+`ctx.state` restored, so at a safe point everything that is still to do must be in `ctx.state`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager
 from enum import StrEnum
+from os import PathLike
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,8 +22,10 @@ class StopReason(StrEnum):
 
     MOVED = "moved"
     """The task goes on elsewhere."""
+    SUSPENDED = "suspended"
+    """It may go on from a checkpoint, so whatever its saved state refers to must stay."""
     CANCELLED = "cancelled"
-    """The job was cancelled or has failed."""
+    """The job has ended for good."""
 
 
 class Input(AsyncIterator[Any]):
@@ -48,7 +51,7 @@ class Context(ABC):
     @property
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """All that a task takes with it when it moves."""
+        """All that a task takes with it when it moves, and all that a checkpoint keeps of it."""
 
     @property
     @abstractmethod
@@ -82,8 +85,22 @@ class Context(ABC):
     async def ready_to_commit(self) -> None:
         """Waits until every task that could still fail the job has finished or waits here too.
 
-        A sink calls this between the end of its input and making its output visible.
+        A sink calls this between the end of its input and making its output visible. It is a
+        safe point, and returns once a checkpoint holds the task here: after a crash the task
+        comes back to it, so what follows must be harmless to do twice.
         """
+
+    @abstractmethod
+    def on_checkpoint(self, make_durable: Callable[[], Awaitable[object]]) -> None:
+        """Has `make_durable` awaited each time that the state has been saved for a checkpoint.
+
+        The task runs on meanwhile. The checkpoint counts only once the call returns, by when all
+        that the task had written before the call must be able to survive a crash.
+        """
+
+    @abstractmethod
+    def temporary_file(self, path: str | PathLike[str]) -> None:
+        """Has the worker remove this file once the job has ended for good, even after a crash."""
 
     @abstractmethod
     def progress(self, done: int, total: int) -> None:

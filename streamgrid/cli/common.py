@@ -114,6 +114,12 @@ scheduler_option = click.option(
     metavar="NAME",
     help="adaptive, paper, static or module:Class, in place of the pipeline's.",
 )
+drop_state_option = click.option(
+    "--drop-state",
+    metavar="TASK",
+    multiple=True,
+    help="When resuming, let this task's saved state go. May be repeated.",
+)
 
 
 def timeout_option(help: str) -> Callable[[Command], Command]:

@@ -88,7 +88,10 @@ def worker(
     log_level: str,
     **flags: Any,
 ) -> None:
-    """Run a worker. It waits for the coordinator if that is not up yet."""
+    """Run a worker. It waits for the coordinator if that is not up yet.
+
+    SIGTERM or Ctrl-C first moves away the tasks that can move. A second one stops it at once.
+    """
     import asyncio
     from dataclasses import replace
 
@@ -100,6 +103,8 @@ def worker(
 
     settings = _settings(WorkerConfig, config, "coordinator", **flags)
     settings = replace(settings, labels=settings.labels | dict(map(_parse_label, labels)))
+    if stop_at_end_of_stdin:  # the rest of its cluster stops with it
+        settings = replace(settings, drain_timeout=0)
     if not NAME.fullmatch(settings.name):
         raise ConfigError(f"a worker needs a --name of {NAME_RULE}")
     if settings.advertise and Address.parse(settings.advertise).is_wildcard:

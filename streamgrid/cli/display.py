@@ -11,7 +11,14 @@ import click
 import msgspec
 
 from streamgrid.cli.common import printable
-from streamgrid.protocol.status import Candidate, Decision, JobStatus, Migration, TaskStatus
+from streamgrid.protocol.status import (
+    Candidate,
+    Decision,
+    JobStatus,
+    Migration,
+    Recovery,
+    TaskStatus,
+)
 from streamgrid.units import format_duration, format_rate, format_size
 
 
@@ -41,6 +48,17 @@ def print_status(status: JobStatus) -> None:
     )
     for migration in moves_of(status)[-10:]:
         click.echo(printable(describe_move(migration)))
+    for recovery in status.recoveries[-5:]:
+        click.echo(printable(describe_recovery(recovery)))
+    if checkpoint := status.checkpoint:
+        age = format_duration(max(0.0, status.elapsed - checkpoint.at))
+        when = f"{age} before it ended" if status.state.ended else f"{age} ago"
+        size = format_size(checkpoint.state_bytes)
+        click.echo(f"checkpoint {checkpoint.number}: {size} of state, {when}")
+    if status.checkpoint_problem:
+        click.echo(printable(f"checkpoints are held up: {status.checkpoint_problem}"))
+    if status.resumable:
+        click.echo(how_to_resume(status))
 
 
 def headline(status: JobStatus) -> str:
@@ -63,6 +81,19 @@ def describe_move(move: Migration) -> str:
         return f"{move.task} did not move {route}: {move.error}"
     pause = "" if move.pause_ms is None else f", pausing {move.pause_ms:.0f} ms"
     return f"{move.task} moved {route}{pause}: {move.reason}"
+
+
+def describe_recovery(recovery: Recovery) -> str:
+    point = f"checkpoint {recovery.checkpoint}" if recovery.checkpoint else "the beginning"
+    reason = recovery.reason.partition("\n")[0]
+    return f"restarted from {point} at {format_duration(recovery.at)}: {reason}"
+
+
+def how_to_resume(status: JobStatus) -> str:
+    return (
+        f"to go on: `streamgrid submit FILE --resume {status.id}`; "
+        f"to discard its state and unfinished files: `streamgrid cancel {status.id}`"
+    )
 
 
 def describe_decision(decision: Decision) -> str:

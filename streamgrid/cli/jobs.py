@@ -9,6 +9,7 @@ import click
 from streamgrid.cli.common import (
     FILE,
     Remote,
+    drop_state_option,
     json_option,
     printable,
     say,
@@ -32,6 +33,8 @@ _TIME_TO_FAIL = 0.5
 @scheduler_option
 @click.option("--wait", is_flag=True, help="Follow the job, and exit as it ends. Ctrl-C detaches.")
 @timeout_option("Fail the job if it has not started by then. With --wait, also stop waiting.")
+@click.option("--resume", metavar="JOB", help="Go on from a stopped or failed job's checkpoint.")
+@drop_state_option
 @json_option
 @talks_to_coordinator
 def submit(
@@ -40,6 +43,8 @@ def submit(
     scheduler: str | None,
     wait: bool,
     timeout: float | None,
+    resume: str | None,
+    drop_state: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Start a pipeline on the cluster, and print the job's id."""
@@ -50,7 +55,9 @@ def submit(
     pipeline = pipelines.load(file, local=False, scheduler=scheduler)
 
     async def start(client: "AsyncClient") -> "JobStatus":
-        return await client.status(await submit_loaded(client, pipeline, timeout))
+        return await client.status(
+            await submit_loaded(client, pipeline, timeout, resume, drop_state)
+        )
 
     status = remote.ask(start)
     if not as_json:
@@ -88,10 +95,32 @@ def wait(remote: Remote, job: str, timeout: float | None, as_json: bool) -> None
 
 @click.command()
 @click.argument("job")
+@click.option("--now", is_flag=True, help="Stop at the latest checkpoint, without making another.")
+@json_option
+@talks_to_coordinator
+def stop(remote: Remote, job: str, now: bool, as_json: bool) -> None:
+    """Save a job and halt it, for `submit --resume`."""
+    from streamgrid.cli import display
+
+    ended = remote.ask(
+        lambda client: client.stop(job, now=now),
+        lambda: "the job still stops once it is saved; --now stops it at its latest checkpoint",
+    )
+    if as_json:
+        display.print_json(ended)
+    if ended.state != "stopped":
+        raise RequestError(f"too late to stop: {display.headline(ended)}")
+    say(display.headline(ended))
+    if ended.resumable:
+        say(display.how_to_resume(ended))
+
+
+@click.command()
+@click.argument("job")
 @json_option
 @talks_to_coordinator
 def cancel(remote: Remote, job: str, as_json: bool) -> None:
-    """End a job, and remove its unfinished output."""
+    """End a job for good, and remove its checkpoints and unfinished output."""
     from streamgrid.cli import display
 
     ended = remote.ask(lambda client: client.cancel(job))
@@ -166,4 +195,4 @@ def decisions(remote: Remote, job: str, limit: int, as_json: bool) -> None:
         say("its scheduler has decided nothing")
 
 
-COMMANDS = (submit, status, wait, cancel, jobs, decisions)
+COMMANDS = (submit, status, wait, stop, cancel, jobs, decisions)

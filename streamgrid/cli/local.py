@@ -7,15 +7,24 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streamgrid.cli.common import FILE, complete, json_option, say, scheduler_option
+from streamgrid.cli.common import (
+    FILE,
+    complete,
+    drop_state_option,
+    json_option,
+    say,
+    scheduler_option,
+)
 from streamgrid.errors import StreamgridError
 from streamgrid.units import format_size
 
 if TYPE_CHECKING:
+    from streamgrid.deploy.embedded import Keeping
     from streamgrid.protocol.status import JobStatus
 
 _DEMO = Path(__file__).parent / "templates" / "demo"
 _DEMO_MEGABYTES = 140
+_HOW_TO_RESUME = "run the same command to resume it, or add --fresh to start again"
 
 
 @click.command()
@@ -24,15 +33,33 @@ _DEMO_MEGABYTES = 140
 @click.option(
     "--network", type=FILE, metavar="FILE", help="A scenario to play between the workers."
 )
+@click.option(
+    "--state-dir", type=FILE, metavar="DIR", help="Keep checkpoints here, and resume from them."
+)
+@click.option("--fresh", is_flag=True, help="Discard what --state-dir holds of an earlier run.")
+@drop_state_option
 @json_option
-def run(file: Path, scheduler: str | None, network: Path | None, as_json: bool) -> None:
+def run(
+    file: Path,
+    scheduler: str | None,
+    network: Path | None,
+    state_dir: Path | None,
+    fresh: bool,
+    drop_state: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Run a pipeline on this machine.
 
-    Starts a worker for each name and label that FILE mentions. Ctrl-C stops the job.
+    Starts a worker for each name and label that FILE mentions. Ctrl-C stops the job. With the same
+    --state-dir, the next run goes on from where it was interrupted.
     """
     from streamgrid.cli.progress import conclude
+    from streamgrid.deploy.embedded import Keeping
 
-    conclude(_run(file, scheduler, network), as_json)
+    if (fresh or drop_state) and not state_dir:
+        raise click.UsageError("--fresh and --drop-state need --state-dir")
+    keeping = Keeping(state_dir, fresh, drop_state) if state_dir else None
+    conclude(_run(file, scheduler, network, keeping=keeping), as_json, _HOW_TO_RESUME)
 
 
 @click.command()
@@ -65,16 +92,19 @@ def _run(
     scheduler: str | None,
     network: Path | None,
     variables: Mapping[str, str] | None = None,
+    keeping: "Keeping | None" = None,
 ) -> "JobStatus":
     from streamgrid.cli.progress import Follower
     from streamgrid.deploy.embedded import running
 
     async def work() -> "JobStatus":
         with Follower() as follower:
-            async with running(file, scheduler, network, variables, follower.say) as (client, job):
+            cluster = running(file, scheduler, network, variables, follower.say, keeping)
+            async with cluster as (client, job):
                 return await follower.follow(client, job)
 
-    return complete(work(), lambda: "the job was stopped, and its unfinished output removed")
+    aftermath = f"; {_HOW_TO_RESUME}" if keeping else ", and its unfinished output removed"
+    return complete(work(), lambda: f"the job was stopped{aftermath}")
 
 
 COMMANDS = (demo, run)

@@ -29,7 +29,7 @@ class Follower:
         self._stack = ExitStack()
         self._live: Live | None = None
         self._recent: deque[JobStatus] = deque()
-        self._last_move = 0
+        self._last_move = self._restarts = 0
         self._announced: dict[str, str | None] = {}
 
     def __enter__(self) -> Self:
@@ -67,6 +67,11 @@ class Follower:
         return status
 
     def _show(self, status: JobStatus) -> None:
+        if news := status.restarts - self._restarts:
+            self._restarts = status.restarts
+            self._recent.clear()  # the counters have gone back
+            for recovery in status.recoveries[-news:]:
+                self.say(display.describe_recovery(recovery))
         self._recent.append(status)
         while len(self._recent) > 2 and status.elapsed - self._recent[0].elapsed > _RATE_SPAN:
             self._recent.popleft()
@@ -124,7 +129,7 @@ class Follower:
         return Group(Text(printable(display.headline(status))), bar, tasks)
 
 
-def conclude(status: JobStatus, as_json: bool) -> None:
+def conclude(status: JobStatus, as_json: bool, how_to_resume: str | None = None) -> None:
     """Reports how a job stands, and exits with a failure unless it succeeded."""
     if as_json:
         display.print_json(status)
@@ -133,6 +138,8 @@ def conclude(status: JobStatus, as_json: bool) -> None:
             if result := display.result_text(task):
                 say(f"{name} {result}")
     say(display.headline(status))
+    if status.resumable:
+        say(how_to_resume or display.how_to_resume(status))
     if not status.state.ended:
         say(f"timed out: the job is still {status.state}, and has been left to go on")
     if status.state is not JobState.SUCCEEDED:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from streamgrid.client import pipelines
 from streamgrid.client.pipelines import StrPath
 from streamgrid.client.session import Session
+from streamgrid.errors import ConfigError
 from streamgrid.protocol import messages as m
 from streamgrid.protocol import values
 from streamgrid.protocol.status import (
@@ -71,16 +72,18 @@ class AsyncClient:
         scheduler: str | None = None,
         variables: Mapping[str, str] | None = None,
         start_within: float | str | None = None,
+        resume: str | None = None,
+        drop_state: Collection[str] = (),
     ) -> str:
         """Returns the new job's id.
 
         `variables` fill in `${NAME}`, ahead of the environment. A job that is still pending after
-        `start_within` seconds fails.
+        `start_within` seconds fails. `resume` names a stopped or failed job whose state the new
+        one takes over, by task name, but for that of the tasks in `drop_state`.
         """
         loaded = pipelines.load(pipeline, local=False, scheduler=scheduler, variables=variables)
-        return await submit_loaded(
-            self, loaded, None if start_within is None else parse_duration(start_within)
-        )
+        seconds = None if start_within is None else parse_duration(start_within)
+        return await submit_loaded(self, loaded, seconds, resume, drop_state)
 
     async def status(self, job: str) -> JobStatus:
         return await self._job(m.GetJob(job))
@@ -107,8 +110,16 @@ class AsyncClient:
         return status
 
     async def cancel(self, job: str) -> JobStatus:
-        """Returns once the job has ended. One that had already is left as it is."""
+        """Ends a job for good, and returns once it has. That discards a stopped job's state."""
         return await self._job(m.Cancel(job))
+
+    async def stop(self, job: str, *, now: bool = False) -> JobStatus:
+        """Saves a job and halts it, for `submit` to resume. Returns once it has ended.
+
+        Raises RequestError if it cannot be saved, and then it goes on. With `now` it is not saved
+        anew, and what it has done since its latest checkpoint is done again when it resumes.
+        """
+        return await self._job(m.Stop(job, now))
 
     async def jobs(self, limit: int = 50) -> list[JobSummary]:
         """The latest `limit` jobs and any older one that is still active, oldest first."""
@@ -138,7 +149,7 @@ class AsyncClient:
         """Gives `worker` no new tasks, and moves those it has. Raises RequestError if any stay."""
         return (await self._session.ask(m.Drain(worker, undo), m.MovesReply)).migrations
 
-    async def _job(self, request: m.Submit | m.GetJob | m.Cancel) -> JobStatus:
+    async def _job(self, request: m.Submit | m.GetJob | m.Cancel | m.Stop) -> JobStatus:
         status = (await self._session.ask(request, m.JobReply)).status
         tasks = {
             name: replace(task, result=task.result and values.decode(task.result))
@@ -148,8 +159,24 @@ class AsyncClient:
 
 
 async def submit_loaded(
-    client: AsyncClient, pipeline: "Pipeline", start_within: float | None = None
+    client: AsyncClient,
+    pipeline: "Pipeline",
+    start_within: float | None = None,
+    resume: str | None = None,
+    drop_state: Collection[str] = (),
+    *,
+    disposable: bool = False,
 ) -> str:
+    if drop_state and not resume:
+        raise ConfigError("there is state to drop only when a job is resumed")
     bundle = pipeline.bundle.data if pipeline.bundle else None
-    request = m.Submit(secrets.token_hex(6), pipeline.spec, bundle, start_within)
+    request = m.Submit(
+        secrets.token_hex(6),
+        pipeline.spec,
+        bundle,
+        start_within,
+        resume,
+        tuple(drop_state),
+        disposable,
+    )
     return (await client._job(request)).id

@@ -60,6 +60,7 @@ class Client:
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
     cancel = _blocking(AsyncClient.cancel)
+    stop = _blocking(AsyncClient.stop)
     jobs = _blocking(AsyncClient.jobs)
     decisions = _blocking(AsyncClient.decisions)
     workers = _blocking(AsyncClient.workers)

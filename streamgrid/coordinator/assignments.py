@@ -4,48 +4,68 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from streamgrid.coordinator.checkpoints import Checkpoints
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.migration import Move, Stage
 from streamgrid.coordinator.records import JobRecord, Placement
-from streamgrid.protocol.orders import Order, Peer
+from streamgrid.protocol.orders import Assignment, Order, Peer
 from streamgrid.protocol.status import TaskState
 
 
-def orders_by_worker(job: JobRecord, move: Move | None, cluster: Cluster) -> dict[str, list[Order]]:
+def farewell(job: JobRecord, worker: str) -> Assignment:
+    """For a job that has ended."""
+    discard = () if job.resumable else tuple(job.temporary_files.get(worker, ()))
+    kept = job.resumable or job.resumed_as is not None
+    return Assignment(job.id, over=True, resumable=kept, discard=discard)
+
+
+def orders_by_worker(
+    job: JobRecord, move: Move | None, checkpoints: Checkpoints, cluster: Cluster
+) -> dict[str, list[Order]]:
     consumers = job.spec.consumers()
 
     def peer(name: str) -> Peer:
         task = job.tasks[name]
+        if task.state is TaskState.FINISHED:
+            return Peer(epoch=task.placement.epoch if task.placement else 0, finished=True)
         if task.placement is None:
             return Peer()
-        if task.state is TaskState.FINISHED:
-            return Peer(epoch=task.placement.epoch, finished=True)
         worker = cluster.workers[task.placement.worker]
         return Peer(worker.name, worker.address, task.placement.epoch)
 
     def order(name: str, placement: Placement) -> Order:
-        spec = job.spec.tasks[name]
-        results = {option: job.tasks[source].result for option, source in spec.needs.items()}
+        spec, task = job.spec.tasks[name], job.tasks[name]
         return Order(
             name,
             placement.epoch,
             spec,
-            arguments={option: result for option, result in results.items() if result},
+            arguments={},
             inputs={source: peer(source) for source in spec.inputs},
             outputs={consumer: peer(consumer) for consumer in consumers[name]},
-            resumes=placement.resumes,
-            may_commit=job.tasks[name].may_commit,
+            resumes=task.state is not TaskState.PENDING,
+            may_commit=task.may_commit,
+            round=checkpoints.region_of[name].round,
         )
+
+    def first_order(name: str, placement: Placement) -> Order:
+        needs = job.spec.tasks[name].needs
+        arguments = {option: job.released[source] for option, source in needs.items()}
+        return replace(order(name, placement), arguments=arguments)
 
     orders = defaultdict[str, list[Order]](list)
     for name, task in job.tasks.items():
         if task.placement is None or not task.live:
             continue
-        own = order(name, task.placement)
+        if task.state is TaskState.PENDING:
+            own = replace(first_order(name, task.placement), restore=checkpoints.parts.get(name))
+        else:
+            own = order(name, task.placement)
         if move and move.record.task == name and not move.record.committed:
             target = move.record.target
-            orders[target.worker].append(replace(order(name, target), predecessor=peer(name)))
+            orders[target.worker].append(replace(first_order(name, target), predecessor=peer(name)))
             if move.stage is not Stage.PREPARING:
                 own = replace(own, successor=target.epoch)
         orders[task.placement.worker].append(own)
+    for name, placement in checkpoints.stragglers().items():
+        orders[placement.worker].append(replace(order(name, placement), superseded=True))
     return orders

@@ -17,10 +17,10 @@ class CoordinatorConfig:
     token_file: Path | None = None
     state_dir: Path | None = None
     heartbeat: Duration = 1.0
-    worker_timeout: Duration = 10.0
+    worker_timeout: Duration = 6.0
     """A worker that is silent for this long is lost."""
     safe_point_timeout: Duration = 10.0
-    """A move is aborted if the task takes longer to reach a safe point."""
+    """How long a move waits for a safe point, and a checkpoint at first for a barrier."""
     scheduler_timeout: Duration = 10.0
     """A user's scheduler that takes longer over one answer fails its job."""
     probes: ProbePolicy = field(default_factory=ProbePolicy)

@@ -3,32 +3,34 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from streamgrid import statedir
 from streamgrid.concurrency import Background, Signal
+from streamgrid.coordinator import transfers
 from streamgrid.coordinator.archive import Archive
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.config import CoordinatorConfig
-from streamgrid.coordinator.driver import Services
+from streamgrid.coordinator.driver import Driver, Services
 from streamgrid.coordinator.jobs import Jobs
 from streamgrid.coordinator.membership import Membership
 from streamgrid.coordinator.monitor import Monitor
 from streamgrid.coordinator.requests import Requests
 from streamgrid.coordinator.store import Store
+from streamgrid.coordinator.vault import Vault
 from streamgrid.errors import ConnectError, StreamgridError
 from streamgrid.forecasting import registry as forecasters
 from streamgrid.logs import log, log_crash
 from streamgrid.protocol import messages as m
-from streamgrid.protocol.orders import Assignment, Cleared, Report
+from streamgrid.protocol.orders import Cleared, Report
 from streamgrid.transport import certificates
 from streamgrid.transport.addresses import Address, listen
 from streamgrid.transport.control import ControlConnection, answer_hello
 from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
 
-DATABASE, HISTORY = "coordinator.db", "history.db"
+DATABASE, HISTORY, CHECKPOINTS = "coordinator.db", "history.db", "checkpoints"
 _CLIENT_IDLE = 60.0
 _CLIENT_HEARTBEAT = 1.0
 
@@ -37,7 +39,12 @@ class Coordinator:
     address: Address
 
     def __init__(
-        self, config: CoordinatorConfig, store: Store, archive: Archive, cluster: Cluster
+        self,
+        config: CoordinatorConfig,
+        store: Store,
+        vault: Vault,
+        archive: Archive,
+        cluster: Cluster,
     ) -> None:
         offset = time.time() - time.monotonic()
 
@@ -48,12 +55,13 @@ class Coordinator:
         self._config = config
         self._clock = clock
         self._store = store
+        self._vault = vault
         self._background = Background(log_crash)
         self.membership = Membership(config, cluster, store, self._on_departure)
         send = self.membership.send
         self._monitor = Monitor(cluster, archive, forecasters.find(config.forecaster), send, clock)
         services = Services(
-            config, store, self._monitor, clock, send, lambda: self._jobs.load(), Signal()
+            config, store, vault, self._monitor, clock, send, lambda: self._jobs.load(), Signal()
         )
         self._jobs: Jobs = Jobs(cluster, services)
         self._requests = Requests(cluster, self._jobs, services)
@@ -74,7 +82,13 @@ class Coordinator:
             for database in (store, archive):
                 await database.open()
                 stack.push_async_callback(database.close)
-            self = cls(config, store, archive, Cluster(await store.workers()))
+            self = cls(
+                config,
+                store,
+                Vault(state_dir / CHECKPOINTS),
+                archive,
+                Cluster(await store.workers()),
+            )
             self.address = Address.of(port)
             for close in (self._monitor.save, self._background.close, self._jobs.close):
                 stack.push_async_callback(close)
@@ -106,6 +120,8 @@ class Coordinator:
             if isinstance(first, m.Join):
                 with connection.heartbeats(self._config.heartbeat):
                     await self._serve_worker(connection, first)
+            elif isinstance(first, m.StoreState | m.FetchState):
+                await self._serve_runner(connection, first)
             else:
                 await self._serve_client(connection, first)
         except ConnectError:
@@ -125,26 +141,44 @@ class Coordinator:
                 connection.send(m.Refused(str(error)))
             request = await connection.receive(_CLIENT_IDLE)
 
+    async def _serve_runner(
+        self, connection: ControlConnection, request: m.StoreState | m.FetchState
+    ) -> None:
+        match request, self._jobs.active.get(request.job):
+            case m.StoreState() as request, Driver() as driver:
+                await transfers.receive(connection, request, driver, self._vault)
+            case m.FetchState() as request, Driver() as driver:
+                await transfers.send(connection, request, driver, self._vault)
+
     async def _serve_worker(self, connection: ControlConnection, join: m.Join) -> None:
         async with self.membership.session(join, connection):
-            for job in set(join.jobs) - self._jobs.active.keys():
-                connection.send(Assignment(job, over=True))
             for job, driver in self._jobs.active.items():
                 driver.job.on_join(join.name, holds_job=job in join.jobs)
             self._jobs.poke()
+            ended = [job for job in join.jobs if job not in self._jobs.active]
+            self._background.spawn(self._jobs.remains.settle_with(join.name, ended))
             while not isinstance(message := await connection.receive(), m.Leave):
                 await self._hear(join.name, message)
             await self.membership.lose(join.name, "has shut down")
+
+    async def _drain(self, worker: str) -> None:
+        with suppress(StreamgridError):  # what has to stay will wait for the worker to return
+            await self._requests.answer(m.Drain(worker))
+        self.membership.send(worker, m.Drained())
 
     async def _hear(self, worker: str, message: m.Message) -> None:
         match message:
             case Report() if driver := self._jobs.active.get(message.job):
                 driver.hear(worker, message)
             case Cleared() if driver := self._jobs.active.get(message.job):
-                driver.job.on_cleared(worker)
+                driver.job.on_cleared(worker, message)
                 driver.poke()
+            case Cleared():
+                self._background.spawn(self._jobs.remains.on_cleared(worker, message))
             case Report() if message.instances:  # it missed the end of the job
-                self.membership.send(worker, Assignment(message.job, over=True))
+                await self._jobs.remains.settle_with(worker, [message.job])
+            case m.Leaving():
+                self._background.spawn(self._drain(worker))
             case m.Probed():
                 self._monitor.on_probed(worker, message)
             case m.Load():

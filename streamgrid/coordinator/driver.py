@@ -14,6 +14,7 @@ from streamgrid.coordinator.job import Job, Save, Send
 from streamgrid.coordinator.monitor import Monitor
 from streamgrid.coordinator.pilot import TICK, Pilot
 from streamgrid.coordinator.store import Store
+from streamgrid.coordinator.vault import Vault
 from streamgrid.errors import ProtocolError
 from streamgrid.logs import log, log_crash
 from streamgrid.pipeline.bundle import Bundle
@@ -27,6 +28,7 @@ class Services:
 
     config: CoordinatorConfig
     store: Store
+    vault: Vault
     monitor: Monitor
     clock: Callable[[], float]
     send: Callable[[str, Message], None]
@@ -46,6 +48,7 @@ class Driver:
         self._log = log.bind(job=job.record.id)
         self._poked = Signal()
         self._due = True
+        self._open_rounds: set[int] = set()
 
     def poke(self) -> None:
         """Call this after giving the job an event."""
@@ -67,6 +70,7 @@ class Driver:
                 try:
                     for instruction in self._step():
                         await self._carry_out(instruction)
+                    await self._prune()
                 except Exception as error:  # the job must still be able to end
                     self._crashed(error)
                 services.stepped.notify()
@@ -77,7 +81,7 @@ class Driver:
 
     def _step(self) -> list[Save | Send]:
         record = self.job.record
-        before = record.move
+        before, attempt = record.move, record.attempt
         instructions = self.job.step(self._services.clock())
         if before and record.move is not before:
             ended = (record.migrations if before.committed else record.aborted_migrations)[-1]
@@ -85,29 +89,49 @@ class Driver:
                 "task moved" if before.committed else "move aborted",
                 **{key: value for key, value in asdict(ended).items() if value is not None},
             )
+        if record.attempt != attempt:
+            self._log.warning("job restarted", **asdict(record.recoveries[-1]))
         return instructions
 
     async def _carry_out(self, instruction: Save | Send) -> None:
         if isinstance(instruction, Save):
-            await self._save()
+            await self._save(instruction)
             return
         try:
             self._services.send(instruction.worker, instruction.assignment)
         except ProtocolError as error:
-            self.job.fail(f'worker "{instruction.worker}" cannot be sent its arguments: {error}')
+            self.job.fail(
+                f'worker "{instruction.worker}" cannot be sent its arguments: {error}',
+                permanent=True,
+            )
 
-    async def _save(self) -> None:
-        backoff = Backoff(0.1, 5.0)
+    async def _save(self, save: Save) -> None:
+        record, backoff = self.job.record, Backoff(0.1, 2.0)
         while True:
             try:
-                await self._services.store.save_job(self.job.record)
+                if save.checkpoint:
+                    await self._services.vault.keep(record.lineage, save.checkpoint)
+                await self._services.store.save_job(record)
             except StoreError as error:
+                if self.trouble != str(error):
+                    self._log.error("cannot save the job; retrying", cause=str(error))
                 self.trouble = str(error)
-                self._log.error("cannot save the job; retrying", cause=self.trouble)
                 await backoff.pause()
             else:
                 self.trouble = None
                 return
+
+    async def _prune(self) -> None:
+        """Only ever after a save, so that the record on the disk names nothing that is gone."""
+        record, checkpoints, vault = self.job.record, self.job.checkpoints, self._services.vault
+        rounds = {each.round.number for each in checkpoints.regions if each.round.open}
+        if record.state.ended and not record.resumable:
+            await vault.remove(record.lineage)
+        elif self._open_rounds - rounds:
+            await vault.prune(
+                record.lineage, record.checkpoints, checkpoints.files_in_use(), rounds
+            )
+        self._open_rounds = rounds
 
     async def _schedule(self) -> None:
         job, services = self.job, self._services

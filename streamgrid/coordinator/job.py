@@ -5,18 +5,24 @@ and says what to do about it. Instructions are carried out in order, and a `Save
 every `Send` that depends on it: no worker ever hears of a decision that could be forgotten.
 """
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamgrid.coordinator.assignments import orders_by_worker
+from streamgrid.coordinator import recovery
+from streamgrid.coordinator.assignments import farewell, orders_by_worker
+from streamgrid.coordinator.checkpoints import Checkpoints
 from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.liveness import Liveness
 from streamgrid.coordinator.moves import MoveRequest, Moves
-from streamgrid.coordinator.records import JobRecord, Placement, TaskRecord
+from streamgrid.coordinator.placing import Placing
+from streamgrid.coordinator.records import Checkpoint, JobRecord, MoveRecord, Placement, TaskRecord
 from streamgrid.errors import RequestError
 from streamgrid.pipeline import graph
-from streamgrid.protocol.orders import Assignment, InstanceReport, Phase, Report
-from streamgrid.protocol.status import JobState, TaskState, WorkerState
+from streamgrid.protocol.orders import Assignment, Cleared, Fault, InstanceReport, Phase, Report
+from streamgrid.protocol.status import JobState, TaskState
 from streamgrid.scheduling.consultation import Advice
 from streamgrid.units import format_duration
 
@@ -24,7 +30,8 @@ CLEANUP_TIMEOUT = 10.0
 
 
 class Save(NamedTuple):
-    pass
+    checkpoint: Checkpoint | None = None
+    """A new one, to be written before the record that names it."""
 
 
 class Send(NamedTuple):
@@ -32,19 +39,45 @@ class Send(NamedTuple):
     assignment: Assignment
 
 
+@dataclass
+class StopRequest:
+    error: str | None = None
+
+
+class _Ending(NamedTuple):
+    outcome: JobState
+    error: str | None = None
+    permanent: bool = False
+
+
 class Job:
-    def __init__(self, record: JobRecord, cluster: Cluster, safe_point_timeout: float) -> None:
+    def __init__(
+        self,
+        record: JobRecord,
+        cluster: Cluster,
+        safe_point_timeout: float,
+        checkpoints: Iterable[Checkpoint] = (),
+    ) -> None:
         self.record = record
         self.cluster = cluster
         self.reports: dict[int, InstanceReport] = {}
         """The latest from each instance, by epoch."""
         self.heard_at: dict[int, float] = {}
-        self.moves = Moves(record, cluster, self.reports, safe_point_timeout)
+        self._liveness = Liveness(record, cluster, self.reports, self.heard_at)
+        self.moves = Moves(record, cluster, self.reports, safe_point_timeout, self._rescue)
+        self.placing = Placing(record, cluster, self.moves, self._liveness)
+        self.checkpoints = Checkpoints(
+            record, cluster, self.reports, checkpoints, safe_point_timeout
+        )
         self._advice = Advice()
-        self._ending: tuple[JobState, str | None] | None = None
+        self._stopping: StopRequest | None = None
+        self._ending: _Ending | None = None
+        self._absence: str | None = None
+        self._held_up_since: float | None = None
         self._told: dict[str, Assignment | None] = {}
         self._uncleared: set[str] = set()
         self._cleanup_deadline = 0.0
+        self._written = record.last_checkpoint
         self._changed = True
 
     # Events.
@@ -56,6 +89,10 @@ class Job:
             if owners.get(instance.epoch) == worker:
                 self.reports[instance.epoch] = instance
                 self.heard_at[instance.epoch] = now
+            for path in instance.temporary_files if not self.record.state.ended else ():
+                if path not in (known := self.record.temporary_files.setdefault(worker, [])):
+                    known.append(path)
+                    self._changed = True
 
     def on_join(self, worker: str, holds_job: bool) -> None:
         """A worker has connected, and may have missed anything that it was sent before."""
@@ -63,7 +100,8 @@ class Job:
             self._told[worker] = None
             self._changed = True
 
-    def on_cleared(self, worker: str) -> None:
+    def on_cleared(self, worker: str, cleared: Cleared) -> None:
+        self.record.forget_files(worker, cleared.discarded)
         self._uncleared.discard(worker)
 
     def on_advice(self, advice: Advice) -> None:
@@ -74,15 +112,22 @@ class Job:
     def migrate(self, task: str, worker: str) -> MoveRequest:
         if self.record.outcome:
             raise RequestError(f"job {self.record.id} has ended: {self.record.outcome}")
-        if self.record.last_epoch == 0 and (shortage := self._shortage()):
+        if self.record.last_epoch == 0 and (shortage := self.placing.shortage()):
             raise RequestError(f"job {self.record.id} has not started: it waits for {shortage}")
         return self.moves.request(task, worker, "requested")
 
-    def cancel(self) -> None:
-        self._ending = self._ending or (JobState.CANCELLED, None)
+    def stop(self, *, at_once: bool = False) -> StopRequest:
+        """The request gets an error if the job cannot be saved, and then the job goes on."""
+        request = self._stopping = self._stopping or StopRequest()
+        if at_once:
+            self._ending = self._ending or _Ending(JobState.STOPPED)
+        return request
 
-    def fail(self, error: str) -> None:
-        self._ending = self._ending or (JobState.FAILED, error)
+    def cancel(self) -> None:
+        self._ending = self._ending or _Ending(JobState.CANCELLED)
+
+    def fail(self, error: str, *, permanent: bool = False) -> None:
+        self._ending = self._ending or _Ending(JobState.FAILED, error, permanent)
 
     # Questions.
 
@@ -94,34 +139,20 @@ class Job:
         placement = self.record.tasks[name].placement
         return self.reports.get(placement.epoch) if placement else None
 
-    def is_movable(self, name: str) -> bool:
-        running = self.record.tasks[name].state is TaskState.RUNNING
-        return running and not self.moves.immobility(name)
-
-    def can_move(self, name: str, now: float) -> bool:
-        return self.is_movable(name) and self.moves.welcome(name, now)
-
-    def candidates(self, name: str) -> tuple[str, ...]:
-        return self.cluster.candidates(self.record.spec.tasks[name])
-
-    def to_place(self, now: float) -> list[str]:
-        """The tasks for which the scheduler is to choose a worker."""
-        evicted = [
-            name
-            for name, placement in self.live_tasks().items()
-            if self.cluster.state(placement.worker) is WorkerState.DRAINING
-            and self.can_move(name, now)
-        ]
-        return [name for name in (*self._startable(), *evicted) if self.candidates(name)]
-
-    def waiting_for(self) -> str | None:
-        if self.record.outcome:
-            return None if self.record.state.ended else "its workers to clean up"
-        if shortage := self._shortage():
-            return shortage
+    def waiting_for(self, now: float) -> str | None:
+        record = self.record
+        if record.outcome:
+            return None if record.state.ended else "its workers to clean up"
+        if missing := self._absence or self.placing.shortage():
+            return missing
+        if self._stopping:
+            return "a checkpoint to stop at"
+        if record.setback and now < record.setback.restart_at:
+            cause = record.recoveries[-1].reason.partition("\n")[0]
+            return f"its next restart, since {cause}"
         if self._advice.awaited_links:
             return "links to be measured"
-        return "its tasks to start" if self.record.state is JobState.PENDING else None
+        return "its tasks to start" if record.state is JobState.PENDING else None
 
     # Transitions.
 
@@ -131,12 +162,11 @@ class Job:
             self._changed |= self.moves.step(now)
             self._refuse_overwriting_an_input()
             self._read_reports()
+            self._recover(now)
             if not self._ending:
-                self._follow_advice(now)
-                self._release_commits()
-                self._update_state(now)
+                self._advance(now)
             if self._ending:
-                self._end(*self._ending, now)
+                self._end(self._ending, now)
         if record.outcome and not record.state.ended:
             self._uncleared &= self.cluster.connected
             if not self._uncleared or now >= self._cleanup_deadline:
@@ -145,7 +175,8 @@ class Job:
             return []
         self._changed = False
         self._forget_retired_instances()
-        return [Save(), *self._sends()]
+        is_new, self._written = record.last_checkpoint > self._written, record.last_checkpoint
+        return [Save(self.checkpoints.latest if is_new else None), *self._sends()]
 
     def _refuse_overwriting_an_input(self) -> None:
         """In time to matter, since no sink commits before every independent reader has reported."""
@@ -156,67 +187,136 @@ class Job:
             if file.written and name in live and readers.get(file.identity, name) != name:
                 self.fail(
                     f'task "{name}" would write {live[name].worker}:{file.path}, which is also '
-                    f'the input of task "{readers[file.identity]}"; choose another path'
+                    f'the input of task "{readers[file.identity]}"; choose another path',
+                    permanent=True,
                 )
 
     def _read_reports(self) -> None:
         for name, placement in self.live_tasks().items():
             task, report = self.record.tasks[name], self.reports.get(placement.epoch)
-            phase = report.phase if report else Phase.STARTING
             if report and report.counters:
                 task.counters = report.counters
-            if report and phase is Phase.FINISHED:
+            if report and report.phase is Phase.FINISHED:
                 task.result = report.result
                 self._set(task, TaskState.FINISHED)
-            elif report and phase is Phase.FAILED:
-                self._set(task, TaskState.FAILED)
-                self.fail(f'task "{name}" on worker "{placement.worker}" failed: {report.error}')
-            elif fate := self.cluster.fate(placement):
-                self._set(task, TaskState.FAILED)
-                self.fail(f'task "{name}" was lost: {fate}')
-            elif phase is not Phase.STARTING:
+            elif report and report.phase not in (Phase.STARTING, Phase.FAILED):
                 self._set(task, TaskState.RUNNING)
 
-    def _follow_advice(self, now: float) -> None:
-        """Advice was given on an earlier view, so whatever no longer fits is passed over."""
-        advice, wanted = self._advice, self.to_place(now)
-        self._advice = Advice(awaited_links=advice.awaited_links)
-        for name in wanted:
-            choice = advice.placements.get(name)
-            worker = choice.worker if choice else self.record.spec.tasks[name].worker
-            if worker is None or worker not in self.candidates(name):
-                continue
-            task = self.record.tasks[name]
-            if task.placement is None:
-                task.placement = self.record.new_placement(self.cluster.workers[worker])
-                self._changed = True
-            elif self.moves.welcome(name, now):
-                self.moves.request(name, worker, f'worker "{task.placement.worker}" is draining')
-        move = advice.move
-        if move and self.can_move(move.task, now) and move.worker in self.candidates(move.task):
-            self.moves.request(move.task, move.worker, move.reason)
-        self._changed |= self.moves.take_up_requests(now)
+    def _recover(self, now: float) -> None:
+        """A lost task that has nowhere else to go is waited for: its worker may only be away."""
+        self._liveness.observe(now)
+        self._absence = None
+        live = self.live_tasks()
+        failed = [r for name in live if (r := self.report_of(name)) and r.phase is Phase.FAILED]
+        if failed:
+            report = min(failed, key=lambda each: each.fault is not Fault.PERMANENT)
+            name, worker = report.task, live[report.task].worker
+            if report.fault is Fault.DAMAGED:
+                self.checkpoints.discard_damaged(name, self.checkpoints.parts[name])
+            reason = f'task "{name}" on worker "{worker}" failed: {report.error}'
+            self._restart(name, reason, report.fault, now)
+            return
+        for name, placement in live.items():
+            if loss := self._liveness.loss(placement):
+                if self.placing.candidates(name) or placement.worker not in self.cluster.workers:
+                    self._restart(name, f'task "{name}" was lost: {loss}', Fault.CRASH, now)
+                    return
+                self._absence = f'worker "{placement.worker}" to return, for task "{name}" ({loss})'
 
-    def _release_commits(self) -> None:
+    def _restart(self, culprit: str, reason: str, fault: Fault, now: float) -> None:
+        record, permanent = self.record, fault is Fault.PERMANENT
+        if self._ending:
+            return
+        preface = "" if permanent else recovery.reason_to_give_up(record, fault, now)
+        if preface is None:
+            try:
+                recovery.roll_back(record, self.checkpoints.latest, culprit, reason, fault, now)
+            except recovery.NoWayBackError as error:
+                preface = f"it cannot restart, since {error}; "
+            else:
+                self.moves.interrupt("the job restarted", now)
+                self.checkpoints.abandon(now)
+                self._absence, self._changed = None, True
+                return
+        record.tasks[culprit].state = TaskState.FAILED
+        self.fail(preface + reason, permanent=permanent)
+
+    def _rescue(self, move: MoveRecord, trouble: str, now: float) -> bool:
+        """Takes a task off a worker that it is stuck on, by way of the latest checkpoint."""
+        record, placing = self.record, self.placing
+        marooned = [
+            name for name, at in self.live_tasks().items() if at.worker == move.source.worker
+        ]
+        if (
+            not self._liveness.is_stalled(move.task, now)
+            or not all(map(placing.is_movable, marooned))
+            or any(region.unsaveable for region in self.checkpoints.regions)
+            or recovery.reason_to_give_up(record, Fault.CRASH, now) is not None
+            or self._ending
+        ):
+            return False
+        move.committed = True
+        self._restart(move.task, f'task "{move.task}" was cut off: {trouble}', Fault.CRASH, now)
+        for name in marooned:
+            record.tasks[name].home = move.target.worker
+        return True
+
+    def _advance(self, now: float) -> None:
+        if self.checkpoints.collect(now):
+            recovery.note_progress(self.record, self.checkpoints.parts, now)
+            self._changed = True
+        if self.record.has_finished(self.record.tasks):
+            self._ending = _Ending(JobState.SUCCEEDED)
+        elif self._stopping:
+            self._come_to_a_stop(self._stopping, now)
+        else:
+            self._release_results(now)
+            self._release_commits(now)
+            advice, self._advice = self._advice, Advice(awaited_links=self._advice.awaited_links)
+            self._changed |= self.placing.follow(advice, now)
+            self._changed |= self.checkpoints.begin(now)
+            self._mind_deadlines(now)
+
+    def _come_to_a_stop(self, request: StopRequest, now: float) -> None:
+        checkpoints = self.checkpoints
+        if obstacle := checkpoints.obstacle_to_halting():
+            request.error, self._stopping, self._changed = obstacle, None, True
+            checkpoints.abandon(now)
+        elif self._absence or checkpoints.halted:
+            self._ending = _Ending(JobState.STOPPED)
+        else:
+            self._changed |= checkpoints.halt(now)
+
+    def _release_results(self, now: float) -> None:
+        record = self.record
+        for spec in record.spec.tasks.values():
+            for name in spec.needs.values():
+                result = record.tasks[name].result
+                if result and name not in record.released and self.checkpoints.secure(name, now):
+                    record.released[name], self._changed = result, True
+
+    def _release_commits(self, now: float) -> None:
         """Lets sinks publish once no task is left that could fail without them."""
-        tasks = self.record.tasks
-        committing = {
+        record = self.record
+        waiting = [
             name
             for name in self.live_tasks()
-            if (report := self.report_of(name)) and report.phase is Phase.COMMITTING
-        }
-        if waiting := [name for name in committing if not tasks[name].may_commit]:
-            finished = {name for name, task in tasks.items() if task.state is TaskState.FINISHED}
-            if graph.can_finish(self.record.spec.tasks, finished, held=waiting) == finished:
-                for name in waiting:
-                    tasks[name].may_commit = self._changed = True
+            if (report := self.report_of(name))
+            and report.phase is Phase.COMMITTING
+            and not record.tasks[name].may_commit
+        ]
+        if not waiting:
+            return
+        finished = {name for name in record.tasks if record.has_finished([name])}
+        if graph.can_finish(record.spec.tasks, finished, held=waiting) == finished:
+            secured = [self.checkpoints.secure(name, now) for name in waiting]
+            for name in waiting if all(secured) else ():
+                record.tasks[name].may_commit = self._changed = True
 
-    def _update_state(self, now: float) -> None:
+    def _mind_deadlines(self, now: float) -> None:
         record = self.record
-        if all(task.state is TaskState.FINISHED for task in record.tasks.values()):
-            self._ending = JobState.SUCCEEDED, None
-        elif record.state is JobState.PENDING:
-            first = (name for name, spec in record.spec.tasks.items() if not spec.needs)
+        if record.state is JobState.PENDING:
+            first = (name for name in record.tasks if record.is_released(name))
             if all(record.tasks[name].state is not TaskState.PENDING for name in first):
                 record.state, self._changed = JobState.RUNNING, True
             elif (
@@ -224,56 +324,64 @@ class Job:
             ):
                 waited = format_duration(record.start_within)
                 self.fail(
-                    f"it did not start within {waited}: it was waiting for {self.waiting_for()}"
+                    f"it did not start within {waited}: it was waiting for {self.waiting_for(now)}"
                 )
+        missing = self._absence or (record.last_epoch and self.placing.shortage(released_only=True))
+        if not missing:
+            self._held_up_since = None
+        elif self._held_up_since is None:
+            self._held_up_since = now
+        elif now - self._held_up_since >= (deadline := record.spec.recovery.deadline):
+            self.fail(f"it waited {format_duration(deadline)} for {missing}")
 
-    def _end(self, outcome: JobState, error: str | None, now: float) -> None:
-        record = self.record
-        record.outcome, record.error, self._changed = outcome, error, True
+    def _end(self, ending: _Ending, now: float) -> None:
+        record, outcome = self.record, ending.outcome
+        record.outcome, record.error, self._changed = outcome, ending.error, True
+        record.resumable = self._is_worth_keeping(ending)
         self.moves.abandon(f"the job has ended: {outcome}", now)
+        self.checkpoints.abandon(now)
         for task in record.tasks.values():
             if task.live:
-                task.state = TaskState.CANCELLED
-        self._uncleared = set() if outcome is JobState.SUCCEEDED else set(self._told)
+                task.state = TaskState.STOPPED if record.resumable else TaskState.CANCELLED
+        self._uncleared = set(record.temporary_files)
+        if outcome is not JobState.SUCCEEDED:
+            self._uncleared |= self._told.keys()
         self._cleanup_deadline = now + CLEANUP_TIMEOUT
+
+    def _is_worth_keeping(self, ending: _Ending) -> bool:
+        if self.record.disposable or ending.outcome is not JobState.FAILED:
+            return ending.outcome is JobState.STOPPED
+        # What was handed down is not dropped for a mistake in the pipeline that took it over.
+        return bool(self.checkpoints.kept and (self.record.ancestors or not ending.permanent))
 
     def _sends(self) -> list[Send]:
         record = self.record
-        orders = orders_by_worker(record, self.moves.current, self.cluster)
+        orders = orders_by_worker(record, self.moves.current, self.checkpoints, self.cluster)
         sends = []
-        for worker in sorted(orders.keys() | self._told.keys()):
-            own = tuple(orders.get(worker, ()))
-            assignment = Assignment(record.id, own, record.spec.bundle, over=bool(record.outcome))
+        for worker in sorted(orders.keys() | self._told.keys() | self._uncleared):
+            if record.outcome:
+                assignment = farewell(record, worker)
+            else:
+                own = tuple(orders.get(worker, ()))
+                assignment = Assignment(
+                    record.id,
+                    own,
+                    record.spec.bundle,
+                    record.attempt,
+                    resumable=not record.disposable,
+                )
             if assignment != self._told.get(worker):
                 self._told[worker] = assignment
                 sends.append(Send(worker, assignment))
         return sends
 
-    def _startable(self) -> list[str]:
-        """Nothing starts until every task has somewhere to run."""
-        tasks = self.record.tasks
-        if self.record.outcome or (self.record.last_epoch == 0 and self._shortage()):
-            return []
-        return [
-            name
-            for name, spec in self.record.spec.tasks.items()
-            if tasks[name].placement is None
-            and all(tasks[source].state is TaskState.FINISHED for source in spec.needs.values())
-        ]
-
-    def _shortage(self) -> str | None:
-        shortages = [
-            self.cluster.shortage(name, spec)
-            for name, spec in self.record.spec.tasks.items()
-            if self.record.tasks[name].placement is None and not self.candidates(name)
-        ]
-        return "; and ".join(shortages[:3]) or None
-
     def _placements(self, name: str) -> list[Placement]:
-        task, move = self.record.tasks.get(name), self.record.move
-        if move and move.task == name and not move.committed:
-            return [move.source, move.target]
-        return [task.placement] if task and task.placement else []
+        """Those of the task's instances that we listen to."""
+        if (task := self.record.tasks.get(name)) is None:
+            return []
+        move, debtor = self.record.move, self.checkpoints.region_of[name].awaited.get(name)
+        successor = move.target if move and move.task == name else None
+        return [each for each in (task.placement, successor, debtor) if each]
 
     def _forget_retired_instances(self) -> None:
         current = {p.epoch for name in self.record.tasks for p in self._placements(name)}

@@ -1,36 +1,40 @@
 """All jobs: the active ones with their drivers, and the rest in the store."""
 
-import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from streamgrid.concurrency import Background
-from streamgrid.coordinator import views
+from streamgrid.coordinator import resuming, views
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.driver import Driver, Services
 from streamgrid.coordinator.job import Job
-from streamgrid.coordinator.records import JobRecord, TaskRecord
+from streamgrid.coordinator.records import Checkpoint, JobRecord, TaskRecord
+from streamgrid.coordinator.remains import Remains
 from streamgrid.errors import RequestError, suggest
 from streamgrid.logs import log, log_crash
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.messages import Submit
-from streamgrid.protocol.status import JobStatus, JobSummary
+from streamgrid.protocol.status import JobState, JobStatus, JobSummary
 
 
 class Jobs:
     def __init__(self, cluster: Cluster, services: Services) -> None:
         self.active: dict[str, Driver] = {}
+        self.remains = Remains(cluster, services)
         self._cluster = cluster
         self._services = services
         self._drivers = Background(log_crash)
-        self._admitting = asyncio.Lock()
 
     async def adopt(self) -> None:
         """Takes up the jobs that were active when the coordinator last ran."""
-        for record in await self._services.store.active_jobs():
-            self._start(record)
+        store, vault = self._services.store, self._services.vault
+        active = await store.active_jobs()
+        resumable = [record for record in await store.jobs_with_remains() if record.resumable]
+        await vault.remove_all_but({record.lineage for record in active + resumable})
+        for record in active:
+            self._start(record, await vault.load(record.lineage, record.checkpoints))
             log.info("job adopted", job=record.id, name=record.spec.name)
 
     async def close(self) -> None:
@@ -41,9 +45,12 @@ class Jobs:
         bundle = Bundle(request.bundle) if request.bundle else None
         if spec.bundle != (bundle and bundle.digest):
             raise RequestError("the pipeline's modules do not match their hash")
-        async with self._admitting:
+        async with self.remains.lock:
             if await store.find_job(request.id):
                 return
+            old = (await self.find(request.resume)).record if request.resume else None
+            if old:
+                resuming.check_resumable(old)
             for driver in self.active.values():
                 if (other := driver.job.record).spec.name == spec.name and not other.state.ended:
                     raise RequestError(
@@ -52,18 +59,36 @@ class Jobs:
                     )
             tasks = {name: TaskRecord() for name in spec.tasks}
             record = JobRecord(
-                request.id, spec, self._services.clock(), tasks, request.start_within
+                request.id,
+                spec,
+                self._services.clock(),
+                tasks,
+                request.start_within,
+                request.disposable,
             )
-            await store.save_job(record, bundle)
-            self._start(record)
+            if old:
+                await self._resume(old, record, bundle, request.drop_state)
+            else:
+                await self._discard_failures(spec.name)
+                await store.save_job(record, bundle=bundle)
+                self._start(record)
         log.info("job submitted", job=record.id, name=spec.name)
+
+    async def discard(self, job: str) -> None:
+        """Cancels a job that has ended, if it was being kept to resume."""
+        async with self.remains.lock:
+            if (record := (await self.find(job)).record).resumable:
+                record.state = record.outcome = JobState.CANCELLED
+                await self.remains.discard(record)
+        await self.remains.wait_until_cleared(job)
 
     async def find(self, id_or_name: str) -> Job:
         named = (d for d in reversed(self.active.values()) if d.job.record.spec.name == id_or_name)
         if driver := self.active.get(id_or_name) or next(named, None):
             return driver.job
         if record := await self._services.store.find_job(id_or_name):
-            return self._job(record)
+            kept = record.checkpoints if record.resumable else ()
+            return self._job(record, await self._services.vault.load(record.lineage, kept))
         known = await self._services.store.job_names()
         raise RequestError(f'there is no job "{id_or_name}"; {suggest(id_or_name, known)}')
 
@@ -81,6 +106,9 @@ class Jobs:
             return replace(status, waiting_for=f"the coordinator's disk: {driver.trouble}")
         return status
 
+    async def wait_until_over(self, job: str) -> None:
+        await self._services.stepped.until(lambda: job not in self.active)
+
     def poke(self) -> None:
         for driver in self.active.values():
             driver.poke()
@@ -96,13 +124,32 @@ class Jobs:
     def load(self) -> Counter[str]:
         return Counter({worker: len(tasks) for worker, tasks in self.by_worker().items()})
 
-    def _job(self, record: JobRecord) -> Job:
+    async def _resume(
+        self, old: JobRecord, new: JobRecord, bundle: Bundle | None, drop: Collection[str]
+    ) -> None:
+        vault = self._services.vault
+        await self.wait_until_over(old.id)
+        intact = await vault.load(old.lineage, old.checkpoints)
+        first = resuming.hand_down(old, intact[-1] if intact else None, new, drop)
+        await vault.keep(new.lineage, first)
+        await self._services.store.save_job(new, old, bundle=bundle)
+        self._start(new, [first])
+
+    async def _discard_failures(self, name: str) -> None:
+        """Or else a nightly job that kept failing would fill a disk with unfinished files."""
+        for record in await self._services.store.jobs_with_remains():
+            if record.spec.name == name and record.resumable and record.state is JobState.FAILED:
+                await self.wait_until_over(record.id)
+                await self.remains.discard(record)
+                log.info("discarded the checkpoint of a failed job", job=record.id, name=name)
+
+    def _job(self, record: JobRecord, checkpoints: Iterable[Checkpoint] = ()) -> Job:
         if driver := self.active.get(record.id):
             return driver.job
-        return Job(record, self._cluster, self._services.config.safe_point_timeout)
+        return Job(record, self._cluster, self._services.config.safe_point_timeout, checkpoints)
 
-    def _start(self, record: JobRecord) -> None:
-        driver = self.active[record.id] = Driver(self._job(record), self._services)
+    def _start(self, record: JobRecord, checkpoints: Iterable[Checkpoint] = ()) -> None:
+        driver = self.active[record.id] = Driver(self._job(record, checkpoints), self._services)
         self._drivers.spawn(self._drive(driver))
 
     async def _drive(self, driver: Driver) -> None:

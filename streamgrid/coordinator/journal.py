@@ -1,5 +1,6 @@
 """Writes down a job's decisions, and what came of each. No I/O."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -36,7 +37,9 @@ class Journal:
         self._submitted_at = submitted_at
         self._open: list[_Outcome] = []
 
-    def enter(self, advice: Advice, view: View) -> list[Decision]:
+    def enter(
+        self, advice: Advice, view: View, eviction: Callable[[str], str | None]
+    ) -> list[Decision]:
         """The decisions in `advice`, and again each earlier one whose gain is now known."""
         at = round(view.now - self._submitted_at, 3)
         moving = {*advice.placements, *([advice.move.task] if advice.move else [])}
@@ -63,7 +66,7 @@ class Journal:
         made = []
         for choice in advice.placements.values():
             if (task := view.tasks[choice.task]).running:
-                choice = replace(choice, reason=f'worker "{task.worker}" is draining')
+                choice = replace(choice, reason=eviction(task.name) or choice.reason)
             made.append(
                 entry("move" if task.running else "place", choice, choice.worker, choice.gain)
             )

@@ -12,12 +12,14 @@ from enum import Enum
 from typing import NamedTuple
 
 from streamgrid.coordinator.records import MoveRecord
-from streamgrid.protocol.orders import InstanceReport, Phase
+from streamgrid.protocol.orders import Fault, InstanceReport, Phase
 from streamgrid.units import format_duration
 
 PREPARE_TIMEOUT = 30.0
 STALL_TIMEOUT = 10.0
 """For a hand-over this counts from its last progress, so that a slow one may take any time."""
+_SLOWEST_ENCODING = 2e6
+"""Bytes a second. A runner says nothing while it encodes a state."""
 
 
 class Stage(Enum):
@@ -41,6 +43,8 @@ class Complete(NamedTuple):
 
 class Abort(NamedTuple):
     reason: str
+    stranded: bool = False
+    """All that stands in the way is that the old worker cannot be reached."""
 
 
 Verdict = Park | Commit | Complete | Abort | None
@@ -53,6 +57,7 @@ class Move:
         self._since = now
         self._safe_point_timeout = safe_point_timeout
         self._state_received = 0
+        self._last_heard: InstanceReport | None = None
 
     def advance(
         self, old: InstanceReport | None, new: InstanceReport | None, now: float
@@ -69,7 +74,7 @@ class Move:
         if handover and handover.successor != self.record.target.epoch:
             handover = None  # left from an earlier move
         if problem := (new and new.error) or (handover and handover.error):
-            return Abort(problem)
+            return Abort(problem, stranded=new is not None and new.fault is Fault.STRANDED)
 
         phase = new.phase if new else Phase.STARTING
         received = new.state_received if new else 0
@@ -86,8 +91,12 @@ class Move:
             self._state_received = received
             self._enter(Stage.HANDING_OVER, now)
         if self.stage is Stage.PARKING:
+            silent, self._last_heard = old is self._last_heard, old
+            encoding = (
+                old.gauges.luggage / _SLOWEST_ENCODING if silent and old and old.gauges else 0
+            )
             return self._abort_after(
-                self._safe_point_timeout, now, "it reached no safe point within"
+                self._safe_point_timeout + encoding, now, "it reached no safe point within"
             )
         return self._abort_after(STALL_TIMEOUT, now, "the hand-over made no progress for")
 

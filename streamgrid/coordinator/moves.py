@@ -1,6 +1,7 @@
 """A job's moves: who asked for which, one at a time, and how each ended. No I/O."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -35,12 +36,15 @@ class Moves:
         cluster: Cluster,
         reports: dict[int, InstanceReport],
         safe_point_timeout: float,
+        rescue: Callable[[MoveRecord, str, float], bool],
     ) -> None:
+        """`rescue` may restart a stranded task on its target, and says whether it has."""
         self.current: Move | None = None
         self._record = record
         self._cluster = cluster
         self._reports = reports
         self._safe_point_timeout = safe_point_timeout
+        self._rescue = rescue
         self._requests: deque[MoveRequest] = deque()  # the first is under way, if any is
         self._backoffs: dict[str, tuple[float, float]] = {}  # the last delay, and when it ends
 
@@ -88,10 +92,14 @@ class Moves:
             changed = True
         return changed
 
-    def abandon(self, why: str, now: float) -> None:
+    def interrupt(self, why: str, now: float) -> None:
+        """Ends the move that is under way. Those that are asked for still stand."""
         if self.current:
             self._end(now, error=None if self.current.record.committed else why)
         self._record.move = None
+
+    def abandon(self, why: str, now: float) -> None:
+        self.interrupt(why, now)
         while self._requests:
             self._settle(error=why)
 
@@ -112,10 +120,10 @@ class Moves:
             self._settle()
         elif objection := self._objection(request):
             self._settle(error=objection)
-        elif task.placement is None and self._record.spec.tasks[request.task].needs:
+        elif task.placement is None and not self._record.is_released(request.task):
             self._settle(error="it has not started")
         elif task.placement and task.state is TaskState.RUNNING:
-            target = self._record.new_placement(self._cluster.workers[request.worker], resumes=True)
+            target = self._record.new_placement(self._cluster.workers[request.worker])
             self._record.move = MoveRecord(request.task, task.placement, target, request.reason)
             self.current = Move(self._record.move, now, self._safe_point_timeout)
         else:
@@ -136,9 +144,12 @@ class Moves:
                 pass  # the orders follow from the stage
             case Commit():
                 record.committed = True
-                self._record.tasks[record.task].placement = record.target
+                task = self._record.tasks[record.task]
+                task.placement, task.home = record.target, record.target.worker
             case Complete(pause):
                 self._end(now, pause=pause)
+            case Abort(reason, stranded=True) if self._rescue(record, reason, now):
+                pass
             case Abort(reason):
                 self._end(now, error=reason)
         return verdict is not None

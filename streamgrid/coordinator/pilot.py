@@ -71,7 +71,7 @@ class Pilot:
             probe_reserve=self._reserve,
         )
         to_place = tuple(
-            name for name in job.to_place(now) if not job.record.spec.tasks[name].worker
+            name for name in job.placing.to_place(now) if not job.placing.own_choice(name)
         )
         # What was fresh when a wait began stays so, or a long round could never end.
         return Question(
@@ -89,7 +89,7 @@ class Pilot:
         hurried = hurried or len(advice.placements) == _PLACED_AT_ONCE
         if not hurried:
             probes += self._prober.start_routine(advice.watched_links, now, self._budget)
-        decisions = self.journal.enter(advice, question.view)
+        decisions = self.journal.enter(advice, question.view, self._job.placing.eviction)
         return Upshot(probes, decisions, _HURRIED_TICK if hurried else TICK)
 
     def _observe(self, observation: Observation) -> None:

@@ -1,13 +1,16 @@
 """What the coordinator stores. These classes, and those that they hold, are a stored format.
 
-A new field with a default needs nothing more. Any other change needs a step in store.py.
+A new field with a default needs nothing more. Any other change needs a step in store.py, or
+for a Checkpoint a new version in vault.py.
 """
+
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from streamgrid.protocol.orders import Counters
+from streamgrid.protocol.checkpoints import Part
 from streamgrid.protocol.spec import JobSpec
-from streamgrid.protocol.status import JobState, Migration, TaskState
+from streamgrid.protocol.status import Counters, JobState, Migration, Recovery, TaskState
 
 
 class WorkerRecord(Struct):
@@ -26,7 +29,6 @@ class Placement(Struct, frozen=True):
     worker: str
     incarnation: str
     epoch: int
-    resumes: bool = False
 
 
 class TaskRecord(Struct):
@@ -35,6 +37,8 @@ class TaskRecord(Struct):
     may_commit: bool = False
     counters: Counters = Counters()
     result: bytes | None = None
+    home: str | None = None
+    """Where it goes when it restarts, if it can."""
 
     @property
     def live(self) -> bool:
@@ -49,12 +53,37 @@ class MoveRecord(Struct):
     committed: bool = False
 
 
+class Checkpoint(Struct, frozen=True):
+    number: int
+    at: float
+    """Unix time."""
+    parts: dict[str, Part]
+    """A task that has none starts from its beginning."""
+
+    @property
+    def files(self) -> set[str]:
+        return {part.state.file for part in self.parts.values() if part.state and part.state.file}
+
+
+class Setback(Struct):
+    """A run of restarts. It is over once a checkpoint has `task` past where it last failed."""
+
+    since: float
+    task: str = ""
+    volume: int = 0
+    restarts: int = 0
+    crashes: int = 0
+    """The restarts that count towards the limit."""
+    restart_at: float = 0.0
+
+
 class JobRecord(Struct):
     id: str
     spec: JobSpec
     submitted_at: float
     tasks: dict[str, TaskRecord]
     start_within: float | None = None
+    disposable: bool = False
     state: JobState = JobState.PENDING
     outcome: JobState | None = None
     """The state that it takes once its workers have cleaned up."""
@@ -64,8 +93,39 @@ class JobRecord(Struct):
     move: MoveRecord | None = None
     migrations: list[Migration] = []
     aborted_migrations: list[Migration] = []
+    released: dict[str, bytes] = {}
+    """The results that tasks may start with. No restart takes one back."""
+    last_round: int = 0
+    last_checkpoint: int = 0
+    checkpoints: list[int] = []
+    """Those that are kept, oldest first."""
+    attempt: int = 0
+    setback: Setback | None = None
+    recoveries: list[Recovery] = []
+    temporary_files: dict[str, list[str]] = {}
+    """By worker."""
+    resumable: bool = False
+    ancestors: list[str] = []
+    """The jobs that it goes on from: the first of the line, and the latest."""
+    resumed_as: str | None = None
 
-    def new_placement(self, worker: WorkerRecord, *, resumes: bool = False) -> Placement:
+    @property
+    def lineage(self) -> str:
+        """Names the folder of its checkpoints, which passes from job to job."""
+        return self.ancestors[0] if self.ancestors else self.id
+
+    def has_finished(self, names: Iterable[str]) -> bool:
+        return all(self.tasks[name].state is TaskState.FINISHED for name in names)
+
+    def is_released(self, name: str) -> bool:
+        """The task has the results of all that it needs."""
+        return all(source in self.released for source in self.spec.tasks[name].needs.values())
+
+    def forget_files(self, worker: str, removed: Iterable[str]) -> None:
+        if left := sorted(set(self.temporary_files.pop(worker, ())).difference(removed)):
+            self.temporary_files[worker] = left
+
+    def new_placement(self, worker: WorkerRecord) -> Placement:
         """The only place where epochs are given out."""
         self.last_epoch += 1
-        return Placement(worker.name, worker.incarnation, self.last_epoch, resumes)
+        return Placement(worker.name, worker.incarnation, self.last_epoch)

@@ -33,8 +33,11 @@ class Requests:
                 job = await self._jobs.find(request.job)
                 job.cancel()
                 self._jobs.poke()
-                await self._services.stepped.until(lambda: self._is_over(job))
-                return m.JobReply(self._jobs.status(job))
+                await self._jobs.wait_until_over(job.record.id)
+                await self._jobs.discard(job.record.id)
+                return m.JobReply(self._jobs.status(await self._jobs.find(job.record.id)))
+            case m.Stop():
+                return m.JobReply(self._jobs.status(await self._stop(request)))
             case m.ListJobs():
                 return m.JobsReply(await self._jobs.summaries(request.limit))
             case m.ListDecisions():
@@ -54,6 +57,18 @@ class Requests:
 
     def _is_over(self, job: Job) -> bool:
         return job.record.id not in self._jobs.active
+
+    async def _stop(self, request: m.Stop) -> Job:
+        job = await self._jobs.find(request.job)
+        stopping = job.stop(at_once=request.now)
+        self._jobs.poke()
+        await self._services.stepped.until(lambda: stopping.error or self._is_over(job))
+        if stopping.error:
+            raise RequestError(
+                f"job {job.record.id} goes on, since it cannot be saved: {stopping.error}; "
+                "--now stops it all the same, at its latest checkpoint"
+            )
+        return job
 
     def _workers(self) -> list[WorkerStatus]:
         running, resources = self._jobs.by_worker(), self._services.monitor.resources
@@ -147,7 +162,7 @@ class _Eviction:
     def _obstacle(self, task: str) -> str | None:
         if immobility := self._job.moves.immobility(task):
             return immobility
-        if not self._job.candidates(task):
+        if not self._job.placing.candidates(task):
             return "no other worker can take it"
         failures = (
             each for each in self._own(self._job.record.aborted_migrations) if each.task == task

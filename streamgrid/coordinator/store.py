@@ -9,11 +9,12 @@ from streamgrid.coordinator.records import JobRecord, WorkerRecord
 from streamgrid.pipeline.bundle import Bundle
 
 _SAVE_JOB = """
-    INSERT INTO jobs VALUES (?, ?, ?, ?, ?)
-    ON CONFLICT (id) DO UPDATE SET ended = excluded.ended, record = excluded.record
+    INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?)
+    ON CONFLICT (id) DO UPDATE
+    SET ended = excluded.ended, remains = excluded.remains, record = excluded.record
 """
 _PRUNE_JOBS = """
-    DELETE FROM jobs WHERE ended AND id != ? AND rowid NOT IN
+    DELETE FROM jobs WHERE ended AND NOT remains AND id != ? AND rowid NOT IN
         (SELECT rowid FROM jobs WHERE ended ORDER BY rowid DESC LIMIT ?)
 """
 _PRUNE_BUNDLES = """
@@ -26,10 +27,11 @@ class Store(Database):
     UPGRADES = (
         """
         CREATE TABLE jobs (
-            id TEXT PRIMARY KEY, name TEXT NOT NULL, ended INTEGER NOT NULL, bundle TEXT,
-            record BLOB NOT NULL
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, ended INTEGER NOT NULL,
+            remains INTEGER NOT NULL, bundle TEXT, record BLOB NOT NULL
         );
         CREATE INDEX jobs_by_name ON jobs (name);
+        CREATE INDEX jobs_with_remains ON jobs (ended, remains);
         CREATE TABLE bundles (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
         CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
         """,
@@ -40,15 +42,13 @@ class Store(Database):
         super().__init__(path)
         self._keep_jobs = keep_jobs
 
-    async def save_job(self, record: JobRecord, bundle: Bundle | None = None) -> None:
-        """Stores the record as it is at the call, and returns once that is on the disk."""
-        spec, ended = record.spec, record.state.ended
-        row = record.id, spec.name, ended, spec.bundle, msgspec.msgpack.encode(record)
-        statements: list[Statement] = [(_SAVE_JOB, row)]
+    async def save_job(self, *records: JobRecord, bundle: Bundle | None = None) -> None:
+        """Stores the records as they are at the call, all or none, and returns once on the disk."""
+        statements = [_saving(record) for record in records]
         if bundle:
             statements.append(("REPLACE INTO bundles VALUES (?, ?)", (bundle.digest, bundle.data)))
-        if ended:
-            statements += (_PRUNE_JOBS, (record.id, self._keep_jobs)), (_PRUNE_BUNDLES, ())
+        if records[0].state.ended:
+            statements += (_PRUNE_JOBS, (records[0].id, self._keep_jobs)), (_PRUNE_BUNDLES, ())
         await self._write(*statements)
 
     async def save_worker(self, record: WorkerRecord) -> None:
@@ -63,6 +63,12 @@ class Store(Database):
 
     async def active_jobs(self) -> list[JobRecord]:
         return await self._read(JobRecord, "SELECT record FROM jobs WHERE NOT ended ORDER BY rowid")
+
+    async def jobs_with_remains(self) -> list[JobRecord]:
+        """Those that have ended, but can be resumed or have files on a worker."""
+        return await self._read(
+            JobRecord, "SELECT record FROM jobs WHERE ended = 1 AND remains = 1"
+        )
 
     async def latest_jobs(self, limit: int) -> list[JobRecord]:
         return await self._read(
@@ -81,3 +87,9 @@ class Store(Database):
     async def bundle(self, digest: str) -> bytes | None:
         found = await self._column("SELECT data FROM bundles WHERE digest = ?", digest)
         return next(iter(found), None)
+
+
+def _saving(record: JobRecord) -> Statement:
+    spec, remains = record.spec, record.resumable or bool(record.temporary_files)
+    row = record.id, spec.name, record.state.ended, remains, spec.bundle
+    return _SAVE_JOB, (*row, msgspec.msgpack.encode(record))

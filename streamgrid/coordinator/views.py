@@ -6,7 +6,13 @@ from msgspec.structs import asdict
 
 from streamgrid.coordinator.job import Job
 from streamgrid.protocol.orders import Phase
-from streamgrid.protocol.status import JobStatus, JobSummary, TaskState, TaskStatus
+from streamgrid.protocol.status import (
+    CheckpointStatus,
+    JobStatus,
+    JobSummary,
+    TaskState,
+    TaskStatus,
+)
 from streamgrid.resources.service import Resources
 from streamgrid.scheduling import TaskView, Usage, WorkerView
 from streamgrid.units import format_duration
@@ -22,7 +28,7 @@ def summary(job: Job, now: float) -> JobSummary:
         record.spec.name,
         record.state,
         record.error,
-        job.waiting_for(),
+        job.waiting_for(now),
         record.submitted_at,
         elapsed,
     )
@@ -32,7 +38,7 @@ def status(job: Job, now: float) -> JobStatus:
     record = job.record
     tasks = {
         name: TaskStatus(
-            task.placement.worker if task.placement else None,
+            task.placement.worker if task.placement else None if task.live else task.home,
             task.state,
             task.counters.bytes_in,
             task.counters.bytes_out,
@@ -50,7 +56,22 @@ def status(job: Job, now: float) -> JobStatus:
         channels=[channel for report in reports for channel in report.inputs],
         migrations=record.migrations,
         aborted_migrations=record.aborted_migrations,
+        restarts=record.attempt,
+        recoveries=record.recoveries,
+        checkpoint=_checkpoint_status(job),
+        checkpoint_problem=job.checkpoints.problem(now),
+        resumable=record.resumable,
+        resumed_from=record.ancestors[-1] if record.ancestors else None,
     )
+
+
+def _checkpoint_status(job: Job) -> CheckpointStatus | None:
+    if (latest := job.checkpoints.latest) is None or (
+        job.record.outcome and not job.record.resumable
+    ):
+        return None
+    size = sum(part.state.size for part in latest.parts.values() if part.state)
+    return CheckpointStatus(latest.number, round(latest.at - job.record.submitted_at, 3), size)
 
 
 def worker_views(
@@ -84,12 +105,12 @@ def task_views(
             uses=spec.uses,
             inputs=spec.inputs,
             outputs=consumers[name],
-            worker=task.placement.worker if task.placement else spec.worker,
-            candidates=job.candidates(name),
+            worker=task.placement.worker if task.placement else job.placing.own_choice(name),
+            candidates=job.placing.candidates(name),
             fixed=not spec.movable or spec.worker is not None,
             running=task.state is TaskState.RUNNING,
-            movable=job.is_movable(name),
-            can_move=job.can_move(name, now),
+            movable=job.placing.is_movable(name),
+            can_move=job.placing.can_move(name, now),
             epoch=task.placement.epoch if task.placement else 0,
             seconds_here=report.seconds_here if report else 0.0,
             bytes_received=sum(end.bytes_received for end in report.inputs) if report else 0,
@@ -109,9 +130,7 @@ def _note(job: Job, name: str, now: float) -> str | None:
         return None
     if task.placement is None:
         needed = job.record.spec.tasks[name].needs.values()
-        late = [
-            f'"{each}"' for each in needed if job.record.tasks[each].state is not TaskState.FINISHED
-        ]
+        late = [f'"{each}"' for each in needed if each not in job.record.released]
         return f"waiting for {', '.join(late)} to finish" if late else None
     if move and move.record.task == name:
         return f'moving to "{move.record.target.worker}": {move.stage.value}'
@@ -123,4 +142,6 @@ def _note(job: Job, name: str, now: float) -> str | None:
         return f"busy: its runner has not reported for {format_duration(round(silence))}"
     if report.phase is Phase.COMMITTING and not task.may_commit:
         return "waiting for the other tasks before it commits"
+    if report.phase is Phase.STARTING and name in job.checkpoints.parts:
+        return "restoring its saved state"
     return report.note

@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import uvloop
 
@@ -14,8 +15,21 @@ from streamgrid.client.pipelines import StrPath
 from streamgrid.deploy.local import Output, local_cluster
 from streamgrid.deploy.planning import plan_workers
 from streamgrid.emulation.scenario import Scenario
-from streamgrid.errors import StreamgridError
+from streamgrid.errors import RequestError, StreamgridError
 from streamgrid.protocol.status import JobStatus
+
+if TYPE_CHECKING:
+    from streamgrid.pipeline.loader import Pipeline
+
+_TIME_TO_WIND_UP = 5.0
+
+
+class Keeping(NamedTuple):
+    """Where a run keeps its checkpoints, and what it does with those that it finds there."""
+
+    state_dir: Path
+    fresh: bool = False
+    drop_state: tuple[str, ...] = ()
 
 
 def run(
@@ -24,11 +38,13 @@ def run(
     scheduler: str | None = None,
     network: StrPath | None = None,
     variables: Mapping[str, str] | None = None,
+    state_dir: StrPath | None = None,
 ) -> JobStatus:
     """Runs a pipeline on this machine, and returns its status once it has ended.
 
     `network` is a scenario file to play between the workers. `variables` fill in `${NAME}` in
-    both files, ahead of the environment.
+    both files, ahead of the environment. With the same `state_dir`, a run that was interrupted, or
+    that failed with a checkpoint, is resumed.
     """
     with suppress(RuntimeError):
         asyncio.get_running_loop()
@@ -36,7 +52,9 @@ def run(
             "an event loop is running here; use `await streamgrid.run_async(...)`"
         )
     return uvloop.run(
-        run_async(pipeline, scheduler=scheduler, network=network, variables=variables)
+        run_async(
+            pipeline, scheduler=scheduler, network=network, variables=variables, state_dir=state_dir
+        )
     )
 
 
@@ -46,13 +64,15 @@ async def run_async(
     scheduler: str | None = None,
     network: StrPath | None = None,
     variables: Mapping[str, str] | None = None,
+    state_dir: StrPath | None = None,
 ) -> JobStatus:
     """`run`, for asyncio programs."""
 
     def output(line: str) -> None:
         print(line, file=sys.stderr)
 
-    async with running(pipeline, scheduler, network, variables, output) as (client, job):
+    keeping = Keeping(Path(state_dir)) if state_dir else None
+    async with running(pipeline, scheduler, network, variables, output, keeping) as (client, job):
         return await client.wait(job)
 
 
@@ -63,6 +83,7 @@ async def running(
     network: StrPath | None,
     variables: Mapping[str, str] | None,
     output: Output,
+    keeping: Keeping | None = None,
 ) -> AsyncIterator[tuple[AsyncClient, str]]:
     """A client and the job's id. Leaving the block stops whatever still runs."""
     loaded = pipelines.load(pipeline, local=True, scheduler=scheduler, variables=variables)
@@ -71,5 +92,32 @@ async def running(
     if scenario:
         scenario.check_names(workers)
         scenario.refuse_loads()
-    async with local_cluster(workers, loaded.folder, scenario, output) as client:
-        yield client, await submit_loaded(client, loaded)
+    state_dir = keeping.state_dir if keeping else None
+    async with local_cluster(workers, loaded.folder, scenario, output, state_dir) as client:
+        if keeping:
+            job = await _resume_or_start(client, loaded, keeping, output)
+        else:
+            job = await submit_loaded(client, loaded, disposable=True)
+        try:
+            yield client, job
+        finally:
+            with suppress(TimeoutError, StreamgridError):  # the next run will stop it, if we cannot
+                async with asyncio.timeout(_TIME_TO_WIND_UP):
+                    await (client.stop(job) if keeping else client.cancel(job))
+
+
+async def _resume_or_start(
+    client: AsyncClient, pipeline: "Pipeline", keeping: Keeping, output: Output
+) -> str:
+    try:
+        earlier = await client.status(pipeline.spec.name)
+    except RequestError:
+        return await submit_loaded(client, pipeline)
+    if not earlier.resumable:
+        return await submit_loaded(client, pipeline)
+    if keeping.fresh:
+        await client.cancel(earlier.id)
+        return await submit_loaded(client, pipeline)
+    job = await submit_loaded(client, pipeline, None, earlier.id, keeping.drop_state)
+    output(f"resuming job {earlier.id}")
+    return job

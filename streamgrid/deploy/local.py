@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from streamgrid import statedir
 from streamgrid.children import GRACE
 from streamgrid.client import AsyncClient
 from streamgrid.concurrency import Background
@@ -29,18 +30,26 @@ _JOIN_TIMEOUT = 60.0
 
 @asynccontextmanager
 async def local_cluster(
-    workers: Mapping[str, Labels], folder: Path, scenario: Scenario | None, output: Output
+    workers: Mapping[str, Labels],
+    folder: Path,
+    scenario: Scenario | None,
+    output: Output,
+    state_dir: Path | None = None,
 ) -> AsyncIterator[AsyncClient]:
     """Yields once every worker has joined, which is also when the scenario begins.
 
     Workers run in `folder`. What tasks and schedulers print goes to `output`, as do errors.
+    A job that an earlier cluster left active in `state_dir` is stopped before any of it can run.
     """
     token = new_token()
     async with AsyncExitStack() as stack:
         stack.enter_context(redirected(lambda event: _show("coordinator", event, output)))
-        state = Path(stack.enter_context(TemporaryDirectory(prefix="streamgrid-")))
+        state = Path(state_dir or stack.enter_context(TemporaryDirectory(prefix="streamgrid-")))
         config = CoordinatorConfig(listen="127.0.0.1:0")
         coordinator = await stack.enter_async_context(Coordinator.serving(config, state, token))
+        client = await stack.enter_async_context(AsyncClient(str(coordinator.address), token=token))
+        for job in await client.jobs(limit=0) if state_dir else ():
+            await client.stop(job.id, now=True)
         options = ["--coordinator", str(coordinator.address)]
         if scenario:
             locate = coordinator.membership.listening_on.__getitem__
@@ -53,7 +62,9 @@ async def local_cluster(
         stack.push_async_callback(readers.close)
         stack.push_async_callback(_stop, processes)
         for name, labels in workers.items():
-            own = ["--name", name, "--state-dir", str(state / "workers" / name)]
+            own_state = state.absolute() / "workers" / name
+            await _await_vacancy(own_state)
+            own = ["--name", name, "--state-dir", str(own_state)]
             own += [f"--label={key}={value}" for key, value in labels.items()]
             processes[name] = await _start_worker([*options, *own], token, folder)
             readers.spawn(_relay_log(name, processes[name], output))
@@ -61,7 +72,20 @@ async def local_cluster(
         await _await_joins(coordinator, processes)
         if scenario:
             network.begin()
-        yield await stack.enter_async_context(AsyncClient(str(coordinator.address), token=token))
+        yield client
+
+
+async def _await_vacancy(directory: Path) -> None:
+    """The workers of a run that was killed take a moment to follow it."""
+    give_up_at = asyncio.get_running_loop().time() + 2 * GRACE
+    while directory.exists():
+        try:
+            with statedir.hold(directory):
+                return
+        except StreamgridError:
+            if asyncio.get_running_loop().time() > give_up_at:
+                raise
+        await asyncio.sleep(0.05)
 
 
 async def _start_worker(options: list[str], token: str, folder: Path) -> asyncio.subprocess.Process:

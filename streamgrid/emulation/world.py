@@ -1,7 +1,8 @@
 """Simulated workers. They follow real assignments and give real reports, about a fluid.
 
 There are no buffers: a stream flows at the rate of its bottleneck, or stands still while one of
-its tasks is starting or parked. The delays below are those of real daemons.
+its tasks is starting or parked. The delays below are those of real daemons. Nothing crashes, and
+checkpoints cost nothing.
 """
 
 import math
@@ -10,10 +11,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from streamgrid.emulation.physics import Physics
+from streamgrid.protocol import values
+from streamgrid.protocol.checkpoints import Contribution, Part
 from streamgrid.protocol.messages import Load, Probed
 from streamgrid.protocol.orders import (
     Assignment,
-    Counters,
     Gauges,
     Handover,
     InstanceReport,
@@ -22,7 +24,7 @@ from streamgrid.protocol.orders import (
     Report,
 )
 from streamgrid.protocol.spec import JobSpec
-from streamgrid.protocol.status import ChannelStatus, Progress
+from streamgrid.protocol.status import ChannelStatus, Counters, Progress
 from streamgrid.resources.views import Link
 from streamgrid.scheduling.fluid import Flows, Placement
 from streamgrid.transport.dialling import REACH_TIMEOUT
@@ -33,6 +35,7 @@ _RUNNER_START = 0.25
 _DIAL, _DIAL_ROUND_TRIPS = 0.015, 5
 _LAN_ROUND_TRIP = 0.0005
 _HALF_FRAME = 128 * 2**10
+_NO_RESULT = values.encode(None)
 
 
 @dataclass
@@ -188,9 +191,12 @@ class World:
                 for p in order.inputs
             ),
             gauges=gauges if started else None,
+            barrier=order.round.number,
+            contribution=Contribution(order.round.number, Part(counters)),
             handover=Handover(order.successor) if order.successor else None,
             state_received=round(instance.state_received),
             pause=instance.pause,
+            result=_NO_RESULT if instance.phase is Phase.FINISHED else None,
             error=instance.error,
         )
 

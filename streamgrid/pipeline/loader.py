@@ -17,7 +17,7 @@ from streamgrid.pipeline.model import PipelineModel, PluginModel, TaskModel
 from streamgrid.pipeline.parsing import Place
 from streamgrid.pipeline.paths import Paths
 from streamgrid.protocol import values
-from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.protocol.spec import JobSpec, RecoverySpec, SchedulerSpec, TaskSpec
 
 MAX_TASKS = 2000
 
@@ -67,7 +67,8 @@ def load(
         except ConfigError as error:  # tracebacks should point at the user's files, not our copies
             raise ConfigError(str(error).replace(str(copy), str(folder))) from None
     name = model.name or re.sub(r"[^\w.-]|^[.-]", "_", path.stem, flags=re.ASCII)[:63]
-    spec = JobSpec(name, tasks, scheduler_spec, bundle.digest if bundle else None)
+    recovery = RecoverySpec(**model.recovery.model_dump())
+    spec = JobSpec(name, tasks, scheduler_spec, bundle.digest if bundle else None, recovery)
     return Pipeline(spec, bundle, folder)
 
 
@@ -123,6 +124,7 @@ class _Checker:
             task.worker,
             task.labels,
             definition.movable,
+            definition.checkpoint,
         )
 
     def _check_edges(self, name: str, task: TaskModel) -> None:

@@ -4,7 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from streamgrid.protocol.spec import NAME, NAME_RULE
+from streamgrid.protocol.spec import NAME, NAME_RULE, RecoverySpec
+from streamgrid.units import Duration
+
+_RECOVERY = RecoverySpec()
 
 
 def _check_name(name: str) -> str:
@@ -36,6 +39,21 @@ class TaskModel(PluginModel):
     labels: dict[str, str] = Field({}, description="Run only on workers with all of these labels")
 
 
+class RecoveryModel(Section):
+    checkpoint_every: Duration = Field(
+        _RECOVERY.checkpoint_every, gt=0, description="The least time between checkpoints"
+    )
+    restarts: int = Field(
+        _RECOVERY.restarts,
+        ge=0,
+        le=10**9,
+        description="How many restarts in a row, without progress, before the job fails",
+    )
+    deadline: Duration = Field(
+        _RECOVERY.deadline, description="How long to wait for a worker, or for room on a disk"
+    )
+
+
 class PipelineModel(Section):
     name: Name | None = Field(None, description="The file's name, unless given")
     scheduler: Annotated[
@@ -45,4 +63,8 @@ class PipelineModel(Section):
             json_schema_input_type=str | PluginModel,
         ),
     ] = Field(None, description="Decides where tasks run and when they move")
+    recovery: RecoveryModel = Field(
+        default_factory=lambda: RecoveryModel.model_validate({}),
+        description="Checkpoints and restarts",
+    )
     tasks: dict[Name, TaskModel]

@@ -19,6 +19,7 @@ class Kind(IntEnum):
     BYTES = 1
     RECORDS = 2
     END = 3
+    BARRIER = 4
     # About one connection of a channel.
     PING = 16
     PONG = 17

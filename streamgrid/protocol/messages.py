@@ -62,6 +62,14 @@ class Joined(_Message, frozen=True):
     timeout: float
 
 
+class Leaving(_Message, frozen=True):
+    """The worker is about to stop, and asks for its tasks to be moved first."""
+
+
+class Drained(_Message, frozen=True):
+    """All that could move has."""
+
+
 class Leave(_Message, frozen=True):
     pass
 
@@ -117,6 +125,36 @@ class RunnerSetup(_Message, frozen=True):
     code: str | None
     max_window: int
     connect_timeout: float
+    coordinator: str
+    attempt: int = 0
+
+
+# From a runner to the coordinator, on a connection that serves for one large state.
+
+
+class StoreState(_Message, frozen=True):
+    """Chunks follow. The answer is Stored."""
+
+    job: str
+    task: str
+    epoch: int
+    round: int
+    size: int
+
+
+class Stored(_Message, frozen=True):
+    file: str
+
+
+class FetchState(_Message, frozen=True):
+    """The answer is the file's chunks, then an empty one."""
+
+    job: str
+    file: str
+
+
+class Chunk(_Message, frozen=True):
+    data: bytes
 
 
 # Between two runners.
@@ -152,6 +190,10 @@ class Submit(_Message, frozen=True):
     spec: JobSpec
     bundle: bytes | None = None
     start_within: float | None = None
+    resume: str | None = None
+    drop_state: tuple[str, ...] = ()
+    disposable: bool = False
+    """The cluster goes when the job does, so nothing is to be kept for resuming it."""
 
 
 class GetJob(_Message, frozen=True):
@@ -162,6 +204,12 @@ class GetJob(_Message, frozen=True):
 
 class Cancel(_Message, frozen=True):
     job: str
+
+
+class Stop(_Message, frozen=True):
+    job: str
+    now: bool = False
+    """At the latest checkpoint, without making another."""
 
 
 class JobReply(_Message, frozen=True):
@@ -225,7 +273,7 @@ class MovesReply(_Message, frozen=True):
     migrations: list[Migration]
 
 
-Request = (Submit | GetJob | Cancel | ListJobs | ListDecisions | Migrate) | (
+Request = (Submit | GetJob | Cancel | Stop | ListJobs | ListDecisions | Migrate) | (
     ListWorkers | ListLinks | GetLinkHistory | Drain
 )
 Reply = (
@@ -233,8 +281,9 @@ Reply = (
 )
 Message = (
     (Hello | Accepted | Refused | Heartbeat)
-    | (Join | Joined | Leave | FetchBundle | BundleData | Probe | Probed | Load)
+    | (Join | Joined | Leaving | Drained | Leave | FetchBundle | BundleData | Probe | Probed | Load)
     | (Assignment | Report | Cleared | RunnerSetup)
+    | (StoreState | Stored | FetchState | Chunk)
     | (Attach | AwaitState | StateFollows)
     | Request
     | Reply

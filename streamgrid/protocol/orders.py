@@ -8,8 +8,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from streamgrid.protocol.checkpoints import Contribution, Part, Round
 from streamgrid.protocol.spec import TaskSpec
-from streamgrid.protocol.status import ChannelStatus, Progress
+from streamgrid.protocol.status import ChannelStatus, Counters
 
 
 class Peer(Struct, frozen=True):
@@ -28,16 +29,21 @@ class Order(Struct, frozen=True):
     epoch: int
     spec: TaskSpec
     arguments: dict[str, bytes]
-    """The results of the tasks that it needs, in the value codec."""
+    """The results of the tasks that it needs, in the value codec. Left out once it runs."""
     inputs: dict[str, Peer]
     outputs: dict[str, Peer]
     resumes: bool = False
-    """It goes on from an earlier instance's state, and must never start afresh."""
+    """The task is under way, so only its predecessor can give a new instance its state."""
+    restore: Part | None = None
+    """Start from this part of a checkpoint. Left out once it runs."""
     predecessor: Peer | None = None
     """Set until the move is committed: fetch the state from this instance, and stand by."""
     successor: int | None = None
     """Park, and hand over to the instance with this epoch."""
     may_commit: bool = False
+    round: Round = Round()
+    superseded: bool = False
+    """It has moved, and is held only until it has delivered its part of the round."""
 
 
 class Assignment(Struct, frozen=True, tag=True):
@@ -46,8 +52,14 @@ class Assignment(Struct, frozen=True, tag=True):
     job: str
     orders: tuple[Order, ...] = ()
     bundle: str | None = None
+    attempt: int = 0
+    """How often the job has restarted. No runner serves two attempts."""
     over: bool = False
     """The job has ended."""
+    resumable: bool = False
+    """It, or another job, may yet go on from its checkpoint."""
+    discard: tuple[str, ...] = ()
+    """Temporary files to remove, once its runner has gone."""
 
 
 class Phase(StrEnum):
@@ -64,12 +76,18 @@ class Phase(StrEnum):
     FAILED = "failed"
 
 
-class Counters(Struct, frozen=True):
-    """Totals over all of a task's instances. Replayed frames count once."""
+class Fault(StrEnum):
+    """What kind of failure an instance met, which says what may help."""
 
-    bytes_in: int = 0
-    bytes_out: int = 0
-    progress: Progress | None = None
+    CRASH = "crash"
+    """A restart may."""
+    TRANSIENT = "transient"
+    """Time will."""
+    PERMANENT = "permanent"
+    DAMAGED = "damaged"
+    """Its saved state is, so only another checkpoint can."""
+    STRANDED = "stranded"
+    """A successor can reach every worker that it needs, but for its predecessor's."""
 
 
 class Gauges(Struct, frozen=True):
@@ -114,12 +132,19 @@ class InstanceReport(Struct, frozen=True):
     inputs_ended: bool = False
     gauges: Gauges | None = None
     files: tuple[FileInUse, ...] = ()
+    temporary_files: tuple[str, ...] = ()
+    severed: tuple[str, ...] = ()
+    """Tasks with which its connection is broken."""
+    barrier: int = 0
+    """The latest round that the task has passed, here or before it moved."""
+    contribution: Contribution | None = None
     handover: Handover | None = None
     state_received: int = 0
     pause: float | None = None
     note: str | None = None
     result: bytes | None = None
     error: str | None = None
+    fault: Fault = Fault.CRASH
 
 
 class Report(Struct, frozen=True, tag=True):
@@ -135,3 +160,4 @@ class Cleared(Struct, frozen=True, tag=True):
     """The job is over, and nothing of it still runs on this worker."""
 
     job: str
+    discarded: tuple[str, ...] = ()

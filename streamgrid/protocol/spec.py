@@ -17,6 +17,15 @@ class TaskSpec(Struct, frozen=True):
     worker: str | None = None
     labels: dict[str, str] = {}
     movable: bool = True
+    checkpoint: bool = True
+
+
+class RecoverySpec(Struct, frozen=True):
+    checkpoint_every: float = 1.0
+    restarts: int = 5
+    """How many in a row, with no progress between them."""
+    deadline: float = 3600.0
+    """How long to wait for a worker to come back, or for a transient error to pass."""
 
 
 class SchedulerSpec(Struct, frozen=True):
@@ -31,6 +40,7 @@ class JobSpec(Struct, frozen=True):
     scheduler: SchedulerSpec
     bundle: str | None = None
     """The digest of the user's modules, if the pipeline uses any."""
+    recovery: RecoverySpec = RecoverySpec()
 
     def consumers(self) -> dict[str, tuple[str, ...]]:
         """For each task, those that it streams to."""
@@ -39,3 +49,16 @@ class JobSpec(Struct, frozen=True):
             for source in task.inputs:
                 found[source].append(name)
         return {name: tuple(consumers) for name, consumers in found.items()}
+
+    def regions(self) -> list[tuple[str, ...]]:
+        """The groups of tasks that streams join. Each is saved, and goes back, as one."""
+        consumers, unseen, regions = self.consumers(), dict.fromkeys(self.tasks), []
+        while unseen:
+            region = [unseen.popitem()[0]]
+            for name in region:
+                for neighbour in (*self.tasks[name].inputs, *consumers[name]):
+                    if neighbour in unseen:
+                        del unseen[neighbour]
+                        region.append(neighbour)
+            regions.append(tuple(region))
+        return regions

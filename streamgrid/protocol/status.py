@@ -11,6 +11,7 @@ class JobState(StrEnum):
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
+    STOPPED = "stopped"
     CANCELLED = "cancelled"
 
     @property
@@ -23,6 +24,7 @@ class TaskState(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
     FAILED = "failed"
+    STOPPED = "stopped"
     CANCELLED = "cancelled"
 
 
@@ -35,6 +37,18 @@ class WorkerState(StrEnum):
 class Progress(Struct, frozen=True):
     done: int
     total: int
+
+
+class Counters(Struct, frozen=True):
+    """Totals over all of a task's instances. Whatever is replayed counts once."""
+
+    bytes_in: int = 0
+    bytes_out: int = 0
+    progress: Progress | None = None
+
+    @property
+    def volume(self) -> int:
+        return self.bytes_in + self.bytes_out
 
 
 class TaskStatus(Struct, frozen=True):
@@ -71,6 +85,23 @@ class Migration(Struct, frozen=True):
     pause_ms: float | None = None
     error: str | None = None
     """Why it was aborted."""
+
+
+class CheckpointStatus(Struct, frozen=True):
+    number: int
+    at: float
+    """In seconds since the job was submitted; negative if the job that it resumes made it."""
+    state_bytes: int
+
+
+class Recovery(Struct, frozen=True):
+    """One restart."""
+
+    at: float
+    """In seconds since the job was submitted."""
+    reason: str
+    checkpoint: int | None
+    """The one that it went back to. None for the beginning."""
 
 
 class Candidate(Struct, frozen=True):
@@ -124,6 +155,12 @@ class JobStatus(JobSummary, frozen=True):
     migrations: list[Migration]
     aborted_migrations: list[Migration]
     restarts: int = 0
+    recoveries: list[Recovery] = []
+    checkpoint: CheckpointStatus | None = None
+    checkpoint_problem: str | None = None
+    resumable: bool = False
+    """It has ended, and its checkpoint and unfinished files are being kept."""
+    resumed_from: str | None = None
 
 
 class WorkerStatus(Struct, frozen=True):

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from streamgrid.protocol.orders import Counters, Gauges, InstanceReport, Report
-from streamgrid.protocol.status import ChannelStatus
+from streamgrid.protocol.orders import Gauges, InstanceReport, Report
+from streamgrid.protocol.status import ChannelStatus, Counters
 from streamgrid.resources.views import Flow, Link, Usage
 
 _SHORTEST = 0.1

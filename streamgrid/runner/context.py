@@ -1,6 +1,7 @@
 """The context that a running task holds."""
 
 import asyncio
+import os
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -11,8 +12,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from streamgrid.api import Batch, Context, Input, TaskError
 from streamgrid.concurrency import Signal
 from streamgrid.protocol.frames import Kind
-from streamgrid.protocol.orders import Counters
-from streamgrid.protocol.status import Progress
+from streamgrid.protocol.status import Counters, Progress
 from streamgrid.runner import batches
 from streamgrid.runner.safepoints import SafePoints
 from streamgrid.runner.streams import Streams
@@ -21,7 +21,8 @@ from streamgrid.transport.stopwatch import Stopwatch
 T = TypeVar("T")
 
 OVERDRAFT = 8 * 2**20
-"""How far past its windows a task may emit on the way to a safe point, when it is to move."""
+"""How far past its windows a task may emit on the way to a safe point, when it is to be saved."""
+MAX_TEMPORARY_FILES = 1000
 _TIME_SLICE = 0.005
 _STRAY_EMIT = "a subtask was still emitting after the task returned; await it before returning"
 
@@ -31,13 +32,15 @@ class Owner(Protocol):
 
     streams: Streams
     changed: Signal
+    report_now: Callable[[], None]
 
-    async def await_commit(self) -> None: ...
+    def await_commit(self) -> Awaitable[None]: ...
+    def mind_barriers(self) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
 
 class RunningContext(Context):
-    """Every way in or out of a task is here, and each is shut while the task is parked."""
+    """Every way in or out of a task is here, and each is shut while the task is held."""
 
     def __init__(self, job: str, name: str, worker: str, owner: Owner) -> None:
         self.job, self.name, self.worker = job, name, worker
@@ -46,12 +49,15 @@ class RunningContext(Context):
         self.safe_points = SafePoints()
         self.saved_state: dict[str, Any] = {}
         self.waiting, self.blocked = Stopwatch(), Stopwatch()
+        self.checkpoint_hooks: list[Callable[[], Awaitable[object]]] = []
+        self.temporary_files: list[str] = []
+        self.returned = False
         self._owner = owner
         self._streams = owner.streams
-        self._resumed = self._returned = False
+        self._resumed = self._overdrawn = False
         self._guards_first_emit = False
         self._main: asyncio.Task[Any] | None = None
-        self._emits = 0
+        self._emits = self._unsaveable_blocks = self._input_waits = 0
         self._emit_calls: list[Coroutine[Any, Any, None]] = []
         self._last_safe = time.monotonic()
         self._bytes_in = self._bytes_out = 0
@@ -70,6 +76,14 @@ class RunningContext(Context):
         """Seconds since a safe point. Being held up by a consumer is not the task's doing."""
         return 0.0 if self.safe_points.safe or self._emits else time.monotonic() - self._last_safe
 
+    @property
+    def wants_input(self) -> bool:
+        return self._input_waits > 0
+
+    @property
+    def is_unsaveable(self) -> bool:
+        return self._unsaveable_blocks > 0
+
     def restore(self, state: dict[str, Any], counters: Counters) -> None:
         self.saved_state, self._resumed = state, True
         self._bytes_in, self._bytes_out = counters.bytes_in, counters.bytes_out
@@ -82,7 +96,7 @@ class RunningContext(Context):
         try:
             result = await coroutine
         finally:
-            self._returned = True
+            self.returned = True
             await self._sit_out_parking()
         await self._refuse_forgotten_emits()
         if self._emits:
@@ -115,16 +129,27 @@ class RunningContext(Context):
     @contextmanager
     def unsaveable(self) -> Iterator[None]:
         self.safe_points.begin_hold()
+        self._unsaveable_blocks += 1
         try:
             yield
         finally:
+            self._unsaveable_blocks -= 1
             self.safe_points.end_hold()
 
     async def ready_to_commit(self) -> None:
         if not self._streams.inputs_ended:
             raise TaskError("it called ctx.ready_to_commit() before the end of its input")
-        await self._owner.await_commit()
-        await self._sit_out_parking()
+        await self._wait_safely(self._owner.await_commit())
+
+    def on_checkpoint(self, make_durable: Callable[[], Awaitable[object]]) -> None:
+        self.checkpoint_hooks.append(make_durable)
+
+    def temporary_file(self, path: str | os.PathLike[str]) -> None:
+        if (whole := os.path.abspath(path)) not in self.temporary_files:
+            if len(self.temporary_files) >= MAX_TEMPORARY_FILES:
+                raise TaskError(f"it has named more than {MAX_TEMPORARY_FILES} temporary files")
+            self.temporary_files.append(whole)
+            self._owner.report_now()
 
     def progress(self, done: int, total: int) -> None:
         if not (0 <= done < 2**63 and 0 <= total < 2**63):
@@ -132,7 +157,7 @@ class RunningContext(Context):
         self._progress = Progress(int(done), int(total))
 
     async def _emit(self, batch: Batch) -> None:
-        if self._returned:
+        if self.returned:
             self._owner.fail(TaskError(_STRAY_EMIT))
         if self.stop_reason:
             raise asyncio.CancelledError
@@ -155,6 +180,7 @@ class RunningContext(Context):
             self._emits -= 1
         if self.stop_reason:
             raise asyncio.CancelledError
+        self._overdrawn = self.safe_points.wanted and not self._has_room()
         for payload in payloads:
             self._bytes_out += len(payload)
             for sender in self._streams.outputs.values():
@@ -178,25 +204,35 @@ class RunningContext(Context):
             if self._has_input():
                 await self._wait_safely(None, for_input=True)
             else:
-                with self.waiting:
-                    arrival = self._owner.changed.until(self._has_input)
-                    await self._wait_safely(arrival, for_input=True)
+                await self._await_input()
             for _ in range(len(self._turns)):  # inputs take turns, so that none starves
                 origin, receiver = self._turns[0]
                 self._turns.rotate(-1)
-                if receiver.inbox and (frame := receiver.take()).kind is not Kind.END:
+                if receiver.inbox.ready and (frame := receiver.take()).kind is not Kind.END:
                     self.safe_points.batch_taken(_current_strand())
                     self._bytes_in += len(frame.payload)
                     self.input.origin = origin
                     return batches.batch_of(frame)
             self._owner.changed.notify()
+        self.safe_points.batch_taken(_current_strand())  # what follows the end is unsaved work too
         raise StopAsyncIteration
+
+    async def _await_input(self) -> None:
+        self._input_waits += 1
+        try:
+            with self.waiting:
+                await self._wait_safely(self._owner.changed.until(self._has_input), for_input=True)
+        finally:
+            self._input_waits -= 1
 
     async def _wait_safely(self, awaitable: Awaitable[Any] | None, for_input: bool = False) -> Any:
         await self._refuse_forgotten_emits()
         strand = _current_strand()
         self.safe_points.begin_wait(strand, leading=for_input or strand is self._main)
         try:
+            self._owner.mind_barriers()
+            if self._overdrawn:
+                await self._repay_overdraft(awaitable)
             result = None if awaitable is None else await awaitable
             await self._share_the_loop()
             return result
@@ -208,13 +244,24 @@ class RunningContext(Context):
                     self._last_safe = time.monotonic()
                 self.safe_points.end_wait()
 
+    async def _repay_overdraft(self, postponed: Awaitable[Any] | None) -> None:
+        """Here, where the task can be saved again. Or else each save would let more through."""
+        try:
+            with self.blocked:
+                await self._owner.changed.until(lambda: self.stop_reason or self._has_room())
+        except asyncio.CancelledError:
+            if isinstance(postponed, Coroutine):
+                postponed.close()
+            raise
+        self._overdrawn = False
+
     async def _sit_out_parking(self) -> None:
         """Defers even a timeout of the task's own: acting on one would repeat after the move."""
         cancelled = False
-        while self.safe_points.parked and not self.stop_reason:
+        while self.safe_points.held and not self.stop_reason:
             try:
                 await self._owner.changed.until(
-                    lambda: self.stop_reason or not self.safe_points.parked
+                    lambda: self.stop_reason or not self.safe_points.held
                 )
             except asyncio.CancelledError:
                 cancelled = True
@@ -222,13 +269,15 @@ class RunningContext(Context):
             raise asyncio.CancelledError
 
     def _has_input(self) -> bool:
-        waiting = any(receiver.inbox for _, receiver in self._turns)
+        waiting = any(receiver.inbox.ready for _, receiver in self._turns)
         return waiting or self._streams.inputs_ended or self.stop_reason is not None
 
     def _may_emit(self) -> bool:
-        if self.stop_reason or self.safe_points.parked:
+        if self.stop_reason or self.safe_points.held:
             return self.stop_reason is not None
-        overdraft = OVERDRAFT if self.safe_points.wanted else 0
+        return self._has_room(OVERDRAFT if self.safe_points.wanted else 0)
+
+    def _has_room(self, overdraft: int = 0) -> bool:
         return all(sender.has_room(overdraft) for sender in self._streams.outputs.values())
 
     async def _share_the_loop(self) -> None:

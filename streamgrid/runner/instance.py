@@ -1,4 +1,4 @@
-"""The life of one task on one worker: take over, run, deliver, and perhaps hand over.
+"""The life of one task on one worker: restore or take over, run, deliver, and perhaps hand over.
 
 An instance never decides anything about a move. Once parked it stays parked, and once restored it
 stands by, until an order from the coordinator says otherwise.
@@ -6,7 +6,7 @@ stands by, until an order from the coordinator says otherwise.
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,11 +14,11 @@ from streamgrid import tasks
 from streamgrid.api import StopReason, TaskDefinition, TaskError
 from streamgrid.concurrency import Background, Signal
 from streamgrid.errors import ConnectError, StreamgridError
-from streamgrid.plugins import describe_failure
 from streamgrid.protocol import values
 from streamgrid.protocol.frames import Kind
 from streamgrid.protocol.messages import Accepted, AwaitState, RunnerSetup
 from streamgrid.protocol.orders import (
+    Fault,
     FileInUse,
     Gauges,
     Handover,
@@ -27,37 +27,49 @@ from streamgrid.protocol.orders import (
     Peer,
     Phase,
 )
-from streamgrid.runner import handover
+from streamgrid.runner import failures, handover
 from streamgrid.runner.arguments import arguments_for, files_in_use
+from streamgrid.runner.barriers import Barriers
 from streamgrid.runner.context import RunningContext
+from streamgrid.runner.depot import Depot
 from streamgrid.runner.handover import Snapshot
+from streamgrid.runner.pieces import Encoded
 from streamgrid.runner.streams import Dial, Streams
 from streamgrid.runner.weighing import weigh
+from streamgrid.transport.dialling import UnreachableError
 from streamgrid.transport.wire import Wire
 from streamgrid.units import format_duration
 
 MAX_RESULT = 4 * 2**20
-_MAX_ERROR = 16_000
 _LONG_UNSAFE = 5.0
 
 
 class Instance:
     def __init__(
-        self, order: Order, setup: RunnerSetup, dial: Dial, report_now: Callable[[], None]
+        self,
+        order: Order,
+        setup: RunnerSetup,
+        dial: Dial,
+        depot: Depot,
+        report_now: Callable[[], None],
     ) -> None:
         self.order = order
         self._code = setup.code
+        self.result: bytes | None = None
         self._dial = dial
-        self._report_now = report_now
+        self._depot = depot
+        self.report_now = report_now
         self.changed = Signal()
         self._background = Background(self.fail)
-        self.streams = Streams(order, setup, dial, self.changed, self.fail)
+        self.streams = Streams(order, setup, dial, self.changed, self.mind_barriers, self.fail)
         self._ctx = RunningContext(setup.job, order.task, setup.worker, self)
+        self._barriers: Barriers = Barriers(self, self._ctx, depot)
+        self._barriers.learn(order.round)
         self._files: list[FileInUse] = []
         self._phase = Phase.STARTING
         self._started_at: float | None = None
-        self._result: bytes | None = None
         self._error: str | None = None
+        self._fault = Fault.CRASH
         self._state_size = 0
         # As a successor.
         self._from_predecessor: Wire | None = None
@@ -68,8 +80,17 @@ class Instance:
         self._handover: Handover | None = None
         self._background.spawn(self._live())
 
+    @property
+    def committing(self) -> bool:
+        return self._phase is Phase.COMMITTING or self.order.may_commit
+
     def follow(self, order: Order) -> None:
         earlier, self.order = self.order, order
+        self._barriers.learn(order.round)
+        if order.superseded:
+            self._stop(StopReason.MOVED)
+        if self._ctx.stop_reason:
+            return
         self.streams.follow(order)
         if order.successor != earlier.successor:
             self._unpark()
@@ -77,6 +98,7 @@ class Instance:
                 wire.abort()
             if successor := order.successor:
                 self._ctx.safe_points.park(lambda: self._save_for(successor))
+        self._barriers.step()
         self.changed.notify()
 
     def expect_successor(self, request: AwaitState, wire: Wire) -> None:
@@ -85,10 +107,10 @@ class Instance:
         self._to_successor[request.successor] = wire
         wire.send_message(Accepted())
 
-    async def retire(self, job_is_over: bool) -> None:
+    async def retire(self, reason: StopReason) -> None:
         """Detaches the context first, so that `finally` blocks can emit nothing."""
-        moved = self._ctx.safe_points.parked and not job_is_over
-        self._stop(StopReason.MOVED if moved else StopReason.CANCELLED)
+        self._stop(reason)
+        await self._barriers.close()
         await self._background.join()
 
     def report(self) -> InstanceReport:
@@ -103,23 +125,30 @@ class Instance:
             inputs_ended=self.streams.inputs_ended,
             gauges=self._gauges() if started else None,
             files=tuple(self._files),
+            temporary_files=tuple(self._ctx.temporary_files),
+            severed=tuple(self.streams.troubles),
+            barrier=self._barriers.passed,
+            contribution=self._barriers.contribution,
             handover=self._handover,
             state_received=self._from_predecessor.bytes_received if self._from_predecessor else 0,
             pause=self._pause,
             note=self._note() if self._phase is Phase.RUNNING else None,
-            result=self._result if self._phase is Phase.FINISHED else None,
+            result=self.result if self._phase is Phase.FINISHED else None,
             error=self._error,
+            fault=self._fault,
         )
 
-    async def await_commit(self) -> None:
+    def await_commit(self) -> Awaitable[None]:
         self._enter(Phase.COMMITTING)
-        await self.changed.until(lambda: self.order.may_commit)
+        return self.changed.until(lambda: self.order.may_commit)
+
+    def mind_barriers(self) -> None:
+        self._barriers.step()
 
     def fail(self, error: BaseException) -> None:
         if self._ctx.stop_reason is None:
-            text = _explain(error).replace(f"{self._code}/", "") if self._code else _explain(error)
-            self._error = text[:_MAX_ERROR].encode(errors="backslashreplace").decode()
-            self._stop(StopReason.CANCELLED)
+            self._error, self._fault = failures.explain(error, self._code), failures.classify(error)
+            self._stop(StopReason.SUSPENDED)
             self._enter(Phase.FAILED)
 
     async def _live(self) -> None:
@@ -129,74 +158,89 @@ class Instance:
         if self.order.predecessor:
             await self._take_over(self.order.predecessor)
         elif self.order.resumes:
-            raise TaskError("its saved state is gone")
+            raise StreamgridError("its runner has lost it")
+        elif part := self.order.restore:
+            state = await self._depot.fetch(part.state) if part.state else {}
+            self._ctx.restore(state, part.counters)
         self.streams.open()
         self._started_at = time.monotonic()
         self._enter(Phase.RUNNING)
+        self._barriers.start()
         if self._parked_at:
             self._background.spawn(self._time_the_pause(self._parked_at))
-        if self._result is None:
-            self._result = await self._run(definition, arguments)
+        if self.result is None:
+            self.result = await self._run(definition, arguments)
             for sender in self.streams.outputs.values():
                 sender.put(Kind.END)
         with self._ctx.blocked:
-            await self._ctx.wait(self.changed.until(lambda: self.streams.delivered))
+            await self._ctx.wait(self.changed.until(self._is_done))
         self._enter(Phase.FINISHED)
+
+    def _is_done(self) -> bool:
+        return self.streams.delivered and not self._barriers.saving
 
     async def _run(self, definition: TaskDefinition, arguments: dict[str, Any]) -> bytes:
         try:
             coroutine = definition(self._ctx, **arguments)
             result = await self._ctx.run(coroutine, may_restart=definition.checkpoint)
         except BaseException as error:
-            if self._ctx.stop_reason:
-                raise asyncio.CancelledError from None
-            raise TaskError(_explain(error)) from None
+            self.fail(error)
+            raise asyncio.CancelledError from None
         encoded = values.encode(result, "its result")
         if len(encoded) > MAX_RESULT:
             raise TaskError(f"its result is over the limit of {MAX_RESULT} bytes; emit it instead")
         return encoded
 
     async def _take_over(self, predecessor: Peer) -> None:
-        await self.streams.prepare()
-        wire = self._from_predecessor = await self._dial(predecessor)
+        peers = (self.order.inputs | self.order.outputs).values()
+        await self.streams.prepare(peer for peer in peers if peer.worker != predecessor.worker)
+        try:
+            await self.streams.prepare(peer for peer in peers if peer.worker == predecessor.worker)
+            wire = self._from_predecessor = await self._dial(predecessor)
+        except UnreachableError as error:
+            raise failures.StrandedError(str(error)) from None
         try:
             asked_at = time.monotonic()
             wire.send_message(AwaitState(predecessor.epoch, self.order.epoch))
             await wire.receive_message()
             round_trip = time.monotonic() - asked_at
             self._enter(Phase.PREPARED)
-            self._result, self._parked_at = await handover.receive(
+            snapshot, self._parked_at = await handover.receive(
                 wire, self._ctx, self.streams, round_trip
             )
         except ConnectError as error:
             raise TaskError(f'the hand-over from "{predecessor.worker}" broke: {error}') from None
         finally:
             wire.abort()
+        self.result, self._barriers.passed = snapshot.result, snapshot.barrier
         self._enter(Phase.RESTORED)
         await self.changed.until(lambda: self.order.predecessor is None)
 
     async def _time_the_pause(self, parked_at: float) -> None:
         await self.changed.until(lambda: self.streams.connected)
         self._pause = time.monotonic() - parked_at
-        self._report_now()
+        self.report_now()
 
     def _save_for(self, successor: int) -> None:
         parked_at = time.monotonic()
         try:
-            snapshot = Snapshot.take(self._ctx, self.streams, self._result)
+            state = Encoded(self._ctx.saved_state if self.result is None else {})
         except values.UnencodableError as error:
             self._unpark()  # nothing has left this worker, so it is safe to go on
             self._handover = Handover(successor, str(error))
         else:
+            snapshot = Snapshot.take(self._ctx, self.streams, self._barriers.passed, self.result)
             self._handover = Handover(successor)
-            self._background.spawn(self._hand_over(successor, snapshot, parked_at))
-        self._report_now()
+            self._background.spawn(self._hand_over(successor, snapshot, state, parked_at))
+        self.report_now()
 
-    async def _hand_over(self, successor: int, snapshot: Snapshot, parked_at: float) -> None:
+    async def _hand_over(
+        self, successor: int, snapshot: Snapshot, state: Encoded, parked_at: float
+    ) -> None:
         # A broken wire is the successor's to report: only it knows whether it got everything.
         if wire := self._to_successor.get(successor):
             with suppress(ConnectError):
-                await handover.send(wire, snapshot, self.streams, parked_at)
+                await handover.send(wire, snapshot, state, self.streams, parked_at)
 
     def _unpark(self) -> None:
         self._ctx.safe_points.unpark()
@@ -216,14 +260,15 @@ class Instance:
         )
 
     def _note(self) -> str | None:
-        unsafe_for = self._ctx.unsafe_for
-        if self.order.spec.movable and unsafe_for > _LONG_UNSAFE:
-            return self.streams.trouble or f"no safe point for {format_duration(round(unsafe_for))}"
-        return self.streams.trouble
+        for name, trouble in self.streams.troubles.items():
+            return f'no connection with "{name}": {trouble}'
+        if self.order.spec.checkpoint and (unsafe_for := self._ctx.unsafe_for) > _LONG_UNSAFE:
+            return f"no safe point for {format_duration(round(unsafe_for))}"
+        return None
 
     def _enter(self, phase: Phase) -> None:
         self._phase = phase
-        self._report_now()
+        self.report_now()
 
     def _stop(self, reason: StopReason) -> None:
         if self._ctx.stop_reason:
@@ -234,7 +279,3 @@ class Instance:
         for wire in self._to_successor.values():
             wire.abort()
         self.changed.notify()
-
-
-def _explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, StreamgridError) else describe_failure(error)

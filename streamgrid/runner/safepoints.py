@@ -19,6 +19,11 @@ class SafePoints:
 
     def __init__(self) -> None:
         self.parked = False
+        """For a move."""
+        self.halted = False
+        """For the job to stop."""
+        self.save_wanted = False
+        """A checkpoint waits for the next such moment."""
         self._save: Callable[[], None] | None = None
         self._waits = 0
         self._holds = 0
@@ -26,7 +31,11 @@ class SafePoints:
 
     @property
     def wanted(self) -> bool:
-        return self._save is not None
+        return self.save_wanted or self._save is not None
+
+    @property
+    def held(self) -> bool:
+        return self.parked or self.halted
 
     @property
     def safe(self) -> bool:

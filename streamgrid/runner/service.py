@@ -6,12 +6,14 @@ import time
 import traceback
 from contextlib import suppress
 
+from streamgrid.api import StopReason
 from streamgrid.concurrency import Background, Signal
 from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import Attach, AwaitState, RunnerSetup
 from streamgrid.protocol.orders import Assignment, Peer, Report
 from streamgrid.protocol.preamble import tag
+from streamgrid.runner.depot import Depot
 from streamgrid.runner.instance import Instance
 from streamgrid.transport import dialling
 from streamgrid.transport.control import ControlConnection
@@ -28,6 +30,7 @@ class Runner:
         self._setup = setup
         self._daemon = daemon
         self._tls = Tls(setup.credentials)
+        self._depot = Depot(setup, self._tls)
         self._instances: dict[int, Instance] = {}
         self._background = Background(traceback.print_exception)
         self._retiring = Background(traceback.print_exception)
@@ -38,17 +41,17 @@ class Runner:
         """Returns once there is nothing left to run, or the daemon is gone."""
         reporting = self._background.spawn(self._report_regularly())
         reporting.add_done_callback(lambda _: self._daemon.abort())  # a mute runner had better die
+        assignment = Assignment(self._setup.job)
         try:
             with suppress(ConnectError):
                 while True:
-                    assignment = await self._daemon.receive()
-                    if not isinstance(assignment, Assignment):
-                        raise messages.unexpected(assignment)
-                    self._follow(assignment)
+                    if not isinstance(message := await self._daemon.receive(), Assignment):
+                        raise messages.unexpected(message)
+                    self._follow(assignment := message)
                     if not assignment.orders:
                         break
         finally:
-            self._follow(Assignment(self._setup.job, over=True))
+            self._follow(Assignment(self._setup.job, over=True, resumable=assignment.resumable))
             await self._retiring.join()
             await self._background.close()
 
@@ -59,12 +62,20 @@ class Runner:
     def _follow(self, assignment: Assignment) -> None:
         orders = {order.epoch: order for order in assignment.orders}
         for epoch in self._instances.keys() - orders.keys():
-            self._retiring.spawn(self._instances.pop(epoch).retire(assignment.over))
+            self._retiring.spawn(self._instances.pop(epoch).retire(self._stop_reason(assignment)))
         for epoch, order in orders.items():
             if epoch in self._instances:
                 self._instances[epoch].follow(order)
             else:
-                self._instances[epoch] = Instance(order, self._setup, self._dial, self._report_now)
+                self._instances[epoch] = Instance(
+                    order, self._setup, self._dial, self._depot, self._report_now
+                )
+
+    def _stop_reason(self, assignment: Assignment) -> StopReason:
+        if assignment.over:
+            return StopReason.SUSPENDED if assignment.resumable else StopReason.CANCELLED
+        restarting = assignment.attempt != self._setup.attempt
+        return StopReason.SUSPENDED if restarting else StopReason.MOVED
 
     async def _dial(self, peer: Peer) -> Wire:
         if peer.worker == self._setup.worker:

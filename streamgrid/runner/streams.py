@@ -6,11 +6,11 @@ moved has the highest, so nobody else has to learn where it went before data can
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from streamgrid.concurrency import Background, Backoff, Signal
-from streamgrid.errors import ConnectError, TaskError
+from streamgrid.errors import ConnectError, ProtocolError, TaskError
 from streamgrid.protocol.messages import Attach, RunnerSetup
 from streamgrid.protocol.orders import Order, Peer
 from streamgrid.protocol.status import ChannelStatus
@@ -29,21 +29,26 @@ class Streams:
         setup: RunnerSetup,
         dial: Dial,
         changed: Signal,
+        on_input: Callable[[], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
         def broken(peer: str, reason: str) -> None:
-            on_failure(TaskError(f'its stream with "{peer}" is inconsistent: {reason}'))
+            on_failure(ProtocolError(f'its stream with "{peer}" is inconsistent: {reason}'))
 
-        self.inputs = {
-            name: Receiver(changed.notify, partial(broken, name)) for name in order.inputs
-        }
+        def arrived() -> None:
+            on_input()
+            changed.notify()
+
+        self.inputs = {name: Receiver(arrived, partial(broken, name)) for name in order.inputs}
+        for name, peer in order.inputs.items():
+            self.inputs[name].inbox.ended = peer.finished  # as it had, at the checkpoint
         self.outputs = {
             name: Sender(Window(setup.max_window), changed.notify, partial(broken, name))
             for name in order.outputs
         }
         self._ends: dict[str, ChannelEnd] = {**self.inputs, **self.outputs}
         self._order = order
-        self._connect_timeout = setup.connect_timeout
+        self._setup = setup
         self._dial = dial
         self._changed = changed
         self._background = Background(on_failure)
@@ -66,11 +71,13 @@ class Streams:
         return not any(sender.outbox.held for sender in self.outputs.values())
 
     @property
-    def trouble(self) -> str | None:
-        for name, end in self._ends.items():
-            if end.trouble and not end.released and not self._peers[name].finished:
-                return f'no connection with "{name}": {end.trouble}'
-        return None
+    def troubles(self) -> dict[str, str]:
+        """Why there is no connection, for each task with which there should be one."""
+        return {
+            name: end.trouble
+            for name, end in self._ends.items()
+            if end.trouble and not end.released
+        }
 
     def input_status(self) -> tuple[ChannelStatus, ...]:
         return tuple(
@@ -85,21 +92,21 @@ class Streams:
             for name, end in self.inputs.items()
         )
 
-    async def prepare(self) -> None:
-        """Dials every peer ahead of a move. These wires fence nothing until `open`."""
+    async def prepare(self, peers: Iterable[Peer]) -> None:
+        """Dials `peers` ahead of a move. These wires fence nothing until `open`."""
 
-        async def prepare_one(name: str, peer: Peer) -> None:
+        async def prepare_one(peer: Peer) -> None:
             try:
                 self._prepared[peer] = await self._dial(peer)
             except ConnectError:
-                if not self._neighbours[name].finished:
+                if peer in self._neighbours.values():  # rather than finished meanwhile
                     raise
 
         try:
             async with asyncio.TaskGroup() as group:
-                for name, peer in self._neighbours.items():
+                for peer in peers:
                     if peer.epoch and not peer.finished:
-                        group.create_task(prepare_one(name, peer))
+                        group.create_task(prepare_one(peer))
         except* ConnectError as failures:
             raise failures.exceptions[0] from None
 
@@ -147,14 +154,14 @@ class Streams:
         end, me = self._ends[name], self._order
         edge = (name, me.task) if name in self.inputs else (me.task, name)
         backoff = Backoff(0.01, 1.0)
-        give_up_at = time.monotonic() + self._connect_timeout
+        give_up_at = time.monotonic() + self._setup.connect_timeout
         while end.peer_epoch == peer.epoch:  # a newer instance of the peer does its own dialling
             try:
                 wire = self._prepared.pop(peer, None) or await self._dial(peer)
             except ConnectError as error:
                 end.trouble = None if end.connected else str(error)
                 # A path that once worked may come back. One that never has is a mistake.
-                untried = not (end.connections or me.resumes)
+                untried = not (end.connections or me.resumes or self._setup.attempt)
                 if (
                     isinstance(error, UnreachableError)
                     and untried

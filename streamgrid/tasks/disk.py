@@ -1,17 +1,25 @@
 """What the file tasks share: a thread for their I/O, and the wording of its errors."""
 
 import asyncio
+import errno
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, ParamSpec, Self, TypeVar
 
-from streamgrid.api import Context, TaskError
-from streamgrid.errors import cause_of
+from streamgrid.api import Context, TaskError, TransientError
+from streamgrid.errors import StreamgridError, cause_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Use = Literal["read", "write"]
+
+_KINDS: dict[int | None, type[StreamgridError]] = {
+    errno.ENOSPC: TransientError,
+    errno.EDQUOT: TransientError,
+    # Worth a restart, and worth keeping the checkpoint for.
+    **dict.fromkeys((errno.EIO, errno.ESTALE, errno.EFBIG, errno.EROFS), StreamgridError),
+}
 
 
 class Disk:
@@ -37,10 +45,10 @@ class Disk:
         try:
             return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
         except OSError as error:
-            raise self.failure(cause_of(error)) from None
+            raise self.failure(cause_of(error), _KINDS.get(error.errno, TaskError)) from None
 
-    def failure(self, cause: str) -> TaskError:
-        return TaskError(f"cannot {self._use} {self._ctx.worker}:{self._path}: {cause}")
+    def failure(self, cause: str, kind: type[StreamgridError] = TaskError) -> StreamgridError:
+        return kind(f"cannot {self._use} {self._ctx.worker}:{self._path}: {cause}")
 
 
 def version(status: os.stat_result) -> tuple[int, int, int]:

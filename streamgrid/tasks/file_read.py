@@ -29,12 +29,20 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
             size = before.st_size
             if stat.S_ISBLK(before.st_mode):
                 size = await disk.call(os.lseek, file, 0, os.SEEK_END)
-            reader = _Reader(file)
-            ctx.progress(0, size)
+            identity = *version(before), before.st_ctime_ns
+            if ctx.state.setdefault("identity", identity) != identity:
+                raise disk.failure(
+                    "it has changed since the checkpoint, so the rest would not fit what was "
+                    "sent; start the job afresh"
+                )
+            reader = _Reader(file, ctx.state.setdefault("offset", 0))
+            ctx.progress(ctx.state["offset"], size)
             while blocks := await disk.call(reader.next_blocks):
                 for end, block in blocks:
                     await ctx.emit(block)
+                    ctx.state["offset"] = end
                     ctx.progress(end, size)
+                    await ctx.safe_point()
             if version(await disk.call(os.fstat, file)) != version(before):
                 raise disk.failure("it changed while it was being read; copy it once it is at rest")
         finally:
@@ -47,11 +55,11 @@ class _Reader:
     So blocks are large only while the file is being taken at more than _FAST bytes a second.
     """
 
-    def __init__(self, file: int) -> None:
+    def __init__(self, file: int, offset: int) -> None:
         self._file = file
-        self._offset = 0
+        self._offset = offset
         self._block = _SMALL_BLOCK
-        self._stretch_began = time.monotonic(), 0
+        self._stretch_began = time.monotonic(), offset
 
     def next_blocks(self) -> list[tuple[int, bytes]]:
         """Each with the offset at which it ends."""

@@ -239,7 +239,7 @@ class Receiver(ChannelEnd):
     def _handle(self, wire: Wire, frame: Frame) -> None:
         if frame.kind is Kind.PING:
             wire.send(Frame(Kind.PONG, frame.number))
-        elif frame.kind in (Kind.BYTES, Kind.RECORDS, Kind.END):
+        elif frame.kind in (Kind.BYTES, Kind.RECORDS, Kind.BARRIER, Kind.END):
             self.inbox.receive(frame)
             self.stocked.set(True)
         else:

@@ -48,6 +48,15 @@ class ControlConnection:
         if not self._writer.is_closing():
             self._writer.write(len(body).to_bytes(_PREFIX_SIZE) + body)
 
+    async def drain(self, patience: float) -> None:
+        """Waits until the peer has taken most of what was sent."""
+        try:
+            async with asyncio.timeout(patience):
+                await self._writer.drain()
+        except OSError as error:
+            raise ConnectError(cause_of(error)) from None
+        await asyncio.sleep(0)  # a drain that need not wait lets nothing else run
+
     @contextmanager
     def heartbeats(self, every: float) -> Iterator[None]:
         """Shows the peer that we are alive, for the length of the block."""

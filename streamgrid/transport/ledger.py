@@ -12,6 +12,7 @@ from streamgrid.protocol.frames import Frame, Kind
 
 _OVERHEAD = 256
 """Credit that a frame costs beyond its payload, so that tiny frames are bounded too."""
+_FREE = (Kind.BARRIER, Kind.END)
 
 
 def _cost(frame: Frame) -> int:
@@ -45,8 +46,8 @@ class Outbox:
         self.held += _cost(frame)
 
     def next_to_send(self, window: int) -> Frame | None:
-        """Any credit at all admits one more frame, and the end needs none."""
-        if self._unsent and (self._in_flight < window or self._unsent[0].kind is Kind.END):
+        """Any credit at all admits one more frame. A barrier and the end need none."""
+        if self._unsent and (self._in_flight < window or self._unsent[0].kind in _FREE):
             return self._mark_sent()
         return None
 
@@ -96,6 +97,15 @@ class Inbox:
     @property
     def received(self) -> int:
         return self.consumed + len(self._queue)
+
+    @property
+    def head(self) -> Frame | None:
+        return self._queue[0] if self._queue else None
+
+    @property
+    def ready(self) -> bool:
+        """There is a frame for the task, with no barrier ahead of it."""
+        return bool(self._queue) and self._queue[0].kind is not Kind.BARRIER
 
     def receive(self, frame: Frame) -> None:
         if frame.number != self.received:

@@ -23,6 +23,8 @@ class WorkerConfig:
     max_window: Size = DEFAULT_CAP
     connect_timeout: Duration = 30.0
     """How long a stream may take to connect for the first time."""
+    drain_timeout: Duration = 60.0
+    """How long a worker that is told to stop waits for its tasks to move."""
 
     def __post_init__(self) -> None:
         if self.max_window < 2**16:

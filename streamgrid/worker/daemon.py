@@ -1,21 +1,26 @@
 """Joins the coordinator, stays joined, and does as it says."""
 
 import asyncio
+import os
 import secrets
 import socket
 from contextlib import ExitStack, suppress
 
+from msgspec.structs import replace
+
 from streamgrid import statedir
 from streamgrid.concurrency import Background, Backoff, Signal
-from streamgrid.errors import ConnectError, ProtocolError, RejectedError
+from streamgrid.errors import ConnectError, ProtocolError, RejectedError, cause_of
 from streamgrid.logs import log, log_crash
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import (
     BundleData,
+    Drained,
     Heartbeat,
     Join,
     Joined,
     Leave,
+    Leaving,
     Message,
     Probe,
     Probed,
@@ -31,11 +36,13 @@ from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
 from streamgrid.worker import listener, load, probes
 from streamgrid.worker.code import CodeStore
 from streamgrid.worker.config import WorkerConfig
+from streamgrid.worker.roster import Roster
 from streamgrid.worker.supervisor import Supervisor
 
 
 class Worker:
     _code: CodeStore
+    _roster: Roster
 
     def __init__(self, config: WorkerConfig, token: str) -> None:
         self._config = config
@@ -47,27 +54,32 @@ class Worker:
         self._changed = Signal()
         self._listening_on: Address | None = None
         self._coordinator: ControlConnection | None = None
-        self._has_joined = self._stopping = False
+        self._has_joined = self._drained = self._stopping = False
         self._supervisors: dict[str, Supervisor] = {}
         self._alive: dict[Supervisor, str] = {}
         """Also holds those that are dismissed but whose runners have not yet gone."""
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Serves until `stop` is set, then stops its runners and tells the coordinator."""
+        """Serves until `stop` is set. Then it drains, until done or `stop` is set again."""
         config = self._config
         state_dir = config.state_dir or statedir.default_state_dir("workers", config.name)
         with self._resources:
             self._resources.enter_context(statedir.hold(state_dir))
             self._code = CodeStore(state_dir.absolute() / "code", self._send)
+            self._roster = Roster(state_dir / "runners")
+            await self._roster.end_survivors()
             if config.listen:
                 self._listen(Address.parse(config.listen))
             self._background.spawn(load.report(self._send))
             membership = asyncio.create_task(self._stay_joined())
             membership.add_done_callback(lambda _: stop.set())
             await stop.wait()
+            if self._supervisors and self._coordinator and config.drain_timeout:
+                stop.clear()
+                await self._drain(stop)
             self._stopping = True
-            for job in list(self._supervisors):
-                self._assign(Assignment(job, over=True))
+            for job, supervisor in list(self._supervisors.items()):
+                self._assign(Assignment(job, over=True, resumable=supervisor.resumable))
             await self._changed.until(lambda: not self._alive)
             self._send(Leave())
             membership.cancel()
@@ -77,6 +89,19 @@ class Worker:
             finally:
                 await self._background.close()
         log.info("stopped")
+
+    async def _drain(self, impatient: asyncio.Event) -> None:
+        async def give_up_when_told() -> None:
+            await impatient.wait()
+            self._changed.notify()
+
+        log.info("moving tasks away before stopping; signal again to stop at once")
+        self._send(Leaving())
+        self._background.spawn(give_up_when_told())
+        await self._changed.within(
+            self._config.drain_timeout,
+            lambda: self._drained or impatient.is_set() or not self._coordinator,
+        )
 
     # The coordinator.
 
@@ -94,6 +119,7 @@ class Worker:
                     await self._serve(connection, terms)
                 finally:
                     self._coordinator = None
+                    self._changed.notify()
                     await connection.close()
             except (ConnectError, ProtocolError) as error:
                 if isinstance(error, RejectedError) and not self._has_joined:
@@ -131,6 +157,9 @@ class Worker:
                         self._assign(assignment)
                     case BundleData() as bundle:
                         self._code.receive(bundle)
+                    case Drained():
+                        self._drained = True
+                        self._changed.notify()
                     case Probe() as probe:
                         self._background.spawn(self._probe(probe))
 
@@ -147,30 +176,52 @@ class Worker:
     def _assign(self, assignment: Assignment) -> None:
         job = assignment.job
         if supervisor := self._supervisors.get(job):
-            supervisor.assign(assignment)
+            outdated = supervisor.attempt != assignment.attempt
+            supervisor.assign(replace(assignment, orders=()) if outdated else assignment)
             if supervisor.dismissed:
                 del self._supervisors[job]
-        elif assignment.orders and not self._stopping:
-            config = self._config
-            setup = RunnerSetup(
-                job, config.name, self._credentials, None, config.max_window, config.connect_timeout
+        if assignment.orders and job not in self._supervisors and not self._stopping:
+            supervisor = Supervisor(
+                assignment, self._setup(assignment), self._code, self._roster, self._report
             )
-            supervisor = Supervisor(assignment, setup, self._code, self._report)
             self._supervisors[job], self._alive[supervisor] = supervisor, job
-            self._background.spawn(self._supervise(supervisor))
+            self._background.spawn(self._supervise(supervisor, job))
         if assignment.over:
-            self._background.spawn(self._confirm_cleared(job))
+            self._background.spawn(self._clear(job, assignment.discard))
 
-    async def _supervise(self, supervisor: Supervisor) -> None:
+    def _setup(self, assignment: Assignment) -> RunnerSetup:
+        return RunnerSetup(
+            job=assignment.job,
+            worker=self._config.name,
+            credentials=self._credentials,
+            code=None,
+            max_window=self._config.max_window,
+            connect_timeout=self._config.connect_timeout,
+            coordinator=self._config.coordinator,
+            attempt=assignment.attempt,
+        )
+
+    async def _supervise(self, supervisor: Supervisor, job: str) -> None:
+        def earlier_attempts_are_gone() -> bool:
+            alive = (each for each, its_job in self._alive.items() if its_job == job)
+            return all(each.attempt >= supervisor.attempt for each in alive)
+
         try:
-            await supervisor.run()
+            await supervisor.run(lambda: self._changed.until(earlier_attempts_are_gone))
         finally:
             log.info("runner stopped", job=self._alive.pop(supervisor))
             self._changed.notify()
 
-    async def _confirm_cleared(self, job: str) -> None:
+    async def _clear(self, job: str, discard: tuple[str, ...]) -> None:
         await self._changed.until(lambda: job not in self._alive.values())
-        self._send(Cleared(job))
+        for path in discard:
+            try:
+                await asyncio.to_thread(os.unlink, path)
+            except FileNotFoundError:
+                pass
+            except (OSError, ValueError) as error:
+                log.warning("cannot remove a temporary file", path=path, cause=cause_of(error))
+        self._send(Cleared(job, discard))
 
     # Other workers.
 

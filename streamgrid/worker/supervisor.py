@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 
 from msgspec.structs import replace
@@ -17,12 +17,17 @@ from streamgrid.protocol.orders import Assignment, InstanceReport, Phase, Report
 from streamgrid.transport.control import ControlConnection
 from streamgrid.transport.courier import SocketSender
 from streamgrid.worker.code import CodeStore
+from streamgrid.worker.roster import Roster, is_stopped
+
+FROZEN_AFTER = 5
+"""Seconds for which a runner may be stopped by a signal. One that is merely busy has no limit."""
+_GRACE_AT_RESTART = 1.0
 
 
 class Supervisor:
     """Passes assignments down and reports up. If the runner dies, reports that in its place.
 
-    A dead runner is never replaced: its instances had state, and must not start afresh.
+    It serves one attempt of one job. Only the coordinator can say what a new runner starts from.
     """
 
     def __init__(
@@ -30,11 +35,13 @@ class Supervisor:
         assignment: Assignment,
         setup: RunnerSetup,
         code: CodeStore,
+        roster: Roster,
         report: Callable[[Report], None],
     ) -> None:
         self._assignment = assignment
         self._setup = setup
         self._code = code
+        self._roster = roster
         self._report = report
         self._log = log.bind(job=setup.job)
         self._changed = Signal()
@@ -47,25 +54,35 @@ class Supervisor:
     def dismissed(self) -> bool:
         return not self._assignment.orders
 
+    @property
+    def attempt(self) -> int:
+        return self._setup.attempt
+
+    @property
+    def resumable(self) -> bool:
+        return self._assignment.resumable
+
     def assign(self, assignment: Assignment) -> None:
         self._assignment = assignment
         if self._runner:
             self._runner.send(assignment)
         self._changed.notify()
 
-    async def run(self) -> None:
-        """Returns once the runner has been dismissed and is gone."""
+    async def run(self, vacancy: Callable[[], Awaitable[None]]) -> None:
+        """Starts the runner after `vacancy`. Returns once it has been dismissed and is gone."""
         background = Background(log_crash)
-        life = background.spawn(self._supervise())
+        life = background.spawn(self._supervise(vacancy))
         try:
             while not await self._changed.within(1.0, lambda: self.dismissed):
                 self._report_death()
             if self._runner:
-                await asyncio.wait([life], timeout=GRACE)
+                restarting = not self._assignment.over and self._assignment.attempt != self.attempt
+                await asyncio.wait([life], timeout=_GRACE_AT_RESTART if restarting else GRACE)
         finally:
             await background.close()
 
-    async def _supervise(self) -> None:
+    async def _supervise(self, vacancy: Callable[[], Awaitable[None]]) -> None:
+        await vacancy()
         try:
             async with AsyncExitStack() as stack:
                 setup = self._setup
@@ -95,11 +112,12 @@ class Supervisor:
             readers.spawn(self._relay_reports(runner))
             stack.push_async_callback(readers.close)
             stack.push_async_callback(asyncio.wait, [output], timeout=1.0)
+            stack.enter_context(self._roster.listing(child.pid))
             stack.push_async_callback(child.kill)
             self._runner = runner
             runner.send(setup)
             runner.send(self._assignment)
-            return await child.ended()
+            return await _ended_or_frozen(child)
 
     async def _relay_reports(self, runner: ControlConnection) -> None:
         with suppress(ConnectError):
@@ -117,3 +135,13 @@ class Supervisor:
                 for order in self._assignment.orders
             )
             self._report(Report(self._setup.job, tuple(failures)))
+
+
+async def _ended_or_frozen(child: Child) -> str:
+    stopped_for = 0
+    while stopped_for < FROZEN_AFTER:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                return await child.ended()
+        stopped_for = stopped_for + 1 if is_stopped(child.pid) else 0
+    return f"was stopped by a signal for {FROZEN_AFTER} s"

@@ -7,7 +7,7 @@ from streamgrid import RequestError
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.job import Job, Save, Send
 from streamgrid.coordinator.records import JobRecord, TaskRecord, WorkerRecord
-from streamgrid.protocol.orders import Handover, InstanceReport, Phase, Report
+from streamgrid.protocol.orders import Cleared, Handover, InstanceReport, Phase, Report
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
 from streamgrid.scheduling import Move
 from streamgrid.scheduling.consultation import Advice
@@ -81,7 +81,9 @@ def test_nothing_starts_until_every_task_has_a_worker():
     story.cluster.disconnect("b")
     story.step()
     assert story.told == {}
-    assert 'worker "b" to join, for task "write" (workers up: a, r1, r2)' in story.job.waiting_for()
+    assert 'worker "b" to join, for task "write" (workers up: a, r1, r2)' in story.job.waiting_for(
+        0
+    )
     story.cluster.connect("b")
     assert story.start().job.record.state == "running"
 
@@ -219,7 +221,7 @@ def test_a_job_has_failed_only_once_its_workers_have_cleaned_up(story):
     assert story.told["b"].over
     assert story.job.record.state == "running"
     for worker in "ab":
-        story.job.on_cleared(worker)
+        story.job.on_cleared(worker, Cleared("id"))
     story.step()
     assert story.job.record.state == "failed"
     assert story.job.record.error == 'task "relay" was lost: worker "r1" has shut down'

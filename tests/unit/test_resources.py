@@ -4,8 +4,8 @@ import pytest
 
 from streamgrid.forecasting import Battery, Forecaster
 from streamgrid.protocol.messages import Load, Probed
-from streamgrid.protocol.orders import Counters, Gauges, InstanceReport, Phase, Report
-from streamgrid.protocol.status import ChannelStatus
+from streamgrid.protocol.orders import Gauges, InstanceReport, Phase, Report
+from streamgrid.protocol.status import ChannelStatus, Counters
 from streamgrid.resources import service
 from streamgrid.resources.meter import Meter
 from streamgrid.resources.probing import Budget, ProbePolicy, Prober

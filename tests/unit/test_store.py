@@ -19,9 +19,9 @@ def job(job_id, state, bundle=None):
 async def test_old_jobs_and_their_code_go_but_active_ones_stay(tmp_path):
     store, kept, dropped = Store(tmp_path / "db", keep_jobs=2), Bundle(b"1"), Bundle(b"2")
     await store.open()
-    await store.save_job(job("active", JobState.RUNNING, kept), kept)
+    await store.save_job(job("active", JobState.RUNNING, kept), bundle=kept)
     for number in range(5):
-        await store.save_job(job(f"old{number}", JobState.FAILED, dropped), dropped)
+        await store.save_job(job(f"old{number}", JobState.FAILED, dropped), bundle=dropped)
     assert [record.id for record in await store.latest_jobs(9)] == ["old4", "old3", "active"]
     assert (await store.find_job("copy")).id == "old4"
     assert [await store.bundle(each.digest) for each in (kept, dropped)] == [b"1", None]

@@ -1,0 +1,87 @@
+"""Going back to a checkpoint: whether to, when, and what each task becomes. No I/O."""
+
+from collections.abc import Mapping
+
+from streamgrid.coordinator.records import Checkpoint, JobRecord, Setback, TaskRecord
+from streamgrid.errors import StreamgridError
+from streamgrid.protocol.checkpoints import Part
+from streamgrid.protocol.orders import Fault
+from streamgrid.protocol.status import Recovery, TaskState
+from streamgrid.units import format_duration
+
+KEPT_RECOVERIES = 20
+_FIRST_DELAY, _MAX_DELAY = 0.25, 10.0
+_LONG_STABLE = 600.0
+
+
+class NoWayBackError(StreamgridError):
+    pass
+
+
+def way_back(record: JobRecord, checkpoint: Checkpoint | None) -> dict[str, Part]:
+    """The parts that the job would go on from. A region that has finished stays finished."""
+    parts = dict(checkpoint.parts) if checkpoint else {}
+    for region in filter(record.has_finished, record.spec.regions()):
+        for name in region:
+            parts[name] = Part(record.tasks[name].counters, result=record.tasks[name].result)
+    for name, task in record.tasks.items():
+        part = parts.get(name)
+        if task.may_commit and not (part and (part.committing or part.finished)):
+            raise NoWayBackError(
+                f'task "{name}" may have committed its output, which no intact checkpoint records'
+            )
+    if record.ancestors and not checkpoint:
+        raise NoWayBackError(f"the state that it took from job {record.ancestors[-1]} is damaged")
+    return parts
+
+
+def rewound(part: Part | None, home: str | None) -> TaskRecord:
+    if part is None:
+        return TaskRecord(home=home)
+    state = TaskState.FINISHED if part.finished else TaskState.PENDING
+    return TaskRecord(state, counters=part.counters, result=part.result, home=home)
+
+
+def reason_to_give_up(record: JobRecord, fault: Fault, now: float) -> str | None:
+    """A phrase to put before the failure, if the job has restarted as much as it may."""
+    policy, setback = record.spec.recovery, record.setback or Setback(now)
+    if fault is Fault.TRANSIENT and now >= setback.since + policy.deadline:
+        return f"after trying for {format_duration(now - setback.since)}, "
+    if fault is not Fault.TRANSIENT and setback.crashes >= policy.restarts:
+        plural = "" if setback.crashes == 1 else "s"
+        return f"after {setback.crashes} restart{plural}, " if setback.crashes else ""
+    return None
+
+
+def roll_back(
+    record: JobRecord,
+    checkpoint: Checkpoint | None,
+    culprit: str,
+    reason: str,
+    fault: Fault,
+    now: float,
+) -> None:
+    """Leaves every unfinished task to be placed anew. Raises NoWayBackError, changing nothing."""
+    parts = way_back(record, checkpoint)
+    setback = record.setback = record.setback or Setback(now)
+    delay = setback.restarts and min(_FIRST_DELAY * 2 ** min(setback.restarts - 1, 16), _MAX_DELAY)
+    setback.task, setback.volume = culprit, record.tasks[culprit].counters.volume
+    setback.restart_at = now + delay
+    setback.restarts += 1
+    setback.crashes += fault is not Fault.TRANSIENT
+    for name, task in record.tasks.items():
+        record.tasks[name] = rewound(parts.get(name), task.home)
+        record.tasks[name].may_commit = task.may_commit
+    record.attempt += 1
+    entry = Recovery(
+        round(now - record.submitted_at, 3), reason, checkpoint.number if checkpoint else None
+    )
+    record.recoveries = [*record.recoveries, entry][-KEPT_RECOVERIES:]
+
+
+def note_progress(record: JobRecord, parts: Mapping[str, Part], now: float) -> None:
+    """Ends the setback, if the checkpoint that was just made shows it to be over."""
+    if (setback := record.setback) and (part := parts.get(setback.task)):
+        passed = part.finished or part.counters.volume > setback.volume
+        if passed or now > setback.restart_at + _LONG_STABLE:
+            record.setback = None

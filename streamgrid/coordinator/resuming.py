@@ -1,0 +1,88 @@
+"""Carrying one job's saved state into a new job, whose pipeline may differ. No I/O."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from streamgrid.coordinator import recovery
+from streamgrid.coordinator.records import Checkpoint, JobRecord
+from streamgrid.errors import RequestError, suggest
+from streamgrid.protocol.checkpoints import Part
+from streamgrid.protocol.spec import JobSpec
+
+
+def check_resumable(old: JobRecord) -> None:
+    if old.resumable and old.state.ended:
+        return
+    if not old.state.ended:
+        cause = f"it is still {old.state}; stop it first"
+    elif old.resumed_as:
+        cause = f"job {old.resumed_as} has taken over its state; resume that one"
+    else:
+        cause = f"it has ended ({old.state}), and no checkpoint of it is kept"
+    raise RequestError(f"cannot resume job {old.id}: {cause}")
+
+
+def hand_down(
+    old: JobRecord, checkpoint: Checkpoint | None, new: JobRecord, drop: Collection[str]
+) -> Checkpoint:
+    """Gives `new` all that `old` kept, by task name, and returns its first checkpoint.
+
+    Raises RequestError, changing neither, if that would lose state which `drop` does not name.
+    """
+    for name in drop:
+        if name not in old.tasks:
+            raise RequestError(f'job {old.id} has no task "{name}"; {suggest(name, old.tasks)}')
+    try:
+        if old.last_checkpoint and not checkpoint:
+            raise recovery.NoWayBackError("its checkpoints are damaged")
+        saved = recovery.way_back(old, checkpoint)
+    except recovery.NoWayBackError as error:
+        raise RequestError(f"cannot resume job {old.id}: {error}") from None
+    saved = {name: part for name, part in saved.items() if name not in drop}
+    parts = {name: part for name, part in saved.items() if _is_same(name, old.spec, new.spec)}
+    if problems := [*_losses(saved, old.spec, new.spec), *_dead_ends(parts, new.spec)]:
+        raise RequestError(
+            "\n  ".join([f"cannot resume job {old.id} with this pipeline:", *problems])
+        )
+
+    for name in new.tasks:
+        home = old.tasks[name].home if name in parts else None
+        new.tasks[name] = recovery.rewound(parts.get(name), home)
+    new.released = {name: result for name, result in old.released.items() if name in parts}
+    new.ancestors, new.temporary_files = [old.lineage, old.id], old.temporary_files
+    new.last_round, new.last_checkpoint = old.last_round, old.last_checkpoint + 1
+    new.checkpoints = [new.last_checkpoint]
+    old.resumable, old.resumed_as, old.temporary_files = False, new.id, {}
+    return Checkpoint(new.last_checkpoint, checkpoint.at if checkpoint else new.submitted_at, parts)
+
+
+def _is_same(name: str, old: JobSpec, new: JobSpec) -> bool:
+    return name in new.tasks and new.tasks[name].uses == old.tasks[name].uses
+
+
+def _losses(saved: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[str]:
+    for name, part in saved.items():
+        if name not in new.tasks and part.state:
+            yield f'task "{name}" has saved state, but is gone; {_way_out(name, "put it back")}'
+        elif name in new.tasks and not _is_same(name, old, new) and (part.state or part.finished):
+            was = f"was saved as {old.tasks[name].uses}, but now uses {new.tasks[name].uses}"
+            yield f'task "{name}" {was}; {_way_out(name, "change it back")}'
+
+
+def _dead_ends(parts: Mapping[str, Part], new: JobSpec) -> Iterator[str]:
+    """Streams that would flow into a task which takes no more input, or never flow at all."""
+    for name, task in new.tasks.items():
+        part = parts.get(name)
+        for source in task.inputs:
+            spent = source in parts and parts[source].finished
+            if part is None and spent:
+                problem = (
+                    f'task "{name}" would start afresh, but "{source}" has nothing left to send'
+                )
+                yield f"{problem}; {_way_out(source, 'remove that input')}"
+            elif part and (part.finished or part.committing) and source not in parts:
+                problem = f'task "{name}" has finished its input, but "{source}" would start afresh'
+                yield f"{problem}; {_way_out(name, 'remove that input')}"
+
+
+def _way_out(name: str, undo: str) -> str:
+    return f"{undo}, or pass --drop-state {name}"

@@ -1,0 +1,58 @@
+"""What passes between the coordinator and runners about checkpoints.
+
+`Part` and `Blob` are also a stored format: see coordinator/vault.py.
+"""
+
+from msgspec import Struct
+
+from streamgrid.protocol.status import Counters
+
+
+class Round(Struct, frozen=True):
+    """One attempt to save tasks that stream to each other. It is also a barrier's payload."""
+
+    number: int = 0
+    """Never used again, by this job or by one that resumes it."""
+    open: bool = False
+    patience: float = 0.0
+    """For how many seconds an instance may hold up its inputs for it."""
+    unstarted: frozenset[str] = frozenset()
+    """Tasks that will send no barrier, since they have sent nothing at all."""
+    halt: bool = False
+    """The job is stopping, so a task that has been saved goes no further."""
+
+
+class Blob(Struct, frozen=True):
+    """A task's encoded state: here if it is small, or else in a file of the coordinator's."""
+
+    size: int
+    crc32: int
+    data: bytes | None = None
+    file: str | None = None
+
+
+class Part(Struct, frozen=True):
+    """One task's share of a checkpoint."""
+
+    counters: Counters
+    state: Blob | None = None
+    """None if it is empty."""
+    result: bytes | None = None
+    committing: bool = False
+    """It was waiting in `ready_to_commit`."""
+
+    @property
+    def finished(self) -> bool:
+        return self.result is not None
+
+
+class Contribution(Struct, frozen=True):
+    """An instance's answer to a round: its part, or why there is none."""
+
+    round: int
+    part: Part | None = None
+    problem: str | None = None
+    lasting: bool = False
+    """The problem lies in the task, so the next round may well meet it too."""
+    cost: float = 0.0
+    """Seconds for which the round held up the task's streams, or used its worker's link."""

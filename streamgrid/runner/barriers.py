@@ -1,0 +1,224 @@
+"""An instance's part in checkpoints: line up the barriers, save the task, and pass them on.
+
+A barrier stays at the head of its input, unconsumed, until the task passes it. So a move needs no
+care: the successor is sent the same barriers again, and lines them up anew.
+
+Each round is passed once, saved or not, and passing always puts the barrier on every output. So
+no consumer waits for a barrier that its producer has given up on.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from streamgrid.concurrency import Background, Signal
+from streamgrid.errors import ConnectError
+from streamgrid.protocol.checkpoints import Contribution, Part, Round
+from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.protocol.orders import Order
+from streamgrid.protocol.values import UnencodableError
+from streamgrid.runner.context import RunningContext
+from streamgrid.runner.depot import Depot
+from streamgrid.runner.pieces import Encoded
+from streamgrid.runner.streams import Streams
+from streamgrid.transport.channel import Receiver
+from streamgrid.units import format_duration
+
+_decoder = msgspec.msgpack.Decoder(Round)
+
+
+class Owner(Protocol):
+    """What barriers need from their instance."""
+
+    order: Order
+    streams: Streams
+    changed: Signal
+    report_now: Callable[[], None]
+    result: bytes | None
+
+    @property
+    def committing(self) -> bool: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class Barriers:
+    def __init__(self, owner: Owner, ctx: RunningContext, depot: Depot) -> None:
+        self.passed = 0
+        self.contribution: Contribution | None = None
+        self.saving = False
+        """The task has passed a barrier, and its part is not yet safe."""
+        self._owner = owner
+        self._ctx = ctx
+        self._depot = depot
+        self._round = Round()
+        self._started = False
+        self._saver = Background(owner.fail)
+        self._stalled_at: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        self._started = True
+        self.step()
+
+    def learn(self, round: Round) -> None:
+        """From an order or from a barrier, whichever comes first."""
+        if (round.number, not round.open) > (self._round.number, not self._round.open):
+            self._round, self.contribution, self.saving = round, None, False
+            self._saver.cancel()
+            self._stop_waiting()
+            self._ctx.safe_points.halted = False
+            self._owner.changed.notify()
+
+    def step(self) -> None:
+        """Call this when an order or a frame has come, and at each safe point."""
+        ctx = self._ctx
+        if not self._started or ctx.safe_points.parked or ctx.stop_reason:
+            return
+        held = self._held_inputs()
+        if not self._pending:
+            return
+        if self._owner.result is not None:
+            self._save()
+            return
+        lagging = self._lagging_inputs(held)
+        if not lagging and ctx.safe_points.safe:
+            self._save()
+            return
+        if not (lagging or ctx.safe_points.save_wanted):
+            ctx.safe_points.save_wanted = True
+            self._owner.changed.notify()  # an emit may now overdraw
+        if held and not lagging and ctx.wants_input and ctx.is_unsaveable:
+            self._decline("it is in a ctx.unsaveable() block")
+        elif not (held and (lagging or ctx.wants_input)):
+            self._stop_stalling()
+        elif self._timer is None:
+            self._stalled_at = time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(self._round.patience, self._give_up)
+
+    async def close(self) -> None:
+        self._stop_waiting()
+        await self._saver.close()
+
+    @property
+    def _pending(self) -> bool:
+        return self._round.open and self._round.number > self.passed
+
+    def _held_inputs(self) -> list[Receiver]:
+        """Those at the pending round's barrier. Any other barrier is taken out of the way."""
+        held = [each for each in self._owner.streams.inputs.values() if _barrier_of(each)]
+        if not held:
+            return held
+        for receiver in held:
+            self.learn(_round_of(receiver))
+        stale = [
+            receiver
+            for receiver in held
+            if not self._pending or _round_of(receiver).number < self._round.number
+        ]
+        if not stale:
+            return held
+        for receiver in stale:
+            receiver.take()
+        self._owner.changed.notify()
+        return self._held_inputs()
+
+    def _lagging_inputs(self, held: list[Receiver]) -> list[str]:
+        return [
+            name
+            for name, receiver in self._owner.streams.inputs.items()
+            if not (receiver in held or _is_at_end(receiver) or name in self._round.unstarted)
+        ]
+
+    def _save(self) -> None:
+        ctx, result = self._ctx, self._owner.result
+        began = self._stalled_at or time.monotonic()
+        part = Part(ctx.counters, result=result, committing=self._owner.committing)
+        try:
+            state = Encoded(ctx.saved_state) if ctx.saved_state and result is None else None
+        except UnencodableError as error:
+            self._decline(str(error), began)
+            return
+        self.saving, ctx.safe_points.halted = True, self._round.halt
+        self._saver.spawn(self._secure(part, state, time.monotonic() - began))
+        self._pass()
+
+    async def _secure(self, part: Part, state: Encoded | None, cost: float) -> None:
+        order, number = self._owner.order, self._round.number
+        if not (part.finished or await self._make_durable()):
+            self._contribute(Contribution(number, problem="it ended while it was being saved"))
+            return
+        began = time.monotonic()
+        try:
+            blob = state and await self._depot.store(state, order.task, order.epoch, number)
+            outcome = Contribution(number, replace(part, state=blob))
+        except ConnectError as error:
+            outcome = Contribution(number, problem=f"its state could not be stored: {error}")
+        self._contribute(replace(outcome, cost=cost + time.monotonic() - began))
+
+    async def _make_durable(self) -> bool:
+        """A task that has ended may have closed what its hooks use. That is no fault of it."""
+        try:
+            for hook in self._ctx.checkpoint_hooks:
+                await hook()
+        except Exception:
+            if self._ctx.returned or self._ctx.stop_reason:
+                return False
+            raise
+        return True
+
+    def _give_up(self) -> None:
+        self._timer = None
+        if self._ctx.safe_points.parked or self._ctx.stop_reason:
+            return  # its streams must stay as they were handed over
+        round, lagging = self._round, self._lagging_inputs(self._held_inputs())
+        if self._round is round:
+            missed = f'no barrier came from "{lagging[0]}"' if lagging else "no safe point came"
+            self._decline(f"{missed} within {format_duration(round.patience)}")
+
+    def _decline(self, problem: str, began: float | None = None) -> None:
+        now = time.monotonic()
+        cost = now - (began or self._stalled_at or now)
+        self._pass()
+        self._contribute(Contribution(self.passed, problem=problem, lasting=True, cost=cost))
+
+    def _pass(self) -> None:
+        self.passed = self._round.number
+        self._stop_waiting()
+        if self._owner.result is None:  # or else its end frames stand for the barrier
+            for sender in self._owner.streams.outputs.values():
+                sender.put(Kind.BARRIER, msgspec.msgpack.encode(self._round))
+        asyncio.get_running_loop().call_soon(self.step)  # which opens the inputs again
+
+    def _contribute(self, contribution: Contribution) -> None:
+        self.contribution, self.saving = contribution, False
+        self._owner.changed.notify()
+        self._owner.report_now()
+
+    def _stop_waiting(self) -> None:
+        self._ctx.safe_points.save_wanted = False
+        self._stop_stalling()
+
+    def _stop_stalling(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._stalled_at = None
+
+
+def _barrier_of(receiver: Receiver) -> Frame | None:
+    head = receiver.inbox.head
+    return head if head and head.kind is Kind.BARRIER else None
+
+
+def _round_of(receiver: Receiver) -> Round:
+    barrier = _barrier_of(receiver)
+    assert barrier
+    return _decoder.decode(barrier.payload)
+
+
+def _is_at_end(receiver: Receiver) -> bool:
+    head = receiver.inbox.head
+    return receiver.inbox.ended or (head is not None and head.kind is Kind.END)

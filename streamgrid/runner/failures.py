@@ -1,0 +1,33 @@
+"""An exception, as the coordinator is told of it."""
+
+from streamgrid.errors import ConfigError, StreamgridError, TaskError, TransientError
+from streamgrid.plugins import describe_failure
+from streamgrid.protocol.orders import Fault
+from streamgrid.protocol.values import UnencodableError
+from streamgrid.runner.depot import DamagedStateError
+
+_MAX_LENGTH = 16_000
+
+
+class StrandedError(StreamgridError):
+    """A successor cannot reach its predecessor's worker."""
+
+
+def explain(error: BaseException, code: str | None) -> str:
+    """`code` is the folder of the job's modules, which means nothing to their author."""
+    text = str(error) if isinstance(error, StreamgridError) else describe_failure(error)
+    text = text.replace(f"{code}/", "") if code else text
+    return text[:_MAX_LENGTH].encode(errors="backslashreplace").decode()
+
+
+def classify(error: BaseException) -> Fault:
+    match error:
+        case TransientError():
+            return Fault.TRANSIENT
+        case TaskError() | ConfigError() | UnencodableError():
+            return Fault.PERMANENT
+        case DamagedStateError():
+            return Fault.DAMAGED
+        case StrandedError():
+            return Fault.STRANDED
+    return Fault.CRASH

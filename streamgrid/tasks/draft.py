@@ -1,0 +1,225 @@
+"""The blocking half of `file.write`: a hidden file that can be taken up again after a crash."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import stat
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from streamgrid.api import TransientError
+from streamgrid.tasks.disk import Disk, version
+
+IfExists = Literal["fail", "replace", "append"]
+
+_EXISTS = "it already exists; remove it, or set if_exists to replace or append"
+_BLOCK = 4 * 2**20
+_MAX_GATHERED = 1024
+_WRITE_BACK_EVERY = 8 * 2**20
+
+
+class Draft:
+    """It keeps `saved`, the task's state, up to date. Those keys are a stored format.
+
+    target     the file's real path
+    draft      the draft's
+    original   when appending, the version of the file that the draft began as a copy of
+    length     how much belongs in the draft; more than that is from after the checkpoint
+    sealed     the draft's version once it is whole, by which it is known under either name
+    """
+
+    _target: Path
+    _file: int
+
+    def __init__(self, disk: Disk, path: str, if_exists: IfExists, saved: dict[str, Any]) -> None:
+        self._disk = disk
+        self._path = path
+        self._if_exists = if_exists
+        self._saved = saved
+        self._draft: Path | None = None
+        self._is_open = self._is_copying = False
+        self._gathered = deque[bytes]()
+        self._written = self._written_back = 0
+        self._synced: int | None = None
+        self._error: OSError | None = None
+
+    def locate(self, owner: str) -> Path:
+        """The same for every attempt of one `owner`, so that a restart leaves no second draft."""
+        target = self._target = Path(os.path.realpath(self._path))  # through a link, not over it
+        if self._saved.setdefault("target", str(target)) != str(target):
+            raise self._disk.failure(f"its saved state is of another file, {self._saved['target']}")
+        mark = hashlib.blake2b(owner.encode(), digest_size=4).hexdigest()
+        name = f".{target.name[:48]}.{mark}.part"
+        self._draft = Path(self._saved.setdefault("draft", str(target.parent / name)))
+        return self._draft
+
+    def was_published(self) -> bool:
+        with suppress(FileNotFoundError):
+            return "sealed" in self._saved and version(self._target.stat()) == self._saved["sealed"]
+        return False
+
+    def open(self) -> None:
+        if "length" in self._saved:
+            self._take_up(self._saved["length"])
+        else:
+            self._begin()
+
+    def copy_some_of_original(self) -> bool:
+        """Appending starts from a copy, so that a failed job leaves the original as it was."""
+        if self._is_copying:
+            with self._target.open("rb") as original:
+                original.seek(self._written)
+                self.gather(block := original.read(_BLOCK))
+            self.flush()
+            self._is_copying = bool(block)
+        return self._is_copying
+
+    def gather(self, data: bytes) -> bool:
+        """Does not block. Says whether there is enough by now to be worth a trip to the thread."""
+        self._gathered.append(data)
+        self._saved["length"] += len(data)
+        unwritten: int = self._saved["length"] - self._written
+        return unwritten >= _BLOCK or len(self._gathered) >= _MAX_GATHERED
+
+    def flush(self) -> None:
+        with self._remembering_errors():
+            if not (blocks := [self._gathered.popleft() for _ in range(len(self._gathered))]):
+                return
+            size, done = sum(map(len, blocks)), os.writev(self._file, blocks)
+            while done < size:  # go on, if only to learn why it stopped
+                done += os.write(self._file, b"".join(blocks)[done:])
+            self._written += size
+        if self._written - self._written_back >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+            # Starts the disk on what is new, which leaves a sync little to wait for, and frees
+            # what it has finished, which keeps a large copy from emptying the page cache.
+            os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = self._written
+
+    def sync(self) -> None:
+        with self._remembering_errors():
+            if (written := self._written) != self._synced:
+                os.fsync(self._file)
+                if self._synced is None:
+                    self._sync_folder()
+                self._synced = written
+
+    def seal(self) -> None:
+        assert self._draft
+        status = os.fstat(self._file)
+        if status.st_size != self._saved["length"] or not status.st_nlink:
+            raise self._disk.failure(f"something else changed or removed {self._draft.name}")
+        self._saved["sealed"] = version(status)
+
+    def publish(self) -> None:
+        assert self._draft
+        if version(self._draft.stat()) != self._saved["sealed"]:
+            raise self._disk.failure(f"something else changed {self._draft.name}")
+        if self._saved["original"]:
+            if version(self._target.stat()) != self._saved["original"]:
+                raise self._disk.failure("something else changed it meanwhile; run the job again")
+            self._draft.replace(self._target)
+        elif self._if_exists == "replace":
+            self._draft.replace(self._target)
+        else:
+            self._publish_unless_taken(self._draft)
+        self.settle()
+
+    def settle(self) -> None:
+        """What is left to do once the file has its name."""
+        self._sync_folder()
+        self.remove()
+
+    def remove(self) -> None:
+        if self._draft:
+            with suppress(OSError):
+                self._draft.unlink()
+
+    def close(self) -> None:
+        if self._is_open:
+            self._error = OSError(errno.EBADF, "")
+            with suppress(OSError):  # on a full disk, closing fails too
+                os.close(self._file)
+
+    def _begin(self) -> None:
+        original = None
+        with suppress(FileNotFoundError):
+            original = self._target.stat()
+        if self._path.endswith("/") or self._target.is_dir():
+            raise self._disk.failure("it is a folder; name a file")
+        if not self._target.parent.is_dir():
+            raise self._disk.failure(f"the folder {self._target.parent} does not exist; create it")
+        if original:
+            self._check_original(original)
+        self._lock(os.O_CREAT, 0o600 if original else 0o666)
+        os.ftruncate(self._file, 0)
+        if original:
+            with suppress(PermissionError):
+                os.fchown(self._file, original.st_uid, original.st_gid)
+            with suppress(PermissionError):
+                os.fchmod(self._file, original.st_mode & 0o777)
+        self._is_copying = bool(original) and self._if_exists == "append"
+        copied = version(original) if original and self._is_copying else None
+        self._saved.update(original=copied, length=0)
+
+    def _take_up(self, length: int) -> None:
+        lost = f"its unfinished file {self._draft} is gone or cut short; start the job afresh"
+        try:
+            self._lock()
+        except FileNotFoundError:
+            raise self._disk.failure(lost) from None
+        if (size := os.fstat(self._file).st_size) < length:
+            raise self._disk.failure(lost)
+        if size > length:
+            os.ftruncate(self._file, length)
+        self._written = self._written_back = os.lseek(self._file, length, os.SEEK_SET)
+
+    def _lock(self, flags: int = 0, mode: int = 0) -> None:
+        assert self._draft
+        self._file = os.open(self._draft, os.O_WRONLY | os.O_NOFOLLOW | flags, mode)
+        self._is_open = True
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            cause = f"an earlier runner still has {self._draft.name} open"
+            raise self._disk.failure(cause, TransientError) from None
+        except OSError:
+            pass  # the file system has no locks
+
+    @contextmanager
+    def _remembering_errors(self) -> Iterator[None]:
+        """The call that met one may have been cancelled, and the kernel does not say it twice."""
+        if self._error:
+            raise self._error
+        try:
+            yield
+        except OSError as error:
+            self._error = error
+            raise
+
+    def _sync_folder(self) -> None:
+        with suppress(OSError):  # some file systems cannot
+            folder = os.open(self._target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def _check_original(self, original: os.stat_result) -> None:
+        if not stat.S_ISREG(original.st_mode):
+            raise self._disk.failure("it is not a regular file")
+        if self._if_exists == "fail":
+            raise self._disk.failure(_EXISTS)
+        if not os.access(self._target, os.W_OK):
+            raise OSError(errno.EACCES, "")
+
+    def _publish_unless_taken(self, draft: Path) -> None:
+        try:
+            os.link(draft, self._target)  # unlike a rename, this never overwrites
+        except OSError:  # the name is taken, or the file system has no hard links
+            if os.path.lexists(self._target):
+                raise self._disk.failure("something else created it meanwhile") from None
+            draft.rename(self._target)
