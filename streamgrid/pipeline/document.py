@@ -16,6 +16,7 @@ T = TypeVar("T")
 Schema = dict[str, Any]
 
 MAX_SIZE = 2**20
+MAX_PROBLEMS = 20
 _MAPPING_EXPECTED = {"model_type", "dict_type", "dataclass_type"}
 _UNKNOWN_KEY = {"extra_forbidden", "unexpected_keyword_argument"}
 
@@ -30,11 +31,13 @@ class Document:
         except YamlError as error:
             raise ConfigError(f"{path}:{error.line}: {error}") from None
         self.value = {} if self._tree.value is None else self._tree.value
-        self._problems += ((problem.line, str(problem)) for problem in self._tree.problems)
+        for problem in self._tree.problems:
+            self._note(problem.line, str(problem))
         self.raise_problems()
 
     def complain(self, place: Place, message: str) -> None:
-        self._problems.append((self._tree.lines[self._nearest(place)], message))
+        """Raises ConfigError once there are too many problems, since each costs time to word."""
+        self._note(self._tree.lines[self._nearest(place)], message)
 
     def raise_problems(self) -> None:
         if self._problems:
@@ -84,9 +87,16 @@ class Document:
             place = place[:-1]
         return place
 
-    def _fail(self) -> NoReturn:
+    def _note(self, line: int, message: str) -> None:
+        """A repeat counts too, though it is shown once: an alias can make thousands."""
+        if len(self._problems) == MAX_PROBLEMS:
+            self._fail(f"{self.path}: there are more problems; fix these first")
+        self._problems.append((line, message))
+
+    def _fail(self, *closing: str) -> NoReturn:
         problems = sorted(dict.fromkeys(self._problems), key=lambda problem: problem[0])
-        raise ConfigError("\n".join(f"{self.path}:{line}: {message}" for line, message in problems))
+        lines = (f"{self.path}:{line}: {message}" for line, message in problems)
+        raise ConfigError("\n".join([*lines, *closing]))
 
 
 def read_text(path: Path, max_size: int) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -19,6 +20,13 @@ Place = tuple[str | int, ...]
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 50
+MAX_TEXT = 8_000_000
+_MAX_NUMBER = 1000
+"""Anything longer is text: Python will not print an integer of a few thousand digits."""
+_TOO_MUCH_TEXT = (
+    f"aliases and variables expand to more than {MAX_TEXT} characters; "
+    "keep large values in files of their own"
+)
 _CORE = "tag:yaml.org,2002:"
 
 
@@ -26,6 +34,24 @@ class YamlError(Exception):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
+
+
+class _BoundedComposer(Composer):
+    """Stops at a limit, rather than spend seconds on the rest of a file that will be refused."""
+
+    _composed = _open = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        line = self.parser.peek_event().start_mark.line + 1
+        self._composed += 1
+        if self._open > MAX_DEPTH:
+            raise YamlError(line, f"values are nested more than {MAX_DEPTH} deep; flatten them")
+        if self._composed > MAX_VALUES:
+            raise YamlError(line, f"there are more than {MAX_VALUES} keys and values; use fewer")
+        self._open += 1
+        node = super().compose_node(parent, index)
+        self._open -= 1
+        return node
 
 
 class Tree:
@@ -36,7 +62,8 @@ class Tree:
         self.problems: list[YamlError] = []
         self._variables = variables
         self._yaml = YAML(typ="safe", pure=True)
-        self._budget = MAX_VALUES
+        self._yaml.Composer = _BoundedComposer
+        self._values_left, self._text_left = MAX_VALUES, MAX_TEXT
         root = self._compose(text)
         self.value = self._build(root, ()) if root else None
 
@@ -50,9 +77,7 @@ class Tree:
             raise YamlError(
                 mark.line + 1, f"not valid YAML: {problem}{_hint(text, mark.line)}"
             ) from None
-        except RecursionError:
-            raise YamlError(1, f"values are nested more than {MAX_DEPTH} deep") from None
-        except (YAMLError, AssertionError, ValueError) as error:
+        except (YAMLError, AssertionError, ValueError, OverflowError) as error:
             line = text.count("\n", 0, getattr(error, "position", 0)) + 1
             raise YamlError(line, f"not valid YAML: {str(error).partition(chr(10))[0]}") from None
         return root
@@ -78,7 +103,7 @@ class Tree:
         """A mapping's own entries, over those that it merges in with `<<`."""
         if not isinstance(node, MappingNode):
             raise YamlError(_line(node), "<< must name a mapping, or a list of mappings")
-        merged: dict[str, tuple[Node, Node]] = {}
+        sources: list[Node] = []
         own: dict[str, tuple[Node, Node]] = {}
         for key, value in node.value:
             self._spend(key, depth)
@@ -86,12 +111,16 @@ class Tree:
                 raise YamlError(_line(key), "a key must be plain text")
             if key.tag == _CORE + "merge":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
-                    merged = self._entries(source, depth + 1) | merged
+                    self._spend(source, depth)
+                    sources.append(source)
             elif key.value in own:
                 first = _line(own[key.value][0])
                 raise YamlError(_line(key), f'"{key.value}" is already on line {first}; remove one')
             else:
                 own[key.value] = key, value
+        merged: dict[str, tuple[Node, Node]] = {}
+        for source in reversed(sources):
+            merged |= self._entries(source, depth + 1)
         return merged | own
 
     def _scalar(self, node: Node, place: Place) -> Any:
@@ -99,27 +128,35 @@ class Tree:
         try:
             if kind == "null":
                 return None
-            if kind in ("int", "float", "bool"):
+            if kind in ("int", "float", "bool") and len(node.value) <= _MAX_NUMBER:
                 self.spellings[place] = node.value
                 return getattr(self._yaml.constructor, f"construct_yaml_{kind}")(node)
-        except (ValueError, LookupError):
+        except (ValueError, LookupError, OverflowError):
             return node.value
         try:
-            return substitute(node.value, self._variables)
+            text = substitute(node.value, self._variables, self._text_left)
+        except OverflowError:
+            raise YamlError(_line(node), _TOO_MUCH_TEXT) from None
         except ValueError as error:
             self.problems.append(YamlError(_line(node), str(error)))
             return node.value
+        self._text_left -= max(0, len(text) - len(node.value))
+        return text
 
     def _spend(self, node: Node, depth: int) -> None:
-        self._budget -= 1
+        self._values_left -= 1
+        if isinstance(node, ScalarNode):
+            self._text_left -= len(node.value)
         if depth > MAX_DEPTH:
             raise YamlError(
                 _line(node), f"values are nested more than {MAX_DEPTH} deep, or in a loop"
             )
-        if self._budget < 0:
+        if self._values_left < 0:
             raise YamlError(
-                _line(node), f"aliases expand to more than {MAX_VALUES} keys and values"
+                _line(node), f"aliases expand to more than {MAX_VALUES} keys and values; use fewer"
             )
+        if self._text_left < 0:
+            raise YamlError(_line(node), _TOO_MUCH_TEXT)
 
 
 def _line(node: Node) -> int:

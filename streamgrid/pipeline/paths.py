@@ -9,6 +9,8 @@ from streamgrid.api.options import Options, PathUse
 from streamgrid.pipeline.document import Document
 from streamgrid.pipeline.model import TaskModel
 
+_MAX_PATH = 4096
+
 
 @dataclass(frozen=True)
 class _File:
@@ -42,8 +44,8 @@ class Paths:
             if not isinstance(path := task.options.get(option), str):
                 continue
             file = _File(name, option, use, task.worker, path)
-            if not path or "\0" in path:
-                self._complain(file, f"has {path!r} for a path; name a file")
+            if not _is_path(path):
+                self._complain(file, f"has {path!r:.80} for a path; name a file")
             elif self._folder is not None:
                 task.options[option] = os.path.join(self._folder, os.path.expanduser(path))
                 self._files.append(_File(name, option, use, None, task.options[option]))
@@ -79,3 +81,10 @@ class Paths:
     def _complain(self, file: _File, message: str) -> None:
         place = ("tasks", file.task, "with", file.option)
         self._document.complain(place, f'task "{file.task}" {message}')
+
+
+def _is_path(text: str) -> bool:
+    try:
+        return 0 < len(os.fsencode(text)) <= _MAX_PATH and "\0" not in text
+    except UnicodeEncodeError:
+        return False

@@ -6,10 +6,20 @@ from collections.abc import Mapping
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
 
 
-def substitute(text: str, variables: Mapping[str, str]) -> str:
-    """Raises ValueError for a reference that is malformed or has no value."""
+def substitute(text: str, variables: Mapping[str, str], room: int) -> str:
+    """Raises ValueError for a reference that is malformed or has no value.
+
+    Raises OverflowError as soon as the values come to more than `room` characters.
+    """
 
     def fill(match: re.Match[str]) -> str:
+        nonlocal room
+        value = look_up(match)
+        if (room := room - len(value)) < 0:
+            raise OverflowError
+        return value
+
+    def look_up(match: re.Match[str]) -> str:
         name, default = match["name"], match["default"]
         if match[0] == "$${":
             return "${"
