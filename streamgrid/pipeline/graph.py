@@ -1,7 +1,8 @@
 """Questions about the shape of a job."""
 
 from collections.abc import Collection, Mapping
-from graphlib import TopologicalSorter
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
 from streamgrid.protocol.spec import TaskSpec
 
@@ -18,17 +19,21 @@ def can_finish(
     """The tasks that would finish, however much data flows, if those in `held` never did.
 
     Buffers are bounded, so a task that has not started stalls every task that streams to it.
-    `tasks` must be in order.
     """
     done = set(finished)
-    while True:
-        stalled: set[str] = set()
-        for name, task in reversed(list(tasks.items())):
-            if name not in done and (name in stalled or not done.issuperset(task.needs.values())):
-                stalled.update((name, *task.inputs))
-        before = len(done)
-        for name, task in tasks.items():
-            if name not in stalled and name not in held and done.issuperset(task.inputs):
+    events = TopologicalSorter[tuple[str, str]]()
+    for name, task in tasks.items():
+        if name not in done:
+            events.add((name, "flows"), *((other, "ends") for other in task.needs.values()))
+            events.add((name, "ends"), (name, "flows"), *((other, "ends") for other in task.inputs))
+            for source in task.inputs:
+                events.add((source, "flows"), (name, "flows"))
+    with suppress(CycleError):  # a deadlock; every event outside it still comes
+        events.prepare()
+    while ready := events.get_ready():
+        for name, event in ready:
+            if event == "ends" and name not in held:
                 done.add(name)
-        if len(done) == before:
-            return done
+            if event == "flows" or name in done:
+                events.done((name, event))
+    return done
