@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,8 @@ from streamgrid.errors import ConfigError, ProtocolError, cause_of
 
 MAX_SIZE = 8 * 2**20
 MAX_FILES = 2000
+MAX_PATH = 255
+_MAX_PACKED = MAX_SIZE + MAX_FILES * (MAX_PATH + 16)
 _RESERVED = sys.stdlib_module_names | {"streamgrid"}
 _import_lock = threading.Lock()
 
@@ -31,7 +33,7 @@ class Bundle:
     def collect(cls, folder: Path, modules: Collection[str]) -> Self | None:
         """The Python files in `folder`, or None if it holds none of `modules`."""
         stems = [folder.joinpath(*module.split(".")) for module in modules if _is_module(module)]
-        own = [stem for stem in stems if stem.with_suffix(".py").is_file() or stem.is_dir()]
+        own = [stem for stem in stems if os.path.isfile(f"{stem}.py") or os.path.isdir(stem)]
         if not own:
             return None
         files, size = dict[str, bytes](), 0
@@ -42,13 +44,12 @@ class Bundle:
                     continue  # it would shadow a module that the runner itself depends on
                 size += path.stat().st_size
                 if size > MAX_SIZE or len(files) == MAX_FILES:
-                    raise ConfigError(
-                        f"the Python files in {folder} are over the limit of {MAX_FILES} files and "
-                        f"{MAX_SIZE} bytes; move the pipeline and its modules to their own folder"
-                    )
+                    raise _too_much(folder, f"{MAX_FILES} files and {MAX_SIZE} bytes")
                 files[name] = path.read_bytes()
         except OSError as error:
             raise ConfigError(f"cannot read {error.filename}: {cause_of(error)}") from None
+        if limit := _limit_passed(files):
+            raise _too_much(folder, limit)
         return cls(msgspec.msgpack.encode(files, order="sorted"))
 
     @cached_property
@@ -57,14 +58,23 @@ class Bundle:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
+        """Raises ProtocolError unless they are modules, and within the limits."""
+        if len(self.data) > _MAX_PACKED:
+            raise ProtocolError(f"the bundle of modules is over the limit of {MAX_SIZE} bytes")
         try:
             files = msgspec.msgpack.decode(self.data, type=dict[str, bytes])
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ProtocolError(f"the bundle of modules is damaged: {error}") from None
+        if limit := _limit_passed(files):
+            raise ProtocolError(f"the bundle of modules is over the limit of {limit}")
         for name in files:
             if not (name.endswith(".py") and all(map(str.isidentifier, name[:-3].split("/")))):
                 raise ProtocolError(f"the bundle of modules holds {name!r}, which is no module")
         return files
+
+    def check(self) -> None:
+        """Raises what `unpack` would, without touching the disk."""
+        _ = self.files
 
     def unpack(self, directory: Path) -> None:
         for name, source in self.files.items():
@@ -97,12 +107,34 @@ class Bundle:
                 sys.modules.update(hidden)  # type: ignore[arg-type]
 
 
+def _limit_passed(files: Mapping[str, bytes]) -> str | None:
+    if len(files) > MAX_FILES or sum(map(len, files.values())) > MAX_SIZE:
+        return f"{MAX_FILES} files and {MAX_SIZE} bytes"
+    folders: set[str] = set()
+    for name in files:
+        if len(name.encode()) > MAX_PATH:
+            return f"{MAX_PATH} bytes for a path, at {name!r:.80}"
+        folders.update(name[:at] for at, letter in enumerate(name) if letter == "/")
+        if len(folders) > MAX_FILES:
+            return f"{MAX_FILES} folders"
+    return None
+
+
+def _too_much(folder: Path, limit: str) -> ConfigError:
+    return ConfigError(
+        f"the Python files in {folder} are over the limit of {limit}; "
+        "move the pipeline and its modules to their own folder"
+    )
+
+
 def _is_module(name: str) -> bool:
     return all(map(str.isidentifier, name.split(".")))
 
 
-def _python_files(folder: Path, on_the_way: Collection[Path]) -> Iterator[Path]:
+def _python_files(folder: Path, on_the_way: Collection[Path], *above: Path) -> Iterator[Path]:
     """Skips what cannot be imported, dot-files included, and never wanders through data."""
+    if (real := folder.resolve()) in above:  # a link back up the tree
+        return
     entries = sorted(folder.iterdir())
     if folder not in on_the_way and (
         folder / "pyvenv.cfg" in entries or not any(entry.suffix == ".py" for entry in entries)
@@ -112,4 +144,4 @@ def _python_files(folder: Path, on_the_way: Collection[Path]) -> Iterator[Path]:
         if entry.suffix == ".py" and entry.stem.isidentifier() and entry.is_file():
             yield entry
         elif entry.name.isidentifier() and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
-            yield from _python_files(entry, on_the_way)
+            yield from _python_files(entry, on_the_way, *above, real)

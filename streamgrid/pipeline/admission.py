@@ -1,0 +1,75 @@
+"""What a job must be for a coordinator to take it, whichever client wrote its specification."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+import msgspec
+
+from streamgrid.errors import RequestError
+from streamgrid.pipeline.bundle import Bundle
+from streamgrid.protocol.spec import NAME, NAME_RULE, JobSpec
+
+MAX_TASKS = 2000
+MAX_EDGES = 10_000
+MAX_SPEC = 16 * 2**20
+
+
+class _Node(Protocol):
+    @property
+    def inputs(self) -> Collection[str]: ...
+    @property
+    def needs(self) -> Mapping[str, str]: ...
+
+
+def admit(job_id: str, spec: JobSpec, bundle: Bundle | None) -> None:
+    """Raises RequestError, or ProtocolError for a bundle that no worker would unpack."""
+    if problem := _misnamed(job_id) or flaw(spec):
+        raise RequestError(problem)
+    if bundle:
+        bundle.check()
+
+
+def excess(tasks: Mapping[str, _Node]) -> str | None:
+    """Why a graph is too large, or too small. Ask first: other checks cost more as it grows."""
+    if not 0 < len(tasks) <= MAX_TASKS:
+        return f"a pipeline needs from 1 to {MAX_TASKS} tasks, and this has {len(tasks)}"
+    if (edges := sum(len(task.inputs) + len(task.needs) for task in tasks.values())) > MAX_EDGES:
+        return (
+            f"{edges} inputs and needs are over the limit of {MAX_EDGES} for a pipeline; "
+            "join streams in a relay before sharing them out"
+        )
+    return None
+
+
+def flaw(spec: JobSpec) -> str | None:
+    """Why `spec` cannot be stored, sent to workers or followed."""
+    return excess(spec.tasks) or _misnamed(spec.name, *spec.tasks) or _tangle(spec) or _bulk(spec)
+
+
+def _misnamed(*names: str) -> str | None:
+    bad = (name for name in names if not NAME.fullmatch(name))
+    return next((f"{name!r:.80} cannot be a name; use {NAME_RULE}" for name in bad), None)
+
+
+def _tangle(spec: JobSpec) -> str | None:
+    earlier: set[str] = set()
+    for name, task in spec.tasks.items():
+        if unknown := {*task.inputs, *task.needs.values()} - earlier:
+            return f'task "{name}" depends on {min(unknown)!r:.80}, which must be listed before it'
+        if len(set(task.inputs)) < len(task.inputs):
+            return f'task "{name}" has an input twice; remove one'
+        earlier.add(name)
+    return None
+
+
+def _bulk(spec: JobSpec) -> str | None:
+    try:
+        size = len(msgspec.msgpack.encode(spec))
+    except UnicodeEncodeError as error:
+        return f"{error.object!r:.80} is not valid Unicode; retype it"
+    if size > MAX_SPEC:
+        return (
+            f"the tasks and their options take {size} bytes, over the limit of {MAX_SPEC}; "
+            "keep large values in files that the tasks read"
+        )
+    return None
