@@ -12,7 +12,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -20,7 +20,11 @@ import msgpack
 
 from streamgrid.errors import ProtocolError, StreamgridError
 
+T = TypeVar("T")
+
 MAX_DEPTH = 100
+MAX_FRACTION_BITS = 2**18
+"""Building a fraction reduces it, which takes time by the square of its length."""
 
 
 class UnencodableError(StreamgridError):
@@ -50,6 +54,10 @@ def _split_defaultdict(value: defaultdict[Any, Any]) -> tuple[str, dict[Any, Any
     return getattr(value.default_factory, "__name__", ""), dict(value)
 
 
+def _build_defaultdict(factory: object, items: object) -> defaultdict[Any, Any]:
+    return defaultdict(_FACTORIES[_exactly(str, factory)], _exactly(dict, items))
+
+
 def _split_time(value: time | datetime) -> tuple[Any, ...]:
     return value.hour, value.minute, value.second, value.microsecond, value.tzinfo, value.fold
 
@@ -65,6 +73,30 @@ def _split_zone(value: ZoneInfo) -> tuple[str]:
     return (value.key,)
 
 
+def _split_fraction(value: Fraction) -> tuple[int, int]:
+    if _too_long(*value.as_integer_ratio()):
+        raise _RefusedError(f"a Fraction with a term of more than {MAX_FRACTION_BITS} bits")
+    return value.as_integer_ratio()
+
+
+def _build_fraction(top: object, bottom: object) -> Fraction:
+    terms = _exactly(int, top), _exactly(int, bottom)
+    if _too_long(*terms):
+        raise ValueError(f"a Fraction has a term of more than {MAX_FRACTION_BITS} bits")
+    return Fraction(*terms)
+
+
+def _too_long(top: int, bottom: int) -> bool:
+    return max(top.bit_length(), bottom.bit_length()) > MAX_FRACTION_BITS
+
+
+def _exactly(kind: type[T], part: object) -> T:
+    """Constructors take other types too, at any cost: `Fraction("1e999999999")` never returns."""
+    if type(part) is not kind:
+        raise TypeError(f"a part is of type {type(part).__name__}, not {kind.__name__}")
+    return part
+
+
 _TYPES: dict[type, _Type] = {
     tuple: _Type(1, iter, lambda *items: items),
     set: _Type(2, iter, lambda *items: set(items)),
@@ -72,10 +104,10 @@ _TYPES: dict[type, _Type] = {
     int: _Type(4, lambda v: (hex(v),), lambda digits: int(digits, 16)),
     bytearray: _Type(5, lambda v: (bytes(v),), lambda data: bytearray(memoryview(data))),
     complex: _Type(6, lambda v: (v.real, v.imag), complex),
-    Decimal: _Type(7, lambda v: (str(v),), Decimal),
-    Fraction: _Type(8, lambda v: v.as_integer_ratio(), lambda top, bottom: Fraction(top, bottom)),
+    Decimal: _Type(7, lambda v: (str(v),), lambda text: Decimal(_exactly(str, text))),
+    Fraction: _Type(8, _split_fraction, _build_fraction),
     UUID: _Type(9, lambda v: (v.hex,), UUID),
-    PosixPath: _Type(10, lambda v: (str(v),), PosixPath),
+    PosixPath: _Type(10, lambda v: (str(v),), lambda text: PosixPath(_exactly(str, text))),
     date: _Type(11, lambda v: (v.year, v.month, v.day), date),
     time: _Type(12, _split_time, lambda *parts: time(*parts[:-1], fold=parts[-1])),
     datetime: _Type(
@@ -86,10 +118,10 @@ _TYPES: dict[type, _Type] = {
     timedelta: _Type(14, lambda v: (v.days, v.seconds, v.microseconds), timedelta),
     timezone: _Type(15, _split_timezone, timezone),
     ZoneInfo: _Type(16, _split_zone, ZoneInfo),
-    deque: _Type(17, lambda v: (list(v), v.maxlen), deque),
-    Counter: _Type(18, lambda v: (dict(v),), Counter),
-    OrderedDict: _Type(19, lambda v: (dict(v),), OrderedDict),
-    defaultdict: _Type(20, _split_defaultdict, lambda name, v: defaultdict(_FACTORIES[name], v)),
+    deque: _Type(17, lambda v: (list(v), v.maxlen), lambda v, n: deque(_exactly(list, v), n)),
+    Counter: _Type(18, lambda v: (dict(v),), lambda v: Counter(_exactly(dict, v))),
+    OrderedDict: _Type(19, lambda v: (dict(v),), lambda v: OrderedDict(_exactly(dict, v))),
+    defaultdict: _Type(20, _split_defaultdict, _build_defaultdict),
 }
 _BY_CODE = {each.code: each for each in _TYPES.values()}
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
@@ -109,16 +141,35 @@ def encode(value: Any, name: str = "the value") -> bytes:
 
 
 def decode(data: bytes | memoryview) -> Any:
+    """Raises ProtocolError. Nesting is bounded by msgpack's own stack, of 1024 levels."""
+    opened: list[_Type] = []
+
+    def open_type(code: int, _: bytes) -> _Type:
+        opened.append(known := _BY_CODE[code])
+        return known
+
+    def rebuild(items: list[Any]) -> Any:
+        if items and type(items[0]) is _Type:
+            opened.pop()
+            return items[0].build(*items[1:])
+        return items
+
     try:
-        return msgpack.unpackb(
+        value = msgpack.unpackb(
             data,
             strict_map_key=False,
             unicode_errors="surrogatepass",
-            ext_hook=lambda code, _: _BY_CODE[code],
-            list_hook=_rebuild,
+            max_ext_len=0,  # which also keeps out msgpack's timestamps
+            ext_hook=open_type,
+            list_hook=rebuild,
         )
+    except msgpack.StackError:
+        raise ProtocolError("cannot decode a value: it is nested too deep") from None
     except Exception as error:  # damaged parts can make any constructor raise anything
-        raise ProtocolError(f"cannot decode a value: {error!r}") from None
+        raise ProtocolError(f"cannot decode a value: {error!r:.200}") from None
+    if opened:
+        raise ProtocolError("cannot decode a value: it names a type outside the head of an array")
+    return value
 
 
 def _lower(value: Any, depth: int) -> Any:
@@ -137,12 +188,13 @@ def _lower(value: Any, depth: int) -> Any:
         try:
             lowered[_lower(key, depth - 1)] = _lower(item, depth - 1)
         except _RefusedError as refusal:
-            refusal.path.append(f"[{key!r}]")
+            refusal.path.append(_subscript(key))
             raise
     return lowered
 
 
-def _rebuild(items: list[Any]) -> Any:
-    if items and type(items[0]) is _Type:
-        return items[0].build(*items[1:])
-    return items
+def _subscript(key: object) -> str:
+    try:
+        return f"[{key!r}]"
+    except (ValueError, RecursionError):  # too many digits, or too many levels, to print
+        return "[...]"

@@ -3,15 +3,23 @@ import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
+from fractions import Fraction
 from http import HTTPStatus
 from pathlib import Path
 
+import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from streamgrid.errors import ProtocolError
-from streamgrid.protocol.values import UnencodableError, decode, encode
+from streamgrid.protocol.values import (
+    MAX_DEPTH,
+    MAX_FRACTION_BITS,
+    UnencodableError,
+    decode,
+    encode,
+)
 
 leaves = st.one_of(
     st.none(),
@@ -90,3 +98,39 @@ def test_a_value_that_is_cut_short_is_an_error():
     for length in range(len(data)):
         with pytest.raises(ProtocolError):
             decode(data[:length])
+
+
+def typed(code, *parts):
+    return [msgpack.ExtType(code, b""), *parts]
+
+
+@pytest.mark.parametrize(
+    ("packed", "complaint"),
+    [
+        (typed(8, "1e999999999", None), "type str, not int"),
+        (typed(8, typed(4, hex(2**MAX_FRACTION_BITS)), 3), "more than 262144 bits"),
+        (typed(7, typed(4, "f" * 100)), "type int, not str"),
+        (typed(17, typed(17, [], None), None), "type deque, not list"),
+        ([1, *typed(1)], "outside the head of an array"),
+        (msgpack.Timestamp(1), "cannot decode"),
+    ],
+)
+def test_what_the_encoder_would_never_write_is_not_built(packed, complaint):
+    with pytest.raises(ProtocolError, match=complaint):
+        decode(msgpack.packb(packed))
+
+
+def test_nesting_is_bounded_both_ways():
+    deepest = b"\x91" * MAX_DEPTH + b"\0"
+    assert encode(decode(deepest)) == deepest
+    with pytest.raises(UnencodableError, match="nested more than 100 deep"):
+        encode([decode(deepest)])
+    with pytest.raises(ProtocolError, match="nested too deep"):
+        decode(b"\x91" * 1025 + b"\0")
+
+
+def test_a_fraction_that_would_not_be_decoded_is_not_encoded():
+    longest = Fraction(1, 2**MAX_FRACTION_BITS - 1)
+    assert decode(encode(longest)) == longest
+    with pytest.raises(UnencodableError, match=r"value\[\.\.\.\] is a Fraction with a term"):
+        encode({longest / 2: "as a key"})
