@@ -4,11 +4,9 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from streamgrid.concurrency import Background
-from streamgrid.errors import ProtocolError, cause_of
-from streamgrid.logs import log, log_crash
 from streamgrid.protocol import VERSION
 from streamgrid.protocol.preamble import PREAMBLE_SIZE, Answer, Preamble, tag
+from streamgrid.transport import acceptor
 from streamgrid.transport.addresses import receive_exactly
 
 Handler = Callable[[socket.socket, bytes], None]
@@ -21,10 +19,9 @@ async def serve(
     port: socket.socket, name: str, handler_for: Callable[[bytes], Handler | None]
 ) -> None:
     """Reads each connection's preamble, and gives the socket to whoever serves its route."""
-    loop = asyncio.get_running_loop()
 
     async def greet(sock: socket.socket) -> None:
-        try:
+        with sock:
             async with asyncio.timeout(_PREAMBLE_TIMEOUT):
                 raw = await receive_exactly(sock, PREAMBLE_SIZE)
             preamble = Preamble.unpack(raw)
@@ -38,20 +35,5 @@ async def serve(
             sock.send(answer.pack())  # a new socket has room for these few bytes
             if handler and answer is Answer.PROCEED:
                 handler(socket.socket(fileno=sock.detach()), raw)
-        except (OSError, ProtocolError) as error:
-            log.debug("dropped a connection", cause=cause_of(error))
-        finally:
-            sock.close()
 
-    greetings = Background(log_crash)
-    try:
-        while True:
-            try:
-                sock, _ = await loop.sock_accept(port)
-            except OSError as error:  # such as running out of descriptors, which may pass
-                log.warning("cannot accept a connection", cause=cause_of(error))
-                await asyncio.sleep(0.1)
-            else:
-                greetings.spawn(greet(sock))
-    finally:
-        await greetings.close()
+    await acceptor.serve(port, greet)
