@@ -1,6 +1,5 @@
 """Durations, sizes and rates as people write them. Inside, all are seconds and bytes."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,14 +12,16 @@ _BYTES = {f"{prefix}B": scale for prefix, scale in (_PREFIXES | _BINARY_PREFIXES
 _BYTES_PER_SECOND = {f"{unit}/s": float(scale) for unit, scale in _BYTES.items()} | {
     prefix + unit: scale / 8 for prefix, scale in _PREFIXES.items() for unit in ("bit/s", "bps")
 }
-_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(\S*)\s*")
+_MAX = 1e30
+"""Beyond any real quantity, and far enough from infinity to be scaled and rounded."""
+_QUANTITY = re.compile(r"\s*((?>\d+\.?\d*|\.\d+))\s*+(\S*)\s*")
 
 
 def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
-    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX:
         return float(value)
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
-    if match and (not match[2] or match[2] in units):
+    if match and float(match[1]) < _MAX and (not match[2] or match[2] in units):
         return float(match[1]) * units.get(match[2], 1)
     raise ValueError(f"{value!r} is not {expected}")
 
