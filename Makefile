@@ -6,7 +6,7 @@ BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale
 ON_REQUEST := paper forecast traces
 BENCH_TARGETS := $(addprefix bench-,$(BENCHMARKS) $(ON_REQUEST))
 
-.PHONY: install demo test lint format bench $(BENCH_TARGETS) bench-paper-small clean
+.PHONY: install demo test fuzz lint format bench $(BENCH_TARGETS) bench-paper-small clean
 
 install: $(INSTALLED)
 
@@ -22,6 +22,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2
+
+fuzz: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
+	$(BIN)/python -B -m tests.fuzz $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """Accepts workers and clients, and passes on what each says."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -25,10 +24,10 @@ from streamgrid.forecasting import registry as forecasters
 from streamgrid.logs import log, log_crash
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.orders import Cleared, Report
-from streamgrid.transport import certificates
+from streamgrid.transport import acceptor, certificates
 from streamgrid.transport.addresses import Address, listen
 from streamgrid.transport.control import ControlConnection, answer_hello
-from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
+from streamgrid.transport.tls import Role, Tls
 
 DATABASE, HISTORY, CHECKPOINTS = "coordinator.db", "history.db", "checkpoints"
 _CLIENT_IDLE = 60.0
@@ -96,14 +95,12 @@ class Coordinator:
             await self._jobs.adopt()
             self._background.spawn(self._monitor.keep_history())
             self._background.spawn(self.membership.watch())
-            server = await asyncio.start_server(
-                lambda *streams: self._accept(ControlConnection(*streams)),
-                sock=port.dup(),
-                backlog=512,
-                ssl=Tls(certificates.issue(token, Role.COORDINATOR)).accepting,
-                ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
+            tls = Tls(certificates.issue(token, Role.COORDINATOR))
+            await stack.enter_async_context(
+                acceptor.serving_tls(
+                    port, tls.accepting, lambda *streams: self._accept(ControlConnection(*streams))
+                )
             )
-            stack.callback(server.close)
             yield self
 
     def _on_departure(self, worker: str) -> None:

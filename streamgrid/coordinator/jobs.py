@@ -14,6 +14,7 @@ from streamgrid.coordinator.records import Checkpoint, JobRecord, TaskRecord
 from streamgrid.coordinator.remains import Remains
 from streamgrid.errors import RequestError, suggest
 from streamgrid.logs import log, log_crash
+from streamgrid.pipeline import admission
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.messages import Submit
 from streamgrid.protocol.status import JobState, JobStatus, JobSummary
@@ -45,6 +46,7 @@ class Jobs:
         bundle = Bundle(request.bundle) if request.bundle else None
         if spec.bundle != (bundle and bundle.digest):
             raise RequestError("the pipeline's modules do not match their hash")
+        admission.admit(request.id, spec, bundle)
         async with self.remains.lock:
             if await store.find_job(request.id):
                 return

@@ -10,7 +10,7 @@ from pathlib import Path
 from streamgrid.api import TaskDefinition
 from streamgrid.api.options import Options
 from streamgrid.errors import ConfigError, suggest
-from streamgrid.pipeline import graph
+from streamgrid.pipeline import admission, graph
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.pipeline.document import Document
 from streamgrid.pipeline.model import PipelineModel, PluginModel, TaskModel
@@ -18,8 +18,6 @@ from streamgrid.pipeline.parsing import Place
 from streamgrid.pipeline.paths import Paths
 from streamgrid.protocol import values
 from streamgrid.protocol.spec import JobSpec, RecoverySpec, SchedulerSpec, TaskSpec
-
-MAX_TASKS = 2000
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,8 @@ def load(
     document = Document(path, variables)
     model = document.parse(PipelineModel)
     folder = path.absolute().parent
-    if not 0 < len(model.tasks) <= MAX_TASKS:
-        document.complain(("tasks",), f"a pipeline needs from 1 to {MAX_TASKS} tasks")
+    if problem := admission.excess(model.tasks):
+        document.complain(("tasks",), problem)
         document.raise_problems()
     chosen = model.scheduler
     if chosen is None or scheduler not in (None, chosen.uses):
@@ -69,6 +67,9 @@ def load(
     name = model.name or re.sub(r"[^\w.-]|^[.-]", "_", path.stem, flags=re.ASCII)[:63]
     recovery = RecoverySpec(**model.recovery.model_dump())
     spec = JobSpec(name, tasks, scheduler_spec, bundle.digest if bundle else None, recovery)
+    if problem := admission.flaw(spec):
+        document.complain(("tasks",), problem)
+        document.raise_problems()
     return Pipeline(spec, bundle, folder)
 
 

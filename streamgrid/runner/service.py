@@ -17,6 +17,7 @@ from streamgrid.runner.depot import Depot
 from streamgrid.runner.instance import Instance
 from streamgrid.transport import dialling
 from streamgrid.transport.control import ControlConnection
+from streamgrid.transport.lobby import Lobby
 from streamgrid.transport.tls import Tls
 from streamgrid.transport.wire import LocalWire, Wire
 
@@ -31,6 +32,7 @@ class Runner:
         self._daemon = daemon
         self._tls = Tls(setup.credentials)
         self._depot = Depot(setup, self._tls)
+        self._lobby = Lobby()
         self._instances: dict[int, Instance] = {}
         self._background = Background(traceback.print_exception)
         self._retiring = Background(traceback.print_exception)
@@ -87,7 +89,8 @@ class Runner:
 
     async def _accept(self, sock: socket.socket, preamble: bytes) -> None:
         with suppress(ConnectError):
-            await self._route(await dialling.accept(self._tls, sock, preamble))
+            wire = await self._lobby.hold(sock, dialling.accept(self._tls, sock, preamble))
+            await self._route(wire)
 
     async def _route(self, wire: Wire) -> None:
         """Gives a wire to the instance that its first message asks for."""

@@ -32,6 +32,7 @@ from streamgrid.protocol.preamble import DAEMON, tag
 from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address, listen
 from streamgrid.transport.control import ControlConnection, dial_coordinator
+from streamgrid.transport.lobby import Lobby
 from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
 from streamgrid.worker import listener, load, probes
 from streamgrid.worker.code import CodeStore
@@ -48,6 +49,7 @@ class Worker:
         self._config = config
         self._credentials = certificates.issue(token, Role.WORKER)
         self._tls = Tls(self._credentials)
+        self._lobby = Lobby()
         self._incarnation = secrets.token_hex(8)
         self._resources = ExitStack()
         self._background = Background(log_crash)
@@ -241,7 +243,8 @@ class Worker:
     def _adopt(self, sock: socket.socket, preamble: bytes) -> None:
         async def answer_probe() -> None:
             with suppress(ConnectError, ProtocolError):
-                await probes.send(await dialling.accept(self._tls, sock, preamble))
+                wire = await self._lobby.hold(sock, dialling.accept(self._tls, sock, preamble))
+                await probes.send(wire)
 
         sock.setblocking(False)
         self._background.spawn(answer_probe())
