@@ -150,6 +150,16 @@ async def large_result(ctx: Context) -> bytes:
     return bytes(4_000_000)
 
 
+@task
+async def keeps_a_secret(ctx: Context, gate: str, size: int) -> str:
+    if not ctx.resumed:
+        ctx.state["secret"] = os.urandom(size)
+        ctx.state["digest"] = hashlib.sha256(ctx.state["secret"]).digest()
+    await ctx.wait(exists(gate))
+    intact = hashlib.sha256(ctx.state["secret"]).digest() == ctx.state["digest"]
+    return "intact" if intact and ctx.resumed else "lost"
+
+
 class Shuttle(Scheduler):
     def __init__(self, to: str) -> None:
         self.to = to

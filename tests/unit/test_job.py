@@ -1,74 +1,13 @@
 """The job's state machine, fed events in awkward orders."""
 
-import msgspec
 import pytest
 
 from streamgrid import RequestError
-from streamgrid.coordinator.cluster import Cluster
-from streamgrid.coordinator.job import Job, Save, Send
-from streamgrid.coordinator.records import JobRecord, TaskRecord, WorkerRecord
-from streamgrid.protocol.orders import Cleared, Handover, InstanceReport, Phase, Report
-from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.protocol.orders import Cleared, Fault, Handover, Phase
+from streamgrid.protocol.spec import TaskSpec
 from streamgrid.scheduling import Move
 from streamgrid.scheduling.consultation import Advice
-
-CHAIN = {
-    "read": TaskSpec("file.read", b"", worker="a"),
-    "relay": TaskSpec("relay", b"", ("read",), labels={"role": "relay"}),
-    "write": TaskSpec("file.write", b"", ("relay",), worker="b"),
-}
-
-
-class Story:
-    """Plays the workers. `told` is the latest assignment that each was sent."""
-
-    def __init__(self, tasks=CHAIN):
-        labels = {"a": {}, "b": {}, "r1": {"role": "relay"}, "r2": {"role": "relay"}}
-        self.cluster = Cluster(WorkerRecord(n, "first", labels[n], f"{n}:1") for n in labels)
-        for name in labels:
-            self.cluster.connect(name)
-        spec = JobSpec("copy", tasks, SchedulerSpec("paper", b""))
-        record = JobRecord("id", spec, 0.0, {name: TaskRecord() for name in tasks})
-        self.job, self.now, self.told = Job(record, self.cluster, 10.0), 0.0, {}
-
-    def step(self, after=0.0):
-        self.now += after
-        instructions = self.job.step(self.now)
-        if instructions:
-            assert isinstance(instructions[0], Save), "nothing is sent before it is written down"
-            self.saved = msgspec.msgpack.encode(self.job.record)
-        self.told |= {i.worker: i.assignment for i in instructions if isinstance(i, Send)}
-        return instructions
-
-    def order(self, worker, task):
-        return next((order for order in self.told[worker].orders if order.task == task), None)
-
-    def report(self, worker, task, phase, epoch=None, **fields):
-        instance = InstanceReport(task, epoch or self.order(worker, task).epoch, phase, **fields)
-        self.job.on_report(worker, Report("id", (instance,)), self.now)
-        return self.step()
-
-    def start(self):
-        self.job.on_advice(Advice({"relay": Move("relay", "r1", "")}))
-        self.step()
-        for worker, assignment in list(self.told.items()):
-            for order in assignment.orders:
-                self.report(worker, order.task, Phase.RUNNING)
-        return self
-
-    def move_until(self, phase):
-        request = self.job.migrate("relay", "r2")
-        self.step()
-        self.report("r2", "relay", Phase.PREPARED)
-        if phase is Phase.RESTORED:
-            self.report("r2", "relay", Phase.RESTORED)
-        return request
-
-    def restart_coordinator(self):
-        self.job = Job(msgspec.msgpack.decode(self.saved, type=JobRecord), self.cluster, 10.0)
-        for worker in self.told:
-            self.job.on_join(worker, holds_job=True)
-        self.step()
+from tests.unit.story import CHAIN, Story
 
 
 @pytest.fixture
@@ -215,16 +154,15 @@ def test_impossible_moves_are_refused(story, task, worker, objection):
 
 
 def test_a_job_has_failed_only_once_its_workers_have_cleaned_up(story):
-    story.cluster.workers["r1"].lost = "has shut down"
     story.cluster.disconnect("r1")
-    story.step()
+    story.report("r1", "relay", Phase.FAILED, error="bad input", fault=Fault.PERMANENT)
     assert story.told["b"].over
     assert story.job.record.state == "running"
     for worker in "ab":
         story.job.on_cleared(worker, Cleared("id"))
     story.step()
     assert story.job.record.state == "failed"
-    assert story.job.record.error == 'task "relay" was lost: worker "r1" has shut down'
+    assert story.job.record.error == 'task "relay" on worker "r1" failed: bad input'
 
 
 def test_a_sink_commits_after_the_tasks_that_could_fail_but_before_those_that_need_it():
@@ -238,6 +176,8 @@ def test_a_sink_commits_after_the_tasks_that_could_fail_but_before_those_that_ne
     story.report("b", "write", Phase.COMMITTING)
     assert not story.order("b", "write").may_commit
     story.report("a", "audit", Phase.FINISHED, result=b"\xc0")
+    assert not story.order("b", "write").may_commit, "a crash would still undo the run-up"
+    story.contribute("b", "write", phase=Phase.COMMITTING)
     assert story.order("b", "write").may_commit
     story.report("b", "write", Phase.FINISHED, result=b"\xa1x")
     assert story.order("a", "notify").arguments == {"path": b"\xa1x"}

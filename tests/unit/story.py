@@ -1,0 +1,92 @@
+"""Plays the workers of one job, for tests of its state machine."""
+
+import msgspec
+
+from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.job import Job, Save, Send
+from streamgrid.coordinator.records import JobRecord, TaskRecord, WorkerRecord
+from streamgrid.protocol.checkpoints import Blob, Contribution, Part
+from streamgrid.protocol.orders import InstanceReport, Phase, Report
+from streamgrid.protocol.spec import JobSpec, RecoverySpec, SchedulerSpec, TaskSpec
+from streamgrid.protocol.status import Counters
+from streamgrid.scheduling import Move
+from streamgrid.scheduling.consultation import Advice
+
+CHAIN = {
+    "read": TaskSpec("file.read", b"", worker="a"),
+    "relay": TaskSpec("relay", b"", ("read",), labels={"role": "relay"}),
+    "write": TaskSpec("file.write", b"", ("relay",), worker="b"),
+}
+
+
+class Story:
+    """Plays the workers. `told` is the latest assignment that each was sent."""
+
+    def __init__(self, tasks=CHAIN, **recovery):
+        labels = {"a": {}, "b": {}, "r1": {"role": "relay"}, "r2": {"role": "relay"}}
+        self.cluster = Cluster(WorkerRecord(n, "first", labels[n], f"{n}:1") for n in labels)
+        for name in labels:
+            self.cluster.connect(name)
+        spec = JobSpec(
+            "copy", tasks, SchedulerSpec("paper", b""), recovery=RecoverySpec(**recovery)
+        )
+        record = JobRecord("id", spec, 0.0, {name: TaskRecord() for name in tasks})
+        self.job, self.now, self.told = Job(record, self.cluster, 10.0), 0.0, {}
+
+    def step(self, after=0.0):
+        self.now += after
+        instructions = self.job.step(self.now)
+        if instructions:
+            assert isinstance(instructions[0], Save), "nothing is sent before it is written down"
+            self.saved = msgspec.msgpack.encode(self.job.record)
+        self.told |= {i.worker: i.assignment for i in instructions if isinstance(i, Send)}
+        return instructions
+
+    def order(self, worker, task):
+        return next((order for order in self.told[worker].orders if order.task == task), None)
+
+    def report(self, worker, task, phase, epoch=None, **fields):
+        instance = InstanceReport(task, epoch or self.order(worker, task).epoch, phase, **fields)
+        self.job.on_report(worker, Report("id", (instance,)), self.now)
+        return self.step()
+
+    def start(self):
+        self.job.on_advice(Advice({"relay": Move("relay", "r1", "")}))
+        self.step()
+        for worker, assignment in list(self.told.items()):
+            for order in assignment.orders:
+                self.report(worker, order.task, Phase.RUNNING)
+        return self
+
+    def contribute(self, worker, task, volume=0, phase=Phase.RUNNING, epoch=None):
+        """Answers the open round."""
+        number = self.order(worker, task).round.number
+        part = Part(Counters(volume), Blob(1, volume, b"x"), committing=phase is Phase.COMMITTING)
+        answer = {"barrier": number, "contribution": Contribution(number, part)}
+        return self.report(worker, task, phase, epoch, counters=part.counters, **answer)
+
+    def checkpoint(self, volume):
+        self.step(after=1)
+        for name, placement in self.job.live_tasks().items():
+            self.contribute(placement.worker, name, volume)
+        return self.job.checkpoints.latest
+
+    def lose(self, worker):
+        self.cluster.workers[worker].lost = "has shut down"
+        self.cluster.disconnect(worker)
+        self.step()
+
+    def move_until(self, phase):
+        request = self.job.migrate("relay", "r2")
+        self.step()
+        self.report("r2", "relay", Phase.PREPARED)
+        if phase is Phase.RESTORED:
+            self.report("r2", "relay", Phase.RESTORED)
+        return request
+
+    def restart_coordinator(self):
+        record = msgspec.msgpack.decode(self.saved, type=JobRecord)
+        self.job = Job(record, self.cluster, 10.0, self.job.checkpoints.kept)
+        for worker in self.told:
+            self.job.on_join(worker, holds_job=True)
+        self.step()

@@ -1,0 +1,56 @@
+"""What of a stopped job's state an edited pipeline may take over."""
+
+import pytest
+from msgspec.structs import replace
+
+from streamgrid import RequestError
+from streamgrid.coordinator.records import JobRecord, TaskRecord
+from streamgrid.coordinator.resuming import hand_down
+from streamgrid.protocol.orders import Phase
+from streamgrid.protocol.spec import TaskSpec
+from tests.unit.story import CHAIN, Story
+
+EXTRA = TaskSpec("mine:extra", b"", ("read",))
+
+
+@pytest.fixture
+def job():
+    """Its reader has finished, and the other two have state."""
+    story = Story().start()
+    story.report("a", "read", Phase.FINISHED, result=b"\xc0")
+    story.checkpoint(5)
+    story.job.stop(at_once=True)
+    story.step()
+    return story.job
+
+
+def resume(job, tasks, *drop):
+    spec = replace(job.record.spec, tasks=tasks)
+    new = JobRecord("new", spec, 9.0, {name: TaskRecord() for name in tasks})
+    return new, hand_down(job.record, job.checkpoints.latest, new, drop)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "drop", "problem"),
+    [
+        (
+            {"read": CHAIN["read"], "relay": CHAIN["relay"]},
+            [],
+            '"write" has saved state, but is gone',
+        ),
+        (CHAIN | {"relay": EXTRA}, [], "was saved as relay, but now uses mine:extra"),
+        (CHAIN | {"extra": EXTRA}, [], '"read" has nothing left to send'),
+        (CHAIN, ["rellay"], 'did you mean "relay"'),
+    ],
+)
+def test_nothing_is_dropped_unasked(job, tasks, drop, problem):
+    with pytest.raises(RequestError, match=problem):
+        resume(job, tasks, *drop)
+    assert job.record.resumable
+
+
+def test_state_passes_by_name_and_the_old_job_gives_it_up(job):
+    new, first = resume(job, {"read": CHAIN["read"], "relay": CHAIN["relay"]}, "write")
+    assert first.parts.keys() == {"read", "relay"}
+    assert [task.state for task in new.tasks.values()] == ["finished", "pending"]
+    assert (new.lineage, job.record.resumable, job.record.resumed_as) == ("id", False, "new")

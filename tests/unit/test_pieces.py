@@ -1,0 +1,77 @@
+from collections import Counter, OrderedDict, defaultdict, deque
+
+import pytest
+
+from streamgrid.errors import ProtocolError
+from streamgrid.protocol.values import UnencodableError
+from streamgrid.runner import pieces
+from streamgrid.runner.pieces import Assembler, Encoded
+
+MANY = range(3000)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "LARGE", 1000)
+
+
+def assembled(data, step):
+    assembler = Assembler()
+    for at in range(0, len(data), step):
+        assembler.feed(data[at : at + step])
+    return assembler.finish()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        bytes(range(256)) * 40,
+        bytearray(b"ab" * 5000),
+        "é\ud800x" * 4000,
+        [*MANY],
+        (*MANY,),
+        {*MANY},
+        frozenset(MANY),
+        deque(MANY, maxlen=4000),
+        Counter({n: -n for n in MANY}),
+        OrderedDict((str(n), n) for n in reversed(MANY)),
+        defaultdict(list, {(n, n): [n] for n in MANY}),
+        {"small": 1, "large": {"larger": [b"x" * 5000, None]}, b"k" * 5000: "last"},
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_large_values_come_back_alike_from_bounded_pieces(value):
+    chunks = list(Encoded({"value": value}).chunks())
+    assert max(map(len, chunks)) < 4 * pieces.LARGE
+    back = assembled(b"".join(chunks), step=777)["value"]
+    assert (back, type(back)) == (value, type(value))
+    for trait in ("maxlen", "default_factory"):
+        assert getattr(back, trait, None) == getattr(value, trait, None)
+
+
+def test_later_changes_do_not_reach_what_was_encoded():
+    state = {"buffer": bytearray(5000)}
+    encoded = Encoded(state)
+    state["buffer"][:] = b"changed"
+    assert assembled(b"".join(encoded.chunks()), step=4096) == {"buffer": bytearray(5000)}
+
+
+def test_a_culprit_deep_in_a_large_state_is_named():
+    with pytest.raises(UnencodableError, match=r"ctx.state\['rows'\]\[3000\] is of type object"):
+        Encoded({"rows": [*MANY, object()]})
+    circle = [bytes(5000)]
+    circle.append(circle)
+    with pytest.raises(UnencodableError, match="circular"):
+        Encoded({"circle": circle})
+
+
+def test_a_state_that_is_cut_anywhere_is_refused():
+    data = b"".join(Encoded({"a": bytes(1500), "b": 1}).chunks())
+    for length in range(len(data)):
+        with pytest.raises(ProtocolError, match="cut short"):
+            assembled(data[:length], step=4096)
+
+
+def test_the_stored_format_is_unchanged():
+    whole = bytes([1]) + (4).to_bytes(8) + b"\x81\xa1n\x07"
+    assert b"".join(Encoded({"n": 7}).chunks()) == whole

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+from streamgrid.coordinator import vault as vaults
+from streamgrid.coordinator.database import StoreError
+from streamgrid.coordinator.records import Checkpoint
+from streamgrid.coordinator.vault import Vault
+from streamgrid.protocol.checkpoints import Blob, Part
+from streamgrid.protocol.status import Counters
+
+
+def checkpoint(number):
+    return Checkpoint(number, 1.5, {"t": Part(Counters(1, 2), Blob(3, 4, b"abc"))})
+
+
+async def test_any_flipped_bit_or_cut_is_passed_over(tmp_path):
+    vault = Vault(tmp_path / "vault")
+    for number in (1, 2):
+        await vault.keep("job", checkpoint(number))
+    newest = tmp_path / "vault" / "job" / "2.checkpoint"
+    data = newest.read_bytes()
+    assert await vault.load("job", [1, 2, 3]) == [checkpoint(1), checkpoint(2)]
+    for at in range(len(data)):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
+            newest.write_bytes(damaged)
+            assert await vault.load("job", [1, 2]) == [checkpoint(1)]
+
+
+async def test_a_newer_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
+    vault = Vault(tmp_path)
+    with monkeypatch.context() as future:
+        future.setattr(vaults, "VERSION", 2)
+        await vault.keep("job", checkpoint(1))
+    with pytest.raises(StoreError, match=r"in format 2.*upgrade streamgrid"):
+        await vault.load("job", [1])
+
+
+async def test_pruning_spares_what_is_named_and_what_is_being_stored(tmp_path):
+    (tmp_path / "job").mkdir()
+    spared = ["2.checkpoint", "2-1.state", "4-1.state"]
+    for name in [*spared, "1.checkpoint", "1-1.state", "41-1.state"]:
+        (tmp_path / "job" / name).touch()
+    await Vault(tmp_path).prune("job", [2], ["2-1.state"], [4])
+    assert sorted(os.listdir(tmp_path / "job")) == sorted(spared)
