@@ -68,8 +68,7 @@ class Driver:
                 await self._poked.within(TICK, lambda: self._due)
                 self._due = False
                 try:
-                    for instruction in self._step():
-                        await self._carry_out(instruction)
+                    await self._follow(self._step())
                     await self._prune()
                 except Exception as error:  # the job must still be able to end
                     self._crashed(error)
@@ -93,10 +92,20 @@ class Driver:
             self._log.warning("job restarted", **asdict(record.recoveries[-1]))
         return instructions
 
-    async def _carry_out(self, instruction: Save | Send) -> None:
-        if isinstance(instruction, Save):
-            await self._save(instruction)
-            return
+    async def _follow(self, instructions: list[Save | Send]) -> None:
+        """A worker that restarts during the save must not get what was meant for the old one."""
+        workers = self.job.cluster.workers
+        sends = (each for each in instructions if isinstance(each, Send))
+        meant = {name: workers[name].incarnation for name, _ in sends if name in workers}
+        for each in instructions:
+            if isinstance(each, Save):
+                await self._save(each)
+            elif each.worker in workers and workers[each.worker].incarnation == meant.get(
+                each.worker
+            ):
+                self._send(each)
+
+    def _send(self, instruction: Send) -> None:
         try:
             self._services.send(instruction.worker, instruction.assignment)
         except ProtocolError as error:
