@@ -169,7 +169,8 @@ class Checkpoints:
         if region.unsaveable or region.is_incomplete(self.parts):
             return True
         if region.round.open:
-            return now > max(since, region.began_at) + self._patience and bool(region.laggards())
+            overdue = now > max(since, region.began_at) + self._patience
+            return overdue and region.is_held_up_by_a_task(self._patience)
         return region.problem_lasts and region.began_at >= since
 
 
