@@ -143,6 +143,12 @@ class Checkpoints:
             region.round = Round(region.round.number)
         self._unwritten, self._write_at, self._wishes = {}, math.inf, {}
 
+    def narrow_to(self, parts: Mapping[str, Part]) -> None:
+        """Makes sure that no later restart goes back to a part which this one has given up."""
+        if self.latest and self.parts.keys() - parts.keys():
+            self._record.last_checkpoint += 1
+            self._keep([Checkpoint(self._record.last_checkpoint, self.latest.at, dict(parts))])
+
     def discard_damaged(self, name: str, part: Part) -> None:
         self._keep([each for each in self.kept if each.parts.get(name) != part])
 

@@ -230,12 +230,15 @@ class Job:
         preface = "" if permanent else recovery.reason_to_give_up(record, fault, now)
         if preface is None:
             try:
-                recovery.roll_back(record, self.checkpoints.latest, culprit, reason, fault, now)
+                parts = recovery.roll_back(
+                    record, self.checkpoints.latest, culprit, reason, fault, now
+                )
             except recovery.NoWayBackError as error:
                 preface = f"it cannot restart, since {error}; "
             else:
                 self.moves.interrupt("the job restarted", now)
                 self.checkpoints.abandon(now)
+                self.checkpoints.narrow_to(parts)
                 self._absence, self._changed = None, True
                 return
         record.tasks[culprit].state = TaskState.FAILED

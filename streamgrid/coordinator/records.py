@@ -94,7 +94,7 @@ class JobRecord(Struct):
     migrations: list[Migration] = []
     aborted_migrations: list[Migration] = []
     released: dict[str, bytes] = {}
-    """The results that tasks may start with. No restart takes one back."""
+    """The results that tasks may start with. A restart takes back only those that it undoes."""
     last_round: int = 0
     last_checkpoint: int = 0
     checkpoints: list[int] = []

@@ -24,6 +24,8 @@ def way_back(record: JobRecord, checkpoint: Checkpoint | None) -> dict[str, Part
     for region in filter(record.has_finished, record.spec.regions()):
         for name in region:
             parts[name] = Part(record.tasks[name].counters, result=record.tasks[name].result)
+    while tainted := _built_on_undone_results(record, parts):
+        parts = {name: part for name, part in parts.items() if name not in tainted}
     for name, task in record.tasks.items():
         part = parts.get(name)
         if task.may_commit and not (part and (part.committing or part.finished)):
@@ -33,6 +35,19 @@ def way_back(record: JobRecord, checkpoint: Checkpoint | None) -> dict[str, Part
     if record.ancestors and not checkpoint:
         raise NoWayBackError(f"the state that it took from job {record.ancestors[-1]} is damaged")
     return parts
+
+
+def standing_results(record: JobRecord, parts: Mapping[str, Part]) -> dict[str, bytes]:
+    """Of those released. A task that runs again may well come to another result."""
+    finished = {name for name, part in parts.items() if part.finished}
+    return {name: result for name, result in record.released.items() if name in finished}
+
+
+def _built_on_undone_results(record: JobRecord, parts: Mapping[str, Part]) -> set[str]:
+    """The tasks of each region in which a saved task was given a result that no longer stands."""
+    undone = record.released.keys() - standing_results(record, parts).keys()
+    users = {name for name in parts if undone & set(record.spec.tasks[name].needs.values())}
+    return {name for region in record.spec.regions() if users & set(region) for name in region}
 
 
 def rewound(part: Part | None, home: str | None) -> TaskRecord:
@@ -60,9 +75,13 @@ def roll_back(
     reason: str,
     fault: Fault,
     now: float,
-) -> None:
-    """Leaves every unfinished task to be placed anew. Raises NoWayBackError, changing nothing."""
+) -> dict[str, Part]:
+    """Leaves every unfinished task to be placed anew, and returns the parts to go on from.
+
+    Raises NoWayBackError, changing nothing.
+    """
     parts = way_back(record, checkpoint)
+    record.released = standing_results(record, parts)
     setback = record.setback = record.setback or Setback(now)
     delay = setback.restarts and min(_FIRST_DELAY * 2 ** min(setback.restarts - 1, 16), _MAX_DELAY)
     setback.task, setback.volume = culprit, record.tasks[culprit].counters.volume
@@ -77,6 +96,7 @@ def roll_back(
         round(now - record.submitted_at, 3), reason, checkpoint.number if checkpoint else None
     )
     record.recoveries = [*record.recoveries, entry][-KEPT_RECOVERIES:]
+    return parts
 
 
 def note_progress(record: JobRecord, parts: Mapping[str, Part], now: float) -> None:

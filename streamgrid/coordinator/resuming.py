@@ -47,7 +47,7 @@ def hand_down(
     for name in new.tasks:
         home = old.tasks[name].home if name in parts else None
         new.tasks[name] = recovery.rewound(parts.get(name), home)
-    new.released = {name: result for name, result in old.released.items() if name in parts}
+    new.released = recovery.standing_results(old, parts)
     new.ancestors, new.temporary_files = [old.lineage, old.id], old.temporary_files
     new.last_round, new.last_checkpoint = old.last_round, old.last_checkpoint + 1
     new.checkpoints = [new.last_checkpoint]
