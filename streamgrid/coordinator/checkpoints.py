@@ -98,7 +98,7 @@ class Checkpoints:
             region
             for region in (self.regions if now >= self._begin_at else wished)
             if not region.round.open
-            and (region.began_at < wished.get(region, -math.inf) or region.is_due(now))
+            and (region.is_due(now) or (region in wished and region.owes(wished[region], now)))
         ]
         return self._open(due, now, halt=False)
 

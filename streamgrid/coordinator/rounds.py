@@ -82,6 +82,11 @@ class Region:
             return now >= self.began_at + _IDLE_SLOWDOWN * interval
         return True
 
+    def owes(self, since: float, now: float) -> bool:
+        """Whether something that has waited `since` then is to get a round now, rest or no rest."""
+        interval = self._record.spec.recovery.checkpoint_every
+        return self.began_at < since or (bool(self.problem) and now >= self.began_at + interval)
+
     def begin(self, number: int, now: float, patience: float, *, halt: bool) -> None:
         tasks = {name: self._record.tasks[name] for name in self.tasks}
         patience = max(patience, min(2 * self._cost, _MAX_PATIENCE))
