@@ -6,6 +6,7 @@ checkpoint is the latest complete round of every region.
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from streamgrid.coordinator.cluster import Cluster
 from streamgrid.coordinator.records import Checkpoint, JobRecord, Placement
@@ -17,6 +18,13 @@ from streamgrid.units import format_duration
 
 KEPT = 2
 """The one before the latest is for when that turns out to be damaged."""
+
+
+class _Wish(NamedTuple):
+    """Something waits to see a task saved. Only a round that begins after this can do it."""
+
+    at: float
+    last_round: int
 
 
 class Checkpoints:
@@ -37,7 +45,7 @@ class Checkpoints:
         self._unwritten: dict[str, Part] = {}
         self._write_at = math.inf
         self._begin_at = record.submitted_at + self._interval
-        self._wishes: dict[str, float] = {}  # tasks that something waits to see saved, since when
+        self._wishes: dict[str, _Wish] = {}
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -93,7 +101,7 @@ class Checkpoints:
 
     def begin(self, now: float) -> bool:
         """Opens the rounds that are due. Regions go in step, so that they share the writes."""
-        wished = {self.region_of[name]: since for name, since in self._wishes.items()}
+        wished = {self.region_of[name]: wish.last_round for name, wish in self._wishes.items()}
         due = [
             region
             for region in (self.regions if now >= self._begin_at else wished)
@@ -128,13 +136,10 @@ class Checkpoints:
         It may once no restart would undo it, which this hurries along; or once it is plain that no
         checkpoint is coming, since to wait might then be to wait for ever.
         """
-        region = self.region_of[name]
-        if self._is_saved(name) or self._is_hopeless(
-            region, self._wishes.setdefault(name, now), now
-        ):
-            self._wishes.pop(name, None)
-            return True
-        return False
+        wish = self._wishes.setdefault(name, _Wish(now, self._record.last_round))
+        if settled := self._is_saved(name) or self._is_hopeless(name, wish, now):
+            del self._wishes[name]
+        return settled
 
     def abandon(self, now: float) -> None:
         """Closes every round."""
@@ -171,13 +176,18 @@ class Checkpoints:
         committing = name in self.parts and self.parts[name].committing
         return committing and all(each in finished or record.tasks[each].live for each in region)
 
-    def _is_hopeless(self, region: Region, since: float, now: float) -> bool:
+    def _is_hopeless(self, name: str, wish: _Wish, now: float) -> bool:
+        region = self.region_of[name]
         if region.unsaveable or region.is_incomplete(self.parts):
             return True
-        if region.round.open:
-            overdue = now > max(since, region.began_at) + self._patience
-            return overdue and region.is_held_up_by_a_task(self._patience)
-        return region.problem_lasts and region.began_at >= since
+        if not region.round.open:
+            return region.problem_lasts and region.round.number > wish.last_round
+        if now <= max(wish.at, region.began_at) + self._patience:
+            return False
+        # A restart can take a result back, but not a commit.
+        if self._record.has_finished([name]):
+            return bool(region.laggards())
+        return region.is_held_up_by_a_task(self._patience)
 
 
 def _is_halting(region: Region) -> bool:

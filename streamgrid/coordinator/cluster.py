@@ -32,6 +32,9 @@ class Cluster:
             return WorkerState.DOWN
         return WorkerState.DRAINING if self.workers[name].draining else WorkerState.UP
 
+    def incarnation(self, name: str) -> str | None:
+        return worker.incarnation if (worker := self.workers.get(name)) else None
+
     def fate(self, placement: Placement) -> str | None:
         """Why the instance at `placement` no longer exists, if it does not."""
         worker = self.workers.get(placement.worker)

@@ -94,15 +94,14 @@ class Driver:
 
     async def _follow(self, instructions: list[Save | Send]) -> None:
         """A worker that restarts during the save must not get what was meant for the old one."""
-        workers = self.job.cluster.workers
-        sends = (each for each in instructions if isinstance(each, Send))
-        meant = {name: workers[name].incarnation for name, _ in sends if name in workers}
+        incarnation = self.job.cluster.incarnation
+        meant = {
+            each.worker: incarnation(each.worker) for each in instructions if isinstance(each, Send)
+        }
         for each in instructions:
             if isinstance(each, Save):
                 await self._save(each)
-            elif each.worker in workers and workers[each.worker].incarnation == meant.get(
-                each.worker
-            ):
+            elif incarnation(each.worker) == meant[each.worker]:
                 self._send(each)
 
     def _send(self, instruction: Send) -> None:

@@ -82,10 +82,10 @@ class Region:
             return now >= self.began_at + _IDLE_SLOWDOWN * interval
         return True
 
-    def owes(self, since: float, now: float) -> bool:
-        """Whether something that has waited `since` then is to get a round now, rest or no rest."""
-        interval = self._record.spec.recovery.checkpoint_every
-        return self.began_at < since or (bool(self.problem) and now >= self.began_at + interval)
+    def owes(self, last_round: int, now: float) -> bool:
+        """Whether what waits for a round after `last_round` is to get it now, rest or no rest."""
+        retry_at = self.began_at + self._record.spec.recovery.checkpoint_every
+        return self.round.number <= last_round or (bool(self.problem) and now >= retry_at)
 
     def begin(self, number: int, now: float, patience: float, *, halt: bool) -> None:
         tasks = {name: self._record.tasks[name] for name in self.tasks}
@@ -139,7 +139,7 @@ class Region:
     def is_held_up_by_a_task(self, patience: float) -> bool:
         """A laggard that is only out of reach will answer in time, or else be restarted."""
         reports = (self._reports.get(self.awaited[name].epoch) for name in self.laggards())
-        return any(report and report.unsafe_for > patience for report in reports)
+        return any(report and report.overdue > patience for report in reports)
 
     def _contribution_of(self, name: str) -> Contribution | None:
         number, task, debtor = self.round.number, self._record.tasks[name], self.awaited[name]

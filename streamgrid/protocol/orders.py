@@ -137,8 +137,8 @@ class InstanceReport(Struct, frozen=True):
     """Tasks with which its connection is broken."""
     barrier: int = 0
     """The latest round that the task has passed, here or before it moved."""
-    unsafe_for: float = 0.0
-    """Seconds since the task was at a safe point, or held up by a consumer."""
+    overdue: float = 0.0
+    """Seconds for which the open round has needed nothing of it but a safe point."""
     contribution: Contribution | None = None
     handover: Handover | None = None
     state_received: int = 0

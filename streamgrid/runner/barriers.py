@@ -28,6 +28,8 @@ from streamgrid.runner.streams import Streams
 from streamgrid.transport.channel import Receiver
 from streamgrid.units import format_duration
 
+_FAILED_STORE = 1.0
+"""The most that one is taken to have cost. Waiting out a timeout uses no link."""
 _decoder = msgspec.msgpack.Decoder(Round)
 
 
@@ -57,8 +59,13 @@ class Barriers:
         self._round = Round()
         self._started = False
         self._saver = Background(owner.fail)
+        self._wanted_at = 0.0
         self._stalled_at: float | None = None
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def overdue(self) -> float:
+        return time.monotonic() - self._wanted_at if self._ctx.safe_points.save_wanted else 0.0
 
     def start(self) -> None:
         self._started = True
@@ -89,7 +96,7 @@ class Barriers:
             self._save()
             return
         if not (lagging or ctx.safe_points.save_wanted):
-            ctx.safe_points.save_wanted = True
+            ctx.safe_points.save_wanted, self._wanted_at = True, time.monotonic()
             self._owner.changed.notify()  # an emit may now overdraw
         if held and not lagging and ctx.wants_input and ctx.is_unsaveable:
             self._decline("it is in a ctx.unsaveable() block")
@@ -154,10 +161,13 @@ class Barriers:
         began = time.monotonic()
         try:
             blob = state and await self._depot.store(state, order.task, order.epoch, number)
-            outcome = Contribution(number, replace(part, state=blob))
         except ConnectError as error:
-            outcome = Contribution(number, problem=f"its state could not be stored: {error}")
-        self._contribute(replace(outcome, cost=cost + time.monotonic() - began))
+            cost += min(time.monotonic() - began, _FAILED_STORE)
+            problem = f"its state could not be stored: {error}"
+            self._contribute(Contribution(number, problem=problem, cost=cost))
+        else:
+            cost += time.monotonic() - began
+            self._contribute(Contribution(number, replace(part, state=blob), cost=cost))
 
     async def _make_durable(self) -> bool:
         """A task that has ended may have closed what its hooks use. That is no fault of it."""

@@ -128,7 +128,7 @@ class Instance:
             temporary_files=tuple(self._ctx.temporary_files),
             severed=tuple(self.streams.troubles),
             barrier=self._barriers.passed,
-            unsafe_for=self._ctx.unsafe_for if started else 0.0,
+            overdue=self._barriers.overdue,
             contribution=self._barriers.contribution,
             handover=self._handover,
             state_received=self._from_predecessor.bytes_received if self._from_predecessor else 0,

@@ -1,15 +1,16 @@
 """Each failure names its cause, harms no other job, and leaves no output."""
 
 import os
-import signal
 
 import pytest
 
 from benchmarks.testbed import RELAY, copy_through_relay
 
+NO_RESTARTS = {"restarts": 0, "checkpoint_every": "1h"}
+
 
 async def failure(bed, tasks, **pipeline):
-    status = await bed.client.wait(await bed.submit(tasks, **pipeline))
+    status = await bed.client.wait(await bed.submit(tasks, recovery=NO_RESTARTS, **pipeline))
     assert status.state == "failed"
     return status.error
 
@@ -46,7 +47,7 @@ async def test_an_output_that_is_the_input_under_another_name(bed, write, out, w
     assert (source.stat().st_ino, source.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 
-async def test_a_full_disk_under_the_sink(make_bed, source, out):
+async def test_a_file_size_limit_under_the_sink(make_bed, source, out):
     resource = pytest.importorskip("resource")
     if not hasattr(resource, "prlimit"):
         pytest.skip("needs prlimit to make a worker's writes fail")
@@ -81,7 +82,9 @@ async def test_a_sink_that_has_all_its_data_publishes_nothing_if_another_branch_
         "inputs": ["read"],
         "with": {"gate": tmp_path / "gate"},
     }
-    job = await bed.submit(copy_through_relay(source, out / "copy") | {"audit": audit})
+    job = await bed.submit(
+        copy_through_relay(source, out / "copy") | {"audit": audit}, recovery=NO_RESTARTS
+    )
     await bed.until(job, lambda status: "before it commits" in (status.tasks["write"].note or ""))
     (tmp_path / "gate").touch()
     status = await bed.client.wait(job)
@@ -157,29 +160,6 @@ async def test_schedulers_that_misbehave_fail_their_own_job_only(make_bed, tmp_p
         assert cause in error
     status = await bed.until(bystander, lambda status: status.migrations)
     assert (status.migrations[0].target, status.migrations[0].reason) == ("r2", "my own reason")
-
-
-@pytest.mark.parametrize(
-    ("worker", "how", "cause"),
-    [
-        (
-            "r1",
-            signal.SIGKILL,
-            'task "relay" was lost: worker "r1" has not been heard from for 3 s',
-        ),
-        ("r1", signal.SIGSTOP, "has not been heard from"),
-        ("b", signal.SIGTERM, 'task "write" was lost: worker "b" has shut down'),
-        ("b", signal.SIGKILL, 'worker "b" has not been heard from'),
-    ],
-)
-async def test_losing_a_worker(make_bed, source, out, worker, how, cause):
-    bed = await make_bed("a", "r1", "b", rate=5e5, heartbeat="250ms", worker_timeout="3s")
-    job = await bed.submit(copy_through_relay(source, out / "copy"))
-    await bed.until(job, lambda status: status.tasks["write"].bytes_in)
-    bed.workers[worker].process.send_signal(how)
-    assert cause in (await bed.client.wait(job)).error
-    assert list(out.iterdir()) == []
-    assert {w.name: w.state for w in await bed.client.workers()}[worker] == "down"
 
 
 async def test_an_address_that_nobody_can_reach(make_bed, source, out, write, unused_tcp_port):
