@@ -5,8 +5,8 @@ the runner, so that it never queues in front of its worker's heartbeats.
 """
 
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from streamgrid.concurrency import Backoff
@@ -63,25 +63,35 @@ class Depot:
         backoff = Backoff(0.05, 2.0)
         while True:
             with suppress(ConnectError):
-                try:
-                    return await self._read(blob)
-                except ProtocolError as error:
-                    raise DamagedStateError(f"its saved state is damaged: {error}") from None
+                return await self._read(blob)
             await backoff.pause()
 
     async def _read(self, blob: Blob) -> dict[str, Any]:
-        assembler, crc32 = Assembler(), zlib.crc32(blob.data or b"")
-        if blob.file is None:
-            assembler.feed(blob.data or b"")
-        else:
-            async with self._connected() as connection:
-                connection.send(FetchState(self._setup.job, blob.file))
-                while chunk := await _next_chunk(connection):
-                    crc32 = zlib.crc32(chunk, crc32)
-                    assembler.feed(chunk)
-        if (assembler.size, crc32) != (blob.size, blob.crc32):
-            raise ProtocolError("it does not match its checksum")
+        """Only the checksum can say that it is damaged. Decoding may fail for want of memory."""
+        assembler, size, crc32 = Assembler(), 0, 0
+        trouble: ProtocolError | None = None
+        async with aclosing(self._chunks(blob)) as chunks:
+            async for chunk in chunks:
+                size, crc32 = size + len(chunk), zlib.crc32(chunk, crc32)
+                try:
+                    if not trouble:
+                        assembler.feed(chunk)
+                except ProtocolError as error:
+                    trouble = error
+        if (size, crc32) != (blob.size, blob.crc32):
+            raise DamagedStateError("its saved state does not match its checksum")
+        if trouble:
+            raise trouble
         return assembler.finish()
+
+    async def _chunks(self, blob: Blob) -> AsyncGenerator[bytes, None]:
+        if blob.file is None:
+            yield blob.data or b""
+            return
+        async with self._connected() as connection:
+            connection.send(FetchState(self._setup.job, blob.file))
+            while chunk := await _next_chunk(connection):
+                yield chunk
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[ControlConnection]:
@@ -97,5 +107,5 @@ async def _next_chunk(connection: ControlConnection) -> bytes:
         case Chunk(data=data):
             return data
         case Refused(reason=reason):
-            raise ProtocolError(reason)
+            raise DamagedStateError(f"its saved state is gone: {reason}")
     raise messages.unexpected(message)

@@ -45,7 +45,9 @@ class Disk:
         try:
             return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
         except OSError as error:
-            raise self.failure(cause_of(error), _KINDS.get(error.errno, TaskError)) from None
+            # It once worked, so the path is no mistake: a disk may be yet to mount after a reboot.
+            usual = StreamgridError if self._ctx.resumed else TaskError
+            raise self.failure(cause_of(error), _KINDS.get(error.errno, usual)) from None
 
     def failure(self, cause: str, kind: type[StreamgridError] = TaskError) -> StreamgridError:
         return kind(f"cannot {self._use} {self._ctx.worker}:{self._path}: {cause}")

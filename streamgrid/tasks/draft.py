@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from streamgrid.api import TransientError
+from streamgrid.errors import StreamgridError
 from streamgrid.tasks.disk import Disk, version
 
 IfExists = Literal["fail", "replace", "append"]
@@ -166,13 +167,15 @@ class Draft:
         self._saved.update(original=copied, length=0)
 
     def _take_up(self, length: int) -> None:
-        lost = f"its unfinished file {self._draft} is gone or cut short; start the job afresh"
         try:
             self._lock()
         except FileNotFoundError:
-            raise self._disk.failure(lost) from None
+            gone = (
+                f"its unfinished file {self._draft} is gone; put it back, or start the job afresh"
+            )
+            raise self._disk.failure(gone, StreamgridError) from None
         if (size := os.fstat(self._file).st_size) < length:
-            raise self._disk.failure(lost)
+            raise self._disk.failure(f"{self._draft} has been cut short; start the job afresh")
         if size > length:
             os.ftruncate(self._file, length)
         self._written = self._written_back = os.lseek(self._file, length, os.SEEK_SET)

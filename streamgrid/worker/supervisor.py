@@ -138,10 +138,13 @@ class Supervisor:
 
 
 async def _ended_or_frozen(child: Child) -> str:
-    stopped_for = 0
-    while stopped_for < FROZEN_AFTER:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                return await child.ended()
-        stopped_for = stopped_for + 1 if is_stopped(child.pid) else 0
+    ending, stopped_for = asyncio.create_task(child.ended()), 0
+    try:
+        while stopped_for < FROZEN_AFTER:
+            await asyncio.wait([ending], timeout=1)
+            if ending.done():
+                return ending.result()
+            stopped_for = stopped_for + 1 if is_stopped(child.pid) else 0
+    finally:
+        ending.cancel()
     return f"was stopped by a signal for {FROZEN_AFTER} s"
