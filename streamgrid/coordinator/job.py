@@ -15,13 +15,14 @@ from streamgrid.coordinator import recovery
 from streamgrid.coordinator.assignments import farewell, orders_by_worker
 from streamgrid.coordinator.checkpoints import Checkpoints
 from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.failover import Failover
 from streamgrid.coordinator.liveness import Liveness
 from streamgrid.coordinator.moves import MoveRequest, Moves
 from streamgrid.coordinator.placing import Placing
 from streamgrid.coordinator.records import Checkpoint, JobRecord, MoveRecord, Placement, TaskRecord
+from streamgrid.coordinator.releases import release_commits, release_results
 from streamgrid.errors import RequestError
-from streamgrid.pipeline import graph
-from streamgrid.protocol.orders import Assignment, Cleared, Fault, InstanceReport, Phase, Report
+from streamgrid.protocol.orders import Assignment, Cleared, InstanceReport, Phase, Report
 from streamgrid.protocol.status import JobState, TaskState
 from streamgrid.scheduling.consultation import Advice
 from streamgrid.units import format_duration
@@ -63,17 +64,18 @@ class Job:
         self.reports: dict[int, InstanceReport] = {}
         """The latest from each instance, by epoch."""
         self.heard_at: dict[int, float] = {}
-        self._liveness = Liveness(record, cluster, self.reports, self.heard_at)
+        liveness = Liveness(record, cluster, self.reports, self.heard_at)
         self.moves = Moves(record, cluster, self.reports, safe_point_timeout, self._rescue)
-        self.placing = Placing(record, cluster, self.moves, self._liveness)
+        self.placing = Placing(record, cluster, self.moves, liveness)
         self.checkpoints = Checkpoints(
             record, cluster, self.reports, checkpoints, safe_point_timeout
+        )
+        self._failover: Failover = Failover(
+            record, self.reports, liveness, self.placing, self.moves, self.checkpoints
         )
         self._advice = Advice()
         self._stopping: StopRequest | None = None
         self._ending: _Ending | None = None
-        self._absence: str | None = None
-        self._held_up_since: float | None = None
         self._told: dict[str, Assignment | None] = {}
         self._uncleared: set[str] = set()
         self._cleanup_deadline = 0.0
@@ -131,10 +133,6 @@ class Job:
 
     # Questions.
 
-    def live_tasks(self) -> dict[str, Placement]:
-        tasks = self.record.tasks.items()
-        return {name: task.placement for name, task in tasks if task.placement and task.live}
-
     def report_of(self, name: str) -> InstanceReport | None:
         placement = self.record.tasks[name].placement
         return self.reports.get(placement.epoch) if placement else None
@@ -143,7 +141,7 @@ class Job:
         record = self.record
         if record.outcome:
             return None if record.state.ended else "its workers to clean up"
-        if missing := self._absence or self.placing.shortage():
+        if missing := self._failover.absence or self.placing.shortage():
             return missing
         if self._stopping:
             return "a checkpoint to stop at"
@@ -162,7 +160,8 @@ class Job:
             self._changed |= self.moves.step(now)
             self._refuse_overwriting_an_input()
             self._read_reports()
-            self._recover(now)
+            if not self._ending:
+                self._recover(now)
             if not self._ending:
                 self._advance(now)
             if self._ending:
@@ -182,7 +181,7 @@ class Job:
         """In time to matter, since no sink commits before every independent reader has reported."""
         files = [(report.task, file) for report in self.reports.values() for file in report.files]
         readers = {file.identity: name for name, file in files if not file.written}
-        live = self.live_tasks()
+        live = self.record.live_tasks()
         for name, file in files:
             if file.written and name in live and readers.get(file.identity, name) != name:
                 self.fail(
@@ -192,7 +191,7 @@ class Job:
                 )
 
     def _read_reports(self) -> None:
-        for name, placement in self.live_tasks().items():
+        for name, placement in self.record.live_tasks().items():
             task, report = self.record.tasks[name], self.reports.get(placement.epoch)
             if report and report.counters:
                 task.counters = report.counters
@@ -202,67 +201,15 @@ class Job:
             elif report and report.phase not in (Phase.STARTING, Phase.FAILED):
                 self._set(task, TaskState.RUNNING)
 
-    def _recover(self, now: float) -> None:
-        """A lost task that has nowhere else to go is waited for: its worker may only be away."""
-        self._liveness.observe(now)
-        self._absence = None
-        live = self.live_tasks()
-        failed = [r for name in live if (r := self.report_of(name)) and r.phase is Phase.FAILED]
-        if failed:
-            report = min(failed, key=lambda each: each.fault is not Fault.PERMANENT)
-            name, worker = report.task, live[report.task].worker
-            if report.fault is Fault.DAMAGED:
-                self.checkpoints.discard_damaged(name, self.checkpoints.parts[name])
-            reason = f'task "{name}" on worker "{worker}" failed: {report.error}'
-            self._restart(name, reason, report.fault, now)
-            return
-        for name, placement in live.items():
-            if loss := self._liveness.loss(placement):
-                if self.placing.candidates(name) or placement.worker not in self.cluster.workers:
-                    self._restart(name, f'task "{name}" was lost: {loss}', Fault.CRASH, now)
-                    return
-                self._absence = f'worker "{placement.worker}" to return, for task "{name}" ({loss})'
-
-    def _restart(self, culprit: str, reason: str, fault: Fault, now: float) -> None:
-        record, permanent = self.record, fault is Fault.PERMANENT
-        if self._ending:
-            return
-        preface = "" if permanent else recovery.reason_to_give_up(record, fault, now)
-        if preface is None:
-            try:
-                parts = recovery.roll_back(
-                    record, self.checkpoints.latest, culprit, reason, fault, now
-                )
-            except recovery.NoWayBackError as error:
-                preface = f"it cannot restart, since {error}; "
-            else:
-                self.moves.interrupt("the job restarted", now)
-                self.checkpoints.abandon(now)
-                self.checkpoints.narrow_to(parts)
-                self._absence, self._changed = None, True
-                return
-        record.tasks[culprit].state = TaskState.FAILED
-        self.fail(preface + reason, permanent=permanent)
-
     def _rescue(self, move: MoveRecord, trouble: str, now: float) -> bool:
-        """Takes a task off a worker that it is stuck on, by way of the latest checkpoint."""
-        record, placing = self.record, self.placing
-        marooned = [
-            name for name, at in self.live_tasks().items() if at.worker == move.source.worker
-        ]
-        if (
-            not self._liveness.is_stalled(move.task, now)
-            or not all(map(placing.is_movable, marooned))
-            or any(region.unsaveable for region in self.checkpoints.regions)
-            or recovery.reason_to_give_up(record, Fault.CRASH, now) is not None
-            or self._ending
-        ):
-            return False
-        move.committed = True
-        self._restart(move.task, f'task "{move.task}" was cut off: {trouble}', Fault.CRASH, now)
-        for name in marooned:
-            record.tasks[name].home = move.target.worker
-        return True
+        return not self._ending and self._failover.rescue(move, trouble, now)
+
+    def _recover(self, now: float) -> None:
+        attempt = self.record.attempt
+        self._failover.step(now)
+        self._changed |= self.record.attempt != attempt
+        if defeat := self._failover.defeat:
+            self.fail(defeat.error, permanent=defeat.permanent)
 
     def _advance(self, now: float) -> None:
         if self.checkpoints.collect(now):
@@ -273,69 +220,36 @@ class Job:
         elif self._stopping:
             self._come_to_a_stop(self._stopping, now)
         else:
-            self._release_results(now)
-            self._release_commits(now)
+            reports = filter(None, map(self.report_of, self.record.live_tasks()))
+            committing = [report.task for report in reports if report.phase is Phase.COMMITTING]
+            self._changed |= release_results(self.record, self.checkpoints, now)
+            self._changed |= release_commits(self.record, committing, self.checkpoints, now)
             advice, self._advice = self._advice, Advice(awaited_links=self._advice.awaited_links)
             self._changed |= self.placing.follow(advice, now)
             self._changed |= self.checkpoints.begin(now)
-            self._mind_deadlines(now)
+            if self.record.state is JobState.PENDING:
+                self._mind_the_start(now)
 
     def _come_to_a_stop(self, request: StopRequest, now: float) -> None:
         checkpoints = self.checkpoints
         if obstacle := checkpoints.obstacle_to_halting():
             request.error, self._stopping, self._changed = obstacle, None, True
             checkpoints.abandon(now)
-        elif self._absence or checkpoints.halted:
+        elif self._failover.absence or checkpoints.halted:
             self._ending = _Ending(JobState.STOPPED)
         else:
             self._changed |= checkpoints.halt(now)
 
-    def _release_results(self, now: float) -> None:
+    def _mind_the_start(self, now: float) -> None:
         record = self.record
-        for spec in record.spec.tasks.values():
-            for name in spec.needs.values():
-                result = record.tasks[name].result
-                if result and name not in record.released and self.checkpoints.secure(name, now):
-                    record.released[name], self._changed = result, True
-
-    def _release_commits(self, now: float) -> None:
-        """Lets sinks publish once no task is left that could fail without them."""
-        record = self.record
-        waiting = [
-            name
-            for name in self.live_tasks()
-            if (report := self.report_of(name))
-            and report.phase is Phase.COMMITTING
-            and not record.tasks[name].may_commit
-        ]
-        if not waiting:
-            return
-        finished = {name for name in record.tasks if record.has_finished([name])}
-        if graph.can_finish(record.spec.tasks, finished, held=waiting) == finished:
-            secured = [self.checkpoints.secure(name, now) for name in waiting]
-            for name in waiting if all(secured) else ():
-                record.tasks[name].may_commit = self._changed = True
-
-    def _mind_deadlines(self, now: float) -> None:
-        record = self.record
-        if record.state is JobState.PENDING:
-            first = (name for name in record.tasks if record.is_released(name))
-            if all(record.tasks[name].state is not TaskState.PENDING for name in first):
-                record.state, self._changed = JobState.RUNNING, True
-            elif (
-                record.start_within is not None and now > record.submitted_at + record.start_within
-            ):
-                waited = format_duration(record.start_within)
-                self.fail(
-                    f"it did not start within {waited}: it was waiting for {self.waiting_for(now)}"
-                )
-        missing = self._absence or (record.last_epoch and self.placing.shortage(released_only=True))
-        if not missing:
-            self._held_up_since = None
-        elif self._held_up_since is None:
-            self._held_up_since = now
-        elif now - self._held_up_since >= (deadline := record.spec.recovery.deadline):
-            self.fail(f"it waited {format_duration(deadline)} for {missing}")
+        first = (name for name in record.tasks if record.is_released(name))
+        if all(record.tasks[name].state is not TaskState.PENDING for name in first):
+            record.state, self._changed = JobState.RUNNING, True
+        elif record.start_within is not None and now > record.submitted_at + record.start_within:
+            waited = format_duration(record.start_within)
+            self.fail(
+                f"it did not start within {waited}: it was waiting for {self.waiting_for(now)}"
+            )
 
     def _end(self, ending: _Ending, now: float) -> None:
         record, outcome = self.record, ending.outcome

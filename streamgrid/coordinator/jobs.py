@@ -119,7 +119,7 @@ class Jobs:
         """The live tasks on each worker."""
         tasks = defaultdict(list)
         for driver in self.active.values():
-            for name, placement in driver.job.live_tasks().items():
+            for name, placement in driver.job.record.live_tasks().items():
                 tasks[placement.worker].append((driver.job, name))
         return tasks
 

@@ -81,5 +81,8 @@ class Liveness:
             f'worker "{placement.worker}" has dropped its connections' if vanished else None
         )
 
+    def is_beyond_return(self, placement: Placement) -> bool:
+        return self._cluster.incarnation(placement.worker) != placement.incarnation
+
     def is_stalled(self, name: str, now: float) -> bool:
         return name in self._progress and now - self._progress[name][1] >= _PERSISTENT

@@ -114,6 +114,13 @@ class JobRecord(Struct):
         """Names the folder of its checkpoints, which passes from job to job."""
         return self.ancestors[0] if self.ancestors else self.id
 
+    def live_tasks(self) -> dict[str, Placement]:
+        return {
+            name: task.placement
+            for name, task in self.tasks.items()
+            if task.placement and task.live
+        }
+
     def has_finished(self, names: Iterable[str]) -> bool:
         return all(self.tasks[name].state is TaskState.FINISHED for name in names)
 

@@ -157,7 +157,9 @@ class _Eviction:
         return self._own(self._job.record.migrations)
 
     def _remaining(self) -> list[str]:
-        return [task for task, at in self._job.live_tasks().items() if at.worker == self._worker]
+        return [
+            task for task, at in self._job.record.live_tasks().items() if at.worker == self._worker
+        ]
 
     def _obstacle(self, task: str) -> str | None:
         if immobility := self._job.moves.immobility(task):

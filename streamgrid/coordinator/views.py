@@ -48,7 +48,7 @@ def status(job: Job, now: float) -> JobStatus:
         )
         for name, task in record.tasks.items()
     }
-    reports = filter(None, map(job.report_of, job.live_tasks()))
+    reports = filter(None, map(job.report_of, job.record.live_tasks()))
     return JobStatus(
         **asdict(summary(job, now)),
         scheduler=record.spec.scheduler.uses,

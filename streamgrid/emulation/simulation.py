@@ -112,7 +112,7 @@ class Simulation:
     def consult(self) -> None:
         """One decision, from building the scheduler's view to acting on its advice."""
         now = self.now
-        load = Counter(placement.worker for placement in self._job.live_tasks().values())
+        load = Counter(placement.worker for placement in self._job.record.live_tasks().values())
         question = self._pilot.question(load, now)
         upshot = self._pilot.follow(consult(self._scheduler, question), question, now)
         self._consult_at = self.time + upshot.ask_again_in - STEP / 2

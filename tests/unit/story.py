@@ -67,7 +67,7 @@ class Story:
 
     def checkpoint(self, volume):
         self.step(after=1)
-        for name, placement in self.job.live_tasks().items():
+        for name, placement in self.job.record.live_tasks().items():
             self.contribute(placement.worker, name, volume)
         return self.job.checkpoints.latest
 

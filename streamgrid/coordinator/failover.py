@@ -1,0 +1,120 @@
+"""What a job does about a failed or lost instance: restart, wait or give up. No I/O."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from streamgrid.coordinator import recovery
+from streamgrid.coordinator.checkpoints import Checkpoints
+from streamgrid.coordinator.liveness import Liveness
+from streamgrid.coordinator.moves import Moves
+from streamgrid.coordinator.placing import Placing
+from streamgrid.coordinator.records import JobRecord, MoveRecord
+from streamgrid.protocol.orders import Fault, InstanceReport, Phase
+from streamgrid.protocol.status import TaskState
+from streamgrid.units import format_duration
+
+
+class Defeat(NamedTuple):
+    error: str
+    permanent: bool = False
+
+
+class Failover:
+    def __init__(
+        self,
+        record: JobRecord,
+        reports: Mapping[int, InstanceReport],
+        liveness: Liveness,
+        placing: Placing,
+        moves: Moves,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.absence: str | None = None
+        """The worker that the job waits for, and why."""
+        self.defeat: Defeat | None = None
+        self._record = record
+        self._reports = reports
+        self._liveness = liveness
+        self._placing = placing
+        self._moves = moves
+        self._checkpoints = checkpoints
+        self._held_up_since: float | None = None
+
+    def step(self, now: float) -> None:
+        self._liveness.observe(now)
+        self.absence = None
+        if not self.defeat and not self._meet_failure(now):
+            self._meet_loss(now)
+        self._mind_deadline(now)
+
+    def rescue(self, move: MoveRecord, trouble: str, now: float) -> bool:
+        """Takes a task off a worker that it is stuck on, by way of the latest checkpoint."""
+        record = self._record
+        marooned = [
+            name for name, at in record.live_tasks().items() if at.worker == move.source.worker
+        ]
+        if (
+            not self._liveness.is_stalled(move.task, now)
+            or not all(map(self._placing.is_movable, marooned))
+            or any(region.unsaveable for region in self._checkpoints.regions)
+            or recovery.reason_to_give_up(record, Fault.CRASH, now) is not None
+        ):
+            return False
+        move.committed = True
+        self._restart(move.task, f'task "{move.task}" was cut off: {trouble}', Fault.CRASH, now)
+        for name in marooned:
+            record.tasks[name].home = move.target.worker
+        return True
+
+    def _meet_failure(self, now: float) -> bool:
+        live = self._record.live_tasks()
+        reports = (self._reports.get(placement.epoch) for placement in live.values())
+        if not (failed := [each for each in reports if each and each.phase is Phase.FAILED]):
+            return False
+        report = min(failed, key=lambda each: each.fault is not Fault.PERMANENT)
+        name = report.task
+        if report.fault is Fault.DAMAGED:
+            self._checkpoints.discard_damaged(name, self._checkpoints.parts[name])
+        reason = f'task "{name}" on worker "{live[name].worker}" failed: {report.error}'
+        self._restart(name, reason, report.fault, now)
+        return True
+
+    def _meet_loss(self, now: float) -> None:
+        """A task that has nowhere else to go is waited for: its worker may only be away."""
+        for name, placement in self._record.live_tasks().items():
+            if loss := self._liveness.loss(placement):
+                if self._placing.candidates(name) or self._liveness.is_beyond_return(placement):
+                    self._restart(name, f'task "{name}" was lost: {loss}', Fault.CRASH, now)
+                    return
+                self.absence = f'worker "{placement.worker}" to return, for task "{name}" ({loss})'
+
+    def _restart(self, culprit: str, reason: str, fault: Fault, now: float) -> None:
+        record, permanent = self._record, fault is Fault.PERMANENT
+        preface = "" if permanent else recovery.reason_to_give_up(record, fault, now)
+        if preface is None:
+            try:
+                parts = recovery.roll_back(
+                    record, self._checkpoints.latest, culprit, reason, fault, now
+                )
+            except recovery.NoWayBackError as error:
+                preface = f"it cannot restart, since {error}; "
+            else:
+                self._moves.interrupt("the job restarted", now)
+                self._checkpoints.abandon(now)
+                self._checkpoints.narrow_to(parts)
+                self.absence = None
+                return
+        record.tasks[culprit].state = TaskState.FAILED
+        self.defeat = Defeat(preface + reason, permanent)
+
+    def _mind_deadline(self, now: float) -> None:
+        record = self._record
+        missing = self.absence or (record.last_epoch and self._placing.shortage(released_only=True))
+        if not missing:
+            self._held_up_since = None
+        elif self._held_up_since is None:
+            self._held_up_since = now
+        elif now - self._held_up_since >= (deadline := record.spec.recovery.deadline):
+            self.defeat = self.defeat or Defeat(
+                f"it waited {format_duration(deadline)} for {missing}"
+            )

@@ -1,0 +1,34 @@
+"""Letting tasks act on what others have done, once a restart would not undo it. No I/O."""
+
+from collections.abc import Sequence
+
+from streamgrid.coordinator.checkpoints import Checkpoints
+from streamgrid.coordinator.records import JobRecord
+from streamgrid.pipeline import graph
+
+
+def release_results(record: JobRecord, checkpoints: Checkpoints, now: float) -> bool:
+    """Gives results to the tasks that need them. Says whether it gave any."""
+    before = len(record.released)
+    for spec in record.spec.tasks.values():
+        for name in spec.needs.values():
+            result = record.tasks[name].result
+            if result and name not in record.released and checkpoints.secure(name, now):
+                record.released[name] = result
+    return len(record.released) > before
+
+
+def release_commits(
+    record: JobRecord, committing: Sequence[str], checkpoints: Checkpoints, now: float
+) -> bool:
+    """Lets sinks publish once no task is left that could fail without them. Says whether it did."""
+    if not (waiting := [name for name in committing if not record.tasks[name].may_commit]):
+        return False
+    finished = {name for name in record.tasks if record.has_finished([name])}
+    if graph.can_finish(record.spec.tasks, finished, held=waiting) != finished:
+        return False
+    secured = [checkpoints.secure(name, now) for name in waiting]  # each must be asked for
+    if all(secured):
+        for name in waiting:
+            record.tasks[name].may_commit = True
+    return all(secured)
