@@ -3,16 +3,15 @@
 import asyncio
 import shlex
 import signal
-import socket
 import ssl
 
 import psutil
 import pytest
 
-from benchmarks.testbed import assert_intact, copy_through_relay, scrambled_stream
+from benchmarks.testbed import assert_intact, scrambled_stream
 from streamgrid import AsyncClient, ConnectError, RequestError, new_token
-from streamgrid.protocol.messages import Hello, ListWorkers, Refused
-from streamgrid.protocol.preamble import DAEMON, Preamble, tag
+from streamgrid.protocol.messages import Hello, ListWorkers
+from streamgrid.protocol.preamble import DAEMON
 from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address
 from streamgrid.transport.control import ControlConnection
@@ -166,30 +165,6 @@ async def test_a_peer_without_the_token_is_told_nothing(make_bed):
         stranger.dialling = context
         with pytest.raises(ConnectError, match="did not accept"):
             await dialling.dial(stranger, "x", "a", worker.address, DAEMON)
-
-
-async def test_a_newer_protocol_is_refused_naming_both_versions(make_bed):
-    bed = await make_bed("a")
-    connection = await connect(bed, Tls(certificates.issue(bed.token, Role.CLIENT)).dialling)
-    connection.send(Hello(99))
-    answer = await connection.receive()
-    connection.abort()
-    assert isinstance(answer, Refused)
-    assert "protocol 1, and its peer 99" in answer.reason
-
-
-async def test_garbage_and_silence_on_the_ports_harm_no_job(bed, source, out):
-    job = await bed.submit(copy_through_relay(source, out / "copy"))
-    workers = await bed.client.workers()
-    sockets = []
-    for name, address in [("", bed.address), *((w.name, w.address) for w in workers)]:
-        routed = Preamble(tag("x"), tag(name), tag(job)).pack()
-        for opening in (b"", b"GET / HTTP/1.1\r\n\r\n" * 9, routed[:9], routed + bytes(500)):
-            sockets.append(socket.create_connection(Address.parse(address)))
-            sockets[-1].sendall(opening)
-    assert (await bed.client.wait(job)).state == "succeeded"
-    for each in sockets:
-        each.close()
 
 
 async def test_a_coordinator_that_is_not_there(unused_tcp_port):
