@@ -1,7 +1,7 @@
 """Stream processing that moves running tasks away from slow links without losing a byte.
 
-The names below and those of `streamgrid.scheduling` and `streamgrid.forecasting` are the public
-API. They load on first use, so that each kind of process imports only what it runs.
+The names below are the public API, with those of the packages `scheduling`, `forecasting` and
+`testing`. They load on first use, so that each kind of process imports only what it runs.
 """
 
 from importlib import import_module
