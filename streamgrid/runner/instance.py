@@ -44,6 +44,13 @@ MAX_RESULT = 4 * 2**20
 _LONG_UNSAFE = 5.0
 
 
+def encode_result(result: object) -> bytes:
+    encoded = values.encode(result, "its result")
+    if len(encoded) > MAX_RESULT:
+        raise TaskError(f"its result is over the limit of {MAX_RESULT} bytes; emit it instead")
+    return encoded
+
+
 class Instance:
     def __init__(
         self,
@@ -187,10 +194,7 @@ class Instance:
         except BaseException as error:
             self.fail(error)
             raise asyncio.CancelledError from None
-        encoded = values.encode(result, "its result")
-        if len(encoded) > MAX_RESULT:
-            raise TaskError(f"its result is over the limit of {MAX_RESULT} bytes; emit it instead")
-        return encoded
+        return encode_result(result)
 
     async def _take_over(self, predecessor: Peer) -> None:
         peers = (self.order.inputs | self.order.outputs).values()
