@@ -1,0 +1,91 @@
+"""A task with its input and options, checked as in a pipeline."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from streamgrid import tasks
+from streamgrid.api import Batch, TaskDefinition
+from streamgrid.api.options import PathUse
+from streamgrid.errors import ConfigError, suggest
+from streamgrid.protocol import values
+from streamgrid.protocol.frames import Kind
+from streamgrid.runner import batches
+
+Inputs = Iterable[Batch] | Mapping[str, Iterable[Batch]]
+
+
+class Delivery(NamedTuple):
+    """A frame on its way to the task."""
+
+    origin: str
+    kind: Kind
+    payload: bytes | memoryview = b""
+
+
+class Case:
+    def __init__(
+        self, task: TaskDefinition | str, inputs: Inputs | None, options: Mapping[str, Any]
+    ) -> None:
+        self.definition = tasks.find(task) if isinstance(task, str) else task
+        if not isinstance(self.definition, TaskDefinition):
+            raise ConfigError(f"{task!r} is not a task; decorate it with @streamgrid.task")
+        self.name = task if isinstance(task, str) else task.function.__name__
+        if not isinstance(inputs, Mapping):
+            inputs = {} if inputs is None else {"input": inputs}
+        self.origins = list(inputs)
+        self._check_role()
+        turns = zip_longest(*(_deliveries(origin, each) for origin, each in inputs.items()))
+        self.deliveries = [delivery for turn in turns for delivery in turn if delivery]
+        """The inputs take turns, in the same order in every run."""
+        self.ends = {delivery.origin: at for at, delivery in enumerate(self.deliveries)}
+        """Where in the deliveries each input ends."""
+        resolved = {name: self._resolve(name, value) for name, value in options.items()}
+        self._options = values.encode(resolved, "options")
+        self.output_paths = [
+            os.path.realpath(path)
+            for name, path in (self.definition.options.defaults | self.arguments()).items()
+            if self.definition.options.path_use(name) is PathUse.WRITE and isinstance(path, str)
+        ]
+
+    def arguments(self) -> dict[str, Any]:
+        """New objects each time, so that none can smuggle state past a move."""
+        options = self.definition.options
+        try:
+            return options.convert(values.decode(self._options))
+        except ValidationError as invalid:
+            error = invalid.errors()[-1]  # a misspelt option comes after the one it leaves missing
+        option = str(error["loc"][0])
+        if not options.accepts(option):
+            problem = f'has no option "{option}"; {suggest(option, options.defaults)}'
+        elif error["type"] == "missing" and len(error["loc"]) == 1:
+            problem = f'lacks the option "{option}"; add it to options='
+        else:
+            problem = f'got {error["input"]!r:.80} for option "{option}": {error["msg"].lower()}'
+        raise ConfigError(f'task "{self.name}" {problem}')
+
+    def _resolve(self, option: str, value: Any) -> Any:
+        if self.definition.options.path_use(option) and isinstance(value, str | os.PathLike):
+            return os.path.join(os.getcwd(), os.path.expanduser(value))
+        return value
+
+    def _check_role(self) -> None:
+        if self.definition.role == "source" and self.origins:
+            raise ConfigError(f'task "{self.name}" is a source; remove its inputs')
+        if self.definition.role in ("transform", "sink") and not self.origins:
+            raise ConfigError(f'task "{self.name}" has nothing to read; add inputs=[BATCH, ...]')
+
+
+def _deliveries(origin: str, stream: Iterable[Batch]) -> Iterator[Delivery]:
+    for batch in stream:
+        if not isinstance(batch, bytes | bytearray | memoryview | list):
+            raise ConfigError(
+                f'"{origin}" has {batch!r:.80} for a batch; an input is a list of batches, '
+                'as in [b"some", b"bytes"] or [[record, record], [record]]'
+            )
+        kind, payloads = batches.split(batch)
+        yield from (Delivery(origin, kind, payload) for payload in payloads)
+    yield Delivery(origin, Kind.END)

@@ -1,0 +1,150 @@
+"""One coroutine of a task, in the runtime's own context, from its start to a chosen safe point."""
+
+import asyncio
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from streamgrid.api import StopReason
+from streamgrid.concurrency import Signal
+from streamgrid.protocol.frames import Frame
+from streamgrid.protocol.status import Counters
+from streamgrid.protocol.values import UnencodableError
+from streamgrid.runner.context import RunningContext
+from streamgrid.runner.instance import encode_result
+from streamgrid.runner.pieces import Assembler, Encoded
+from streamgrid.runner.streams import Streams
+from streamgrid.testing.case import Case
+from streamgrid.testing.outcome import CheckError
+from streamgrid.testing.streams import ListStreams
+
+_RUNTIME = ("streamgrid.runner.", "streamgrid.testing.")
+_CLEAN_UP = 5.0
+
+
+@dataclass(frozen=True)
+class Save:
+    """A task at a safe point."""
+
+    number: int
+    stack: tuple[str, ...]
+    """The lines of the task's own code that led here, innermost first."""
+    wants_input: bool
+    taken: int
+    counters: Counters
+    state: bytes
+
+    def __str__(self) -> str:
+        return _name_safe_point(self.number, self.stack)
+
+    def decode_state(self) -> dict[str, Any]:
+        assembler = Assembler()
+        assembler.feed(self.state)
+        return assembler.finish()
+
+
+class Instance:
+    """Parks at the first safe point that `parks_at` accepts. Without that it saves nothing."""
+
+    def __init__(
+        self,
+        case: Case,
+        origin: Save | None,
+        parks_at: Callable[[Save], bool] | None,
+        on_output: Callable[[Frame], None],
+    ) -> None:
+        self.changed = Signal()
+        self.report_now: Callable[[], None] = lambda: None
+        self._lists = ListStreams(case, origin.taken if origin else 0, on_output)
+        self.streams: Streams = self._lists
+        self.ctx = RunningContext("test", case.name, "local", self)
+        if origin:
+            self.ctx.restore(origin.decode_state(), origin.counters)
+        self.save: Save | None = None
+        self.result: bytes | None = None
+        self.met_safe_point = False
+        self._number = origin.number + 1 if origin else 1
+        self._parks_at = parks_at
+        self._error: BaseException | None = None
+        self._coroutine = asyncio.create_task(self._live(case))
+
+    async def settle(self) -> None:
+        """Waits until the task has parked or returned, or raises what it failed with."""
+        await self.changed.until(lambda: self._error or self.save or self.result)
+        if self._error:
+            raise self._error
+
+    async def make_durable(self) -> None:
+        for hook in self.ctx.checkpoint_hooks:
+            await hook()
+
+    async def retire(self, reason: StopReason) -> None:
+        """Waits for the task's clean-up too, so that no two instances overlap."""
+        self.ctx.stop_reason = reason
+        self._coroutine.cancel()
+        self.changed.notify()
+        await asyncio.wait([self._coroutine], timeout=_CLEAN_UP)
+        self._coroutine.cancel()  # if its clean-up hangs
+
+    # For the context.
+
+    async def await_commit(self) -> None:
+        """There is no other task to wait for."""
+
+    def mind_barriers(self) -> None:
+        """The context calls this as each wait begins, which may be a safe point."""
+        safe_points = self.ctx.safe_points
+        if safe_points.parked or self.ctx.stop_reason:
+            return
+        if safe_points.safe:
+            self.met_safe_point = True
+            if self._parks_at and (save := self._take_save()) and self._parks_at(save):
+                safe_points.park(lambda: setattr(self, "save", save))
+        if self.ctx.wants_input and not safe_points.parked:
+            self._lists.deliver()
+        self.changed.notify()
+
+    def fail(self, error: BaseException) -> None:
+        if not (self._error or self.ctx.stop_reason):
+            self._error = error
+            self.changed.notify()
+
+    async def _live(self, case: Case) -> None:
+        try:
+            coroutine = case.definition(self.ctx, **case.arguments())
+            result = await self.ctx.run(coroutine, may_restart=case.definition.checkpoint)
+            self.result = encode_result(result)
+        except asyncio.CancelledError as error:
+            failure = CheckError(f'task "{case.name}" let a CancelledError escape; catch it')
+            failure.__cause__ = error
+            self.fail(failure)
+        except BaseException as error:
+            self.fail(error)
+        self.changed.notify()
+
+    def _take_save(self) -> Save | None:
+        ctx, stack = self.ctx, _task_stack()
+        try:
+            state = b"".join(Encoded(ctx.saved_state).chunks())
+        except UnencodableError as error:
+            where = _name_safe_point(self._number, stack)
+            self.fail(CheckError(f'task "{ctx.name}" cannot be saved at {where}: {error}'))
+            return None
+        return Save(self._number, stack, ctx.wants_input, self._lists.taken, ctx.counters, state)
+
+
+def _task_stack() -> tuple[str, ...]:
+    strand: Any = asyncio.current_task()
+    root = getattr(strand.get_coro(), "cr_frame", None)
+    lines = []
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(_RUNTIME):
+            lines.append(f"{frame.f_code.co_filename}:{line}")
+        if frame is root:
+            break
+    return tuple(lines)
+
+
+def _name_safe_point(number: int, stack: tuple[str, ...]) -> str:
+    return f"safe point {number} ({stack[0]})" if stack else f"safe point {number}"

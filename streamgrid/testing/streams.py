@@ -1,0 +1,54 @@
+"""A task's channels, with lists at their far ends."""
+
+from collections.abc import Callable
+
+from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.runner.streams import Streams
+from streamgrid.testing.case import Case
+from streamgrid.transport.channel import Receiver, Sender
+from streamgrid.transport.window import Window
+
+
+class ListStreams(Streams):
+    """Has only the channel ends, which is all that a context uses.
+
+    At most one frame waits at a time, so what the task has taken is a prefix of the deliveries.
+    """
+
+    def __init__(self, case: Case, taken: int, on_output: Callable[[Frame], None]) -> None:
+        self.inputs = {origin: Receiver(_ignore, _ignore) for origin in case.origins}
+        self.outputs = {"output": _Drain(on_output)}
+        self._deliveries = case.deliveries
+        self._delivered = taken
+        for origin, receiver in self.inputs.items():
+            receiver.inbox.ended = case.ends[origin] < taken
+
+    @property
+    def taken(self) -> int:
+        return self._delivered - self._waiting
+
+    def deliver(self) -> None:
+        if not self._waiting and self._delivered < len(self._deliveries):
+            origin, kind, payload = self._deliveries[self._delivered]
+            inbox = self.inputs[origin].inbox
+            inbox.receive(Frame(kind, inbox.received, payload))
+            self._delivered += 1
+
+    @property
+    def _waiting(self) -> bool:
+        return any(receiver.inbox for receiver in self.inputs.values())
+
+
+class _Drain(Sender):
+    """Keeps nothing, so it always has room."""
+
+    def __init__(self, on_output: Callable[[Frame], None]) -> None:
+        super().__init__(Window(), _ignore, _ignore)
+        self._on_output = on_output
+
+    def put(self, kind: Kind, payload: bytes | memoryview = b"") -> None:
+        self._on_output(Frame(kind, payload=payload))
+
+
+def _ignore(*_: object) -> None:
+    pass
