@@ -1,0 +1,222 @@
+"""What the kernels and the wires between them do: connections that keep order, but not time."""
+
+import errno
+import math
+from collections import deque
+from dataclasses import dataclass
+from enum import Enum
+
+_LOCAL_BUFFER = 2**17
+_SEGMENT = 1400
+
+
+class Flag(Enum):
+    """A segment that carries no data."""
+
+    OPEN = "open"
+    OPENED = "opened"
+    END = "end"
+    RESET = "reset"
+
+
+@dataclass
+class Link:
+    """One direction between two hosts."""
+
+    latency: float
+    rate: float
+    cut_until: float = 0.0
+    slow_until: float = 0.0
+    slowdown: float = 1.0
+
+
+class Network:
+    def __init__(self, loop, random):
+        self.loop, self.random = loop, random
+        self.ports = {}
+        self._buffer = random.choice([2**11, 2**13, 2**16])
+        self._latency = random.choice([0.001, 0.02, 0.1])
+        self._links = {}
+        self._dialled = []
+
+    def link(self, source, target):
+        if (source, target) not in self._links:
+            latency = self.random.uniform(0.1, 1) * (1e-3 if source == target else self._latency)
+            rate = 1e9 if source == target else self.random.choice([1e5, 1e6, 1e8])
+            self._links[source, target] = Link(latency, rate)
+        return self._links[source, target]
+
+    def pair(self, source, target):
+        buffer = _LOCAL_BUFFER if source == target else self._buffer
+        near, far = End(self, source, target, buffer), End(self, target, source, buffer)
+        near.peer, far.peer = far, near
+        return near, far
+
+    def dial(self, source, address):
+        near, far = self.pair(source, address[0])
+        far.address = address
+        near.transmit(Flag.OPEN)
+        self._dialled.append(near)
+        return near
+
+    def connections(self):
+        """The dialling end of each that is open."""
+        self._dialled = [end for end in self._dialled if end.holders and not end.error]
+        return self._dialled
+
+
+class Resource:
+    """What a descriptor refers to. It is closed when the last descriptor is."""
+
+    def __init__(self):
+        self.holders = []
+
+    def notify(self):
+        for holder in self.holders:
+            holder.poll()
+
+
+class Port(Resource):
+    def __init__(self, network, address):
+        super().__init__()
+        if address in network.ports:
+            raise OSError(errno.EADDRINUSE, "")
+        network.ports[address] = self
+        self.address = address
+        self.backlog = deque()
+        self._network = network
+
+    @property
+    def readable(self):
+        return bool(self.backlog)
+
+    def close(self):
+        del self._network.ports[self.address]
+        for end in self.backlog:
+            end.close()
+
+
+class End(Resource):
+    """One end of a connection, with whatever it has sent that is still on the way."""
+
+    peer: "End"
+
+    def __init__(self, network, host, remote_host, buffer):
+        super().__init__()
+        self.address = host, 0
+        self.opened = self.ended = self.closed = False
+        self.error = None
+        self.resets_on_close = False
+        self.severed = False
+        """Nothing that it sends will ever arrive, as when a firewall forgets the connection."""
+        self.passed = deque()
+        """Descriptors that were sent along with the data."""
+        self._network = network
+        self._link = network.link(host, remote_host)
+        self._room = buffer
+        self._received = bytearray()
+        self._in_flight = deque()
+
+    @property
+    def readable(self):
+        return bool(self._received or self.ended or self.error)
+
+    @property
+    def writable(self):
+        return bool(self._room or self.error)
+
+    @property
+    def answered(self):
+        return bool(self.opened or self.error)
+
+    def send(self, data):
+        if self.error:
+            raise OSError(self.error, "")
+        if not self._room:
+            raise BlockingIOError
+        data = bytes(data[: self._room])
+        self._room -= len(data)
+        if len(data) > _SEGMENT:
+            cut = self._network.random.randrange(1, len(data))
+            self.transmit(data[:cut])
+            self.transmit(data[cut:])
+        else:
+            self.transmit(data)
+        return len(data)
+
+    def receive(self, size):
+        if not self.readable:
+            raise BlockingIOError
+        if self.error and not self._received:
+            raise OSError(self.error, "")
+        data = bytes(self._received[:size])
+        del self._received[:size]
+        self.peer._room += len(data)
+        self.peer.notify()
+        return data
+
+    def close(self):
+        self.closed = True
+        for descriptor in self.passed:
+            descriptor.close()
+        if self.resets_on_close or self._received:
+            for _ in range(self._network.random.randint(0, len(self._in_flight))):
+                self._in_flight.pop()  # it had yet to leave this host
+            self.transmit(Flag.RESET)
+        else:
+            self.transmit(Flag.END)
+
+    def reset(self):
+        self.error = self.error or errno.ECONNRESET
+        self._in_flight.clear()
+        self.notify()
+
+    def transmit(self, segment):
+        link, now = self._link, self._network.loop.now
+        slowdown = link.slowdown if now < link.slow_until else 1.0
+        latency = min(link.latency * slowdown, 2.0) * (1 + self._network.random.random())
+        ahead = self._in_flight[-1][0] if self._in_flight else -math.inf
+        size = len(segment) if isinstance(segment, bytes) else 0
+        due = max(ahead, now + latency) + size * slowdown / link.rate
+        self._in_flight.append((due, segment))
+        if len(self._in_flight) == 1:
+            self._deliver_at(due)
+
+    def _deliver_at(self, when):
+        loop = self._network.loop
+        loop.call_at(when, self._deliver, context=loop.kernel)
+
+    def _deliver(self):
+        now = self._network.loop.now
+        while self._in_flight and not self.severed:
+            due, segment = self._in_flight[0]
+            if now < self._link.cut_until:  # each connection retransmits in its own time
+                due = self._link.cut_until + self._network.random.random()
+            if now < due:
+                self._deliver_at(due)
+                return
+            self._in_flight.popleft()
+            self.peer._arrive(segment)
+
+    def _arrive(self, segment):
+        if segment is Flag.RESET:
+            self.reset()
+        elif self.closed or self.error:
+            self.transmit(Flag.RESET)
+        elif segment is Flag.OPEN:
+            self._answer()
+        elif segment is Flag.OPENED:
+            self.opened = True
+        elif segment is Flag.END:
+            self.ended = True
+        else:
+            self._received += segment
+        self.notify()
+
+    def _answer(self):
+        if port := self._network.ports.get(self.address):
+            self.transmit(Flag.OPENED)
+            port.backlog.append(self)
+            port.notify()
+        else:
+            self.transmit(Flag.RESET)

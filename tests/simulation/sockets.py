@@ -1,0 +1,157 @@
+"""The `socket` module over the simulated network, and a TLS that encrypts nothing."""
+
+import itertools
+import socket
+import ssl
+from contextvars import copy_context
+
+from tests.simulation.loop import here
+from tests.simulation.network import Port
+
+
+class Sockets:
+    """Stands in for the module."""
+
+    def __init__(self, network):
+        self.network = network
+        self._port_numbers = itertools.count(40_000)
+
+    def __getattr__(self, constant):
+        if not constant.isupper():
+            raise NotImplementedError(f"socket.{constant} is not simulated")
+        return getattr(socket, constant)
+
+    def socket(self, *_, fileno=None):
+        return fileno or Socket(self.network)
+
+    def socketpair(self):
+        return [Socket(self.network, end) for end in self.network.pair(here().host, here().host)]
+
+    def create_server(self, address, **_):
+        bound = here().host, address.port or next(self._port_numbers)
+        return Socket(self.network, Port(self.network, bound))
+
+    def send_fds(self, chute, buffers, descriptors):
+        chute.send(*buffers)
+        chute.resource.peer.passed.extend(each.dup(owner=None) for each in descriptors)
+
+    def recv_fds(self, chute, size, _):
+        data = chute.recv(size)
+        descriptors = [chute.resource.passed.popleft().detach()] if data else []
+        return data, descriptors, 0, None
+
+
+class Socket:
+    """A descriptor, which its process's death closes. It serves as its own `fileno()`."""
+
+    def __init__(self, network, resource=None, owner=...):
+        self.resource = None
+        self._network = network
+        self._watchers = {}
+        self._due = set()
+        if owner := here() if owner is ... else owner:
+            owner.at_exit.append(self.close)
+        if resource:
+            self.attach(resource)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def __ge__(self, number):
+        """As a descriptor's number, it is negative once closed."""
+        return (0 if self.resource else -1) >= number
+
+    def attach(self, resource):
+        self.resource = resource
+        resource.holders.append(self)
+
+    def fileno(self):
+        return self
+
+    def dup(self, owner=...):
+        return Socket(self._network, self.resource, owner)
+
+    def detach(self):
+        with self:
+            return self.dup()
+
+    def close(self):
+        self._watchers.clear()
+        if resource := self.resource:
+            self.resource = None
+            resource.holders.remove(self)
+            if not resource.holders:
+                resource.close()
+
+    def getsockname(self):
+        return self.resource.address
+
+    def setsockopt(self, level, option, _):
+        if (level, option) == (socket.SOL_SOCKET, socket.SO_LINGER):
+            self.resource.resets_on_close = True
+
+    def setblocking(self, _):
+        pass
+
+    def set_inheritable(self, _):
+        pass
+
+    def send(self, data):
+        return self.resource.send(data)
+
+    def recv(self, size):
+        return self.resource.receive(size)
+
+    # For the loop.
+
+    def watch(self, condition, callback):
+        """Calls back in each turn of the loop in which the resource's `condition` is true."""
+        self._watchers[condition] = callback, copy_context()
+        self.poll()
+
+    def unwatch(self, condition):
+        self._watchers.pop(condition, None)
+
+    def poll(self):
+        for condition, (_, context) in self._watchers.items():
+            if condition not in self._due and getattr(self.resource, condition):
+                self._due.add(condition)
+                self._network.loop.call_soon(self._call_back, condition, context=context)
+
+    def _call_back(self, condition):
+        self._due.remove(condition)
+        if condition in self._watchers and getattr(self.resource, condition):
+            self._watchers[condition][0]()
+            self.poll()
+
+
+class SecuredSocket(Socket):
+    def do_handshake(self):
+        pass
+
+    def pending(self):
+        return 0
+
+    def read(self, size, buffer):
+        if not self.resource.readable:
+            raise ssl.SSLWantReadError
+        data = self.recv(size)
+        buffer[: len(data)] = data
+        return len(data)
+
+    def send(self, data):
+        if not self.resource.writable:
+            raise ssl.SSLWantWriteError
+        return super().send(data)
+
+
+class Tls:
+    def __init__(self, credentials):
+        self.dialling = self.accepting = self
+
+    def wrap_socket(self, sock, *_, **__):
+        with sock:
+            return SecuredSocket(sock._network, sock.resource)
