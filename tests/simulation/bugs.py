@@ -1,0 +1,44 @@
+"""Defects to plant in the product, to show that the simulation would find them."""
+
+from msgspec.structs import replace
+
+from streamgrid.coordinator.migration import Move, Stage
+from streamgrid.protocol.orders import Phase
+from streamgrid.transport.channel import ChannelEnd
+from streamgrid.transport.ledger import Outbox
+
+
+def no_epoch_check(patch):
+    """A channel takes a wire from any instance of its peer, however old."""
+    bind = ChannelEnd.bind
+
+    def bind_any(end, wire, peer_epoch):
+        end.peer_epoch = 0
+        bind(end, wire, peer_epoch)
+
+    patch.setattr(ChannelEnd, "bind", bind_any)
+
+
+def replay_off_by_one(patch):
+    """A producer goes on one frame after the one that its consumer asks for, if it has sent it."""
+    rewind = Outbox.rewind
+
+    def rewind_too_little(outbox, received):
+        rewind(outbox, min(received + 1, max(received, outbox.consumed + len(outbox._sent))))
+
+    patch.setattr(Outbox, "rewind", rewind_too_little)
+
+
+def early_commit(patch):
+    """A move is committed once its hand-over has begun, rather than when it is complete."""
+    advance = Move.advance
+
+    def advance_hastily(move, old, new, now):
+        if move.stage is Stage.HANDING_OVER and new and new.phase is Phase.PREPARED:
+            new = replace(new, phase=Phase.RESTORED)
+        return advance(move, old, new, now)
+
+    patch.setattr(Move, "advance", advance_hastily)
+
+
+BUGS = {bug.__name__: bug for bug in (no_epoch_check, replay_off_by_one, early_commit)}

@@ -1,0 +1,52 @@
+"""The real daemons, each on a host of its own."""
+
+import asyncio
+
+from streamgrid.client import AsyncClient
+from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.coordinator.daemon import Coordinator
+from streamgrid.worker.config import WorkerConfig
+from streamgrid.worker.daemon import Worker
+
+HUB = "hub"
+"""The coordinator's host."""
+_ADDRESS = f"{HUB}:7410"
+_TOKEN = "unused"
+
+
+class Cluster:
+    def __init__(self, world):
+        random = world.random
+        self.workers = [f"w{number}" for number in range(random.randint(2, 4))]
+        self.max_window = random.choice([2**10, 2**11, 2**13])
+        self._world = world
+        self._config = CoordinatorConfig(
+            listen=_ADDRESS,
+            worker_timeout=80.0,
+            safe_point_timeout=random.choice([0.5, 3.0]),
+        )
+
+    def start(self):
+        self.start_coordinator()
+        for name in self.workers:
+            self.start_worker(name)
+
+    def start_coordinator(self):
+        async def main():
+            async with Coordinator.serving(self._config, self._world.folder / HUB, _TOKEN):
+                await asyncio.Event().wait()
+
+        self._world.start(HUB, "coordinator", main)
+
+    def start_worker(self, name):
+        config = WorkerConfig(
+            name=name,
+            coordinator=_ADDRESS,
+            state_dir=self._world.folder / name,
+            connect_timeout=600,
+        )
+        object.__setattr__(config, "max_window", self.max_window)  # less than a user may ask for
+        self._world.start(name, "worker", lambda: Worker(config, _TOKEN).run(asyncio.Event()))
+
+    def client(self):
+        return AsyncClient(_ADDRESS, token=_TOKEN, reconnect_for=1e6)

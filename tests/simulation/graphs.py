@@ -1,0 +1,84 @@
+"""Random jobs, and a scheduler that places and moves their tasks at random."""
+
+from streamgrid.pipeline import graph
+from streamgrid.protocol import values
+from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.scheduling import Move, Scheduler
+from tests.simulation.world import this_world
+
+UNLIMITED = 10**6
+
+
+def random_job(random, workers):
+    """Any job that validation would let through: one that cannot deadlock on its `needs`."""
+    while True:
+        tasks = _random_tasks(random, workers)
+        if graph.can_finish(tasks) == tasks.keys():
+            break
+    options = values.encode({"restlessness": random.choice([0.0, 0.2, 0.8])}, "options")
+    return JobSpec("simulated", tasks, SchedulerSpec("fickle", options))
+
+
+def describe(name, spec):
+    wiring = {"inputs": spec.inputs, "needs": spec.needs.get("after"), "worker": spec.worker}
+    facts = values.decode(spec.options) | {key: value for key, value in wiring.items() if value}
+    return " ".join([name, *(f"{key}={value}" for key, value in facts.items())])
+
+
+def _random_tasks(random, workers):
+    tasks, producers, unread = {}, [], []
+
+    def add(kind, inputs=(), **options):
+        name = f"{kind}{len(tasks)}"
+        needs = {"after": random.choice(list(tasks))} if tasks and random.random() < 0.2 else {}
+        tasks[name] = TaskSpec(
+            f"tests.simulation.tasks:{kind}",
+            values.encode(options, "options"),
+            tuple(inputs),
+            needs,
+            worker=random.choice(workers) if random.random() < 0.25 else None,
+            movable=kind != "sink",
+        )
+        unread[:] = [each for each in unread if each not in inputs]
+        if kind != "sink":
+            producers.append(name)
+            unread.append(name)
+
+    def some_inputs():
+        return random.sample(producers, min(len(producers), random.choice([1, 1, 2])))
+
+    def pace():
+        return random.choice([0.0, 0.02, 0.3])
+
+    for _ in range(random.choice([1, 1, 2])):
+        add("source", count=random.choice([0, 3, 10, 20, 20]), pace=random.choice([0.0, 0.3, 0.6]))
+    for _ in range(random.choice([0, 1, 1, 2, 2, 3])):
+        limit = random.randrange(8) if random.random() < 0.15 else UNLIMITED
+        add("transform", some_inputs(), limit=limit, pace=pace())
+    if random.random() < 0.3:
+        add("sink", some_inputs(), pace=pace())
+    if unread:
+        add("sink", list(unread), pace=pace())
+    return tasks
+
+
+class Fickle(Scheduler):
+    def __init__(self, restlessness: float):
+        self._restlessness = restlessness
+        self._moves_left = 6
+
+    def place(self, task, view):
+        elsewhere = [worker for worker in task.candidates if worker != task.worker]
+        return this_world().random.choice(elsewhere or task.candidates)
+
+    def links_to_measure(self, task, view):
+        return ()
+
+    def review(self, view):
+        random = this_world().random
+        free = [task for task in view.tasks.values() if task.can_move and task.candidates]
+        if not (free and self._moves_left and random.random() < self._restlessness):
+            return None
+        self._moves_left -= 1
+        task = random.choice(free)
+        return Move(task.name, self.place(task, view), "on a whim")

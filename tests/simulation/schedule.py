@@ -1,0 +1,86 @@
+"""One seed's cluster, job and faults, from the first process to the last check."""
+
+import asyncio
+import gc
+import hashlib
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import pytest
+
+from tests.simulation import graphs, system
+from tests.simulation.checks import Checks
+from tests.simulation.cluster import Cluster
+from tests.simulation.faults import Faults
+from tests.simulation.user import User
+from tests.simulation.world import World
+
+_TIME_TO_END = 200.0
+"""Simulated seconds that a job has, once the last fault is over."""
+_TIME_TO_CLEAR = 60.0
+_TIME_LIMIT = 1000.0
+
+
+class Outcome(NamedTuple):
+    seed: int
+    violation: str | None
+    tally: Counter
+    trace: list[str]
+
+    @property
+    def fingerprint(self):
+        return hashlib.sha256("\n".join(self.trace).encode()).hexdigest()[:16]
+
+    @property
+    def complaint(self):
+        return (
+            f"seed {self.seed} failed: {self.violation}\n"
+            f"replay it with: python -m tests.simulation --seed {self.seed}"
+        )
+
+
+def run(seed, bug=None):
+    """`bug` plants a defect in the product, given a MonkeyPatch."""
+    with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        world = World(seed, Path(folder))
+        cluster = Cluster(world)
+        system.install(world, patch)
+        if bug:
+            bug(patch)
+        checks = Checks(world, patch, cluster.max_window)
+        world.start("desk", "user", lambda: _play(world, cluster, checks))
+        world.loop.call_at(_TIME_LIMIT, world.require, False, "progress: a request never ended")
+        gc.disable()  # finalisers would run at moments that the seed does not determine
+        try:
+            world.loop.run()
+        finally:
+            world.close()
+            gc.enable()
+    trace = [line.replace(folder, "") for line in world.trace]
+    return Outcome(seed, world.violation, world.tally, trace)
+
+
+async def _play(world, cluster, checks):
+    spec = graphs.random_job(world.random, cluster.workers)
+    for name, task in spec.tasks.items():
+        world.note("task", graphs.describe(name, task))
+    cluster.start()
+    await world.next("worker joined", patience=None)
+    user = User(cluster.client(), spec)
+    await user.submit()
+    outcome = asyncio.create_task(user.outcome())
+    await Faults(world, cluster, user).strike()
+    world.note("faults are over")
+    await asyncio.wait([outcome], timeout=_TIME_TO_END)
+    if not outcome.done():
+        world.require(False, f"progress: the job is stuck: {await user.client.status(user.job)}")
+        return
+    checks.at_end(spec, outcome.result())
+    deadline = world.loop.now + _TIME_TO_CLEAR
+    while world.living("runner") and not world.over:
+        world.require(world.loop.now < deadline, "progress: a runner outlives its job")
+        await asyncio.sleep(0.5)
+    world.note("passed", f"after {world.loop.steps} steps")
+    world.end()

@@ -1,0 +1,135 @@
+"""Puts the simulated operating system under the real code, for the length of one schedule."""
+
+import asyncio
+import random
+import secrets
+import socket
+import sqlite3
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+
+from streamgrid import children, statedir
+from streamgrid.coordinator import driver, pilot
+from streamgrid.protocol.messages import Credentials
+from streamgrid.runner import __main__ as runner_main
+from streamgrid.runner import context, service
+from streamgrid.scheduling import registry
+from streamgrid.transport import certificates, tls, window
+from streamgrid.worker import load
+from tests.simulation import sockets
+from tests.simulation.ioloop import Thread
+from tests.simulation.loop import here
+from tests.simulation.world import this_world
+
+OVERDRAFT = 2**12
+
+_SCALED = [
+    # Buffers so small that a few records fill them.
+    (window, "FLOOR", 2**10),
+    (context, "OVERDRAFT", OVERDRAFT),
+    # Routine rounds are most of the work in a quiet second. Every timeout is the real one.
+    (service, "REPORT_EVERY", 1.0),
+    (driver, "TICK", 1.0),
+    (pilot, "TICK", 1.0),
+]
+
+
+def install(world, patch):
+    for module, name, value in _SCALED:
+        patch.setattr(module, name, value)
+    for original, stand_in in _stand_ins(world):
+        for module, name in _importers(original):
+            patch.setattr(module, name, stand_in)
+    patch.setattr(sqlite3, "connect", lambda path: world.disks[here().host].connect(path))
+    patch.setattr(statedir, "hold", _hold)
+    patch.setattr(certificates, "issue", lambda *_: Credentials("", "", b""))
+    patch.setattr(load, "report", lambda _: asyncio.sleep(0))
+    patch.setitem(registry.BUILTINS, "fickle", "tests.simulation.graphs:Fickle")
+
+
+def _stand_ins(world):
+    loop, dice = world.loop, world.random
+    clock = SimpleNamespace(
+        time=lambda: 1.8e9 + loop.now,
+        monotonic=lambda: 1000 + loop.now,
+        monotonic_ns=lambda: round((1000 + loop.now) * 1e9),
+        process_time=lambda: 0.0,
+    )
+    complaints = SimpleNamespace(
+        print_exception=lambda error: loop.call_exception_handler(
+            {"message": "a runner met an internal error", "exception": error}
+        ),
+        TracebackException=traceback.TracebackException,
+    )
+    return [
+        (time, clock),
+        (random, dice),
+        (secrets, SimpleNamespace(token_hex=lambda size: dice.randbytes(size).hex())),
+        (socket, sockets.Sockets(world.network)),
+        (tls.Tls, sockets.Tls),
+        (ThreadPoolExecutor, lambda *_, **__: Thread(loop)),
+        (children.Child, Child),
+        (traceback, complaints),
+    ]
+
+
+@cache
+def _importers(original):
+    """Each global of the product that names `original`."""
+    return [
+        (module, name)
+        for module_name, module in list(sys.modules.items())
+        if module_name.startswith("streamgrid.")
+        for name, value in vars(module).items()
+        if value is original
+    ]
+
+
+@contextmanager
+def _hold(directory):
+    """Without the lock, which a simulated death would not release."""
+    directory.mkdir(exist_ok=True)
+    yield
+
+
+class Child:
+    """A runner's process. Like the real one, it outlives its daemon by GRACE at most."""
+
+    def __init__(self, descriptors):
+        world, daemon = this_world(), here()
+        self._ended = asyncio.Event()
+
+        async def main():
+            await asyncio.sleep(world.random.uniform(0.01, 0.3))
+            await runner_main.serve(*inherited)
+
+        self.pid = len(world.processes)
+        self._process = process = world.start(daemon.host, "runner", main)
+        inherited = [sock.dup(owner=process) for sock in descriptors]
+        for sock in descriptors:
+            sock.close()
+        process.at_exit.append(self._ended.set)
+        daemon.at_exit.append(
+            lambda: world.loop.call_later(children.GRACE, process.kill, context=world.loop.kernel)
+        )
+
+    @classmethod
+    async def start(cls, module, descriptors):
+        assert module == "streamgrid.runner"
+        return cls(descriptors)
+
+    async def read_output(self, on_line):
+        await self._ended.wait()
+
+    async def ended(self):
+        await self._ended.wait()
+        return "was killed by signal 9 (Killed)"
+
+    async def kill(self):
+        self._process.kill()
+        await asyncio.sleep(0.001)

@@ -1,0 +1,105 @@
+"""Tasks that never do the same thing twice, and yet can prove that each record came exactly once.
+
+A record is a random number, sent with the number before it. A consumer that has missed one, had
+one twice, or had one from a past that was since undone, finds that the chain does not join up.
+Each task returns all that it took and sent, so that the two ends of each channel can be compared.
+"""
+
+import asyncio
+import struct
+
+from streamgrid import Context, task
+from tests.simulation.world import this_world
+
+MAX_BATCH = 2000
+_LINK = struct.Struct("!QQ")
+
+
+@task(role="source")
+async def source(ctx: Context, count: int, pace: float, after: dict | None = None) -> dict:
+    story = _Story(ctx, after)
+    while len(story.sent) < count:
+        await story.send(at_most=count - len(story.sent))
+        await ctx.wait(_dawdle(pace))
+    return ctx.state
+
+
+@task(role="transform")
+async def transform(ctx: Context, limit: int, pace: float, after: dict | None = None) -> dict:
+    """Sends up to two batches for each that it takes. Returns early, after `limit` records."""
+    story = _Story(ctx, after)
+    random = this_world().random
+
+    async def pay():
+        while ctx.state.get("owed"):
+            await story.send(at_most=2)
+            ctx.state["owed"] -= 1
+            if random.random() < 0.3:
+                await ctx.wait(_dawdle(pace))
+
+    await pay()
+    while len(story.taken) < limit and (batch := await anext(ctx.input, None)):
+        story.take(batch)
+        ctx.state["owed"] = random.choice([0, 1, 1, 1, 2])
+        await _dawdle(pace)
+        await pay()
+    await story.send(at_most=1)
+    return ctx.state
+
+
+@task(role="sink", movable=False)
+async def sink(ctx: Context, pace: float, after: dict | None = None) -> dict:
+    """Writes what it takes to a draft on its worker's disk, and publishes that at the end."""
+    story = _Story(ctx, after)
+    world = this_world()
+    disk = world.disks[ctx.worker]
+    draft = disk.drafts.setdefault(ctx.name, [])
+    async for batch in ctx.input:
+        draft += story.take(batch)
+        await _dawdle(pace)
+    await ctx.ready_to_commit()
+    await _dawdle(pace)
+    disk.published[ctx.name] = list(draft)
+    world.note("published", ctx.name)
+    return ctx.state
+
+
+class _Story:
+    """What a task has taken and sent, kept in its state."""
+
+    def __init__(self, ctx, after):
+        self._ctx, self._world = ctx, this_world()
+        self.sent = ctx.state.setdefault("sent", [])
+        self.taken = ctx.state.setdefault("taken", [])
+        self._last_from = ctx.state.setdefault("last_from", {})
+        ctx.state.setdefault("after", after and after["sent"])
+
+    def take(self, batch):
+        origin, start = self._ctx.input.origin, len(self.taken)
+        for before, number in [_LINK.unpack_from(batch)] if isinstance(batch, bytes) else batch:
+            last = self._last_from.get(origin, 0)
+            self._world.require(
+                before == last,
+                f"exactly once: {self._ctx.name} last had {last} from {origin}, "
+                f"and now has what follows {before}",
+            )
+            self._last_from[origin] = number
+            self.taken.append([origin, number])
+        return self.taken[start:]
+
+    async def send(self, at_most):
+        random = self._world.random
+        numbers = [random.getrandbits(32) + 1 for _ in range(random.randint(1, at_most) % 3 or 1)]
+        links = list(zip([self.sent[-1] if self.sent else 0, *numbers], numbers, strict=False))
+        if len(links) == 1:
+            await self._ctx.emit(_LINK.pack(*links[0]).ljust(random.randrange(MAX_BATCH)))
+        else:
+            await self._ctx.emit([list(link) for link in links])
+        self.sent += numbers
+
+
+async def _dawdle(pace):
+    """Takes `pace` seconds on average, but often no time at all."""
+    random = this_world().random
+    if random.random() < 0.5:
+        await asyncio.sleep(random.uniform(0, 4 * pace))
