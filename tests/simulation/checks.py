@@ -5,8 +5,12 @@ That each record comes once and in order is checked as it is taken, in tasks.py.
 
 from collections import defaultdict
 
+from streamgrid.coordinator.vault import Vault
+from streamgrid.errors import RequestError
 from streamgrid.protocol import values
+from streamgrid.protocol.orders import Fault, Phase
 from streamgrid.protocol.status import JobState
+from streamgrid.runner.barriers import Barriers
 from streamgrid.runner.context import RunningContext
 from streamgrid.runner.instance import Instance
 from streamgrid.runner.streams import Streams
@@ -29,6 +33,8 @@ class Checks:
             (Instance, "__init__", self._on_instance),
             (Instance, "_enter", self._on_phase),
             (Instance, "_save_for", self._on_parked),
+            (Barriers, "_contribute", self._on_contribution),
+            (Vault, "keep", self._on_checkpoint),
             (Streams, "open", self._on_open),
             (RunningContext, "emit", self._on_emit),
             (ChannelEnd, "bind", self._on_bind),
@@ -37,14 +43,22 @@ class Checks:
         ]:
             patch.setattr(cls, method, _observed(getattr(cls, method), observer))
 
-    def at_end(self, spec, status):
-        require = self._world.require
-        require(status.state is JobState.SUCCEEDED, f"success: {status.state}: {status.error}")
-        if status.state is not JobState.SUCCEEDED:
-            return
-        results = {name: task.result for name, task in status.tasks.items()}
-        for name, task in spec.tasks.items():
-            self._check_result(name, task, results)
+    def at_end(self, spec, outcome):
+        if isinstance(outcome, RequestError):
+            self._check_failure(str(outcome))
+        elif outcome.state is not JobState.SUCCEEDED:
+            self._check_failure(f"{outcome.state}: {outcome.error}")
+        else:
+            results = {name: task.result for name, task in outcome.tasks.items()}
+            for name, task in spec.tasks.items():
+                self._check_result(name, task, results)
+
+    def _check_failure(self, error):
+        """A job may fail only if damage has left it no checkpoint that it can safely go back to."""
+        no_way_back = "no intact checkpoint" in error or "damaged" in error.partition(";")[0]
+        damaged = self._world.tally["FAULT damaged checkpoint"]
+        self._world.require(no_way_back and damaged, f"success: {error}")
+        self._world.note("job rightly given up", error)
 
     def _check_result(self, name, task, results):
         require, result = self._world.require, results[name]
@@ -80,19 +94,24 @@ class Checks:
         self._epochs.add(key)
 
     def _on_open(self, streams):
-        self._acts(streams._order)
+        self._acts(streams)
 
     def _on_emit(self, ctx, _):
         if not ctx.stop_reason:
-            self._acts(ctx._owner.order)
+            self._acts(ctx._streams)
 
-    def _acts(self, order):
-        """Once an instance has begun, no earlier one of its task may do anything more."""
-        latest = self._owners[order.task]
+    def _acts(self, streams):
+        """Once an instance has begun, no earlier one of its task may do anything more.
+
+        One from before a restart may, if it is cut off. The records would show if it were heard.
+        """
+        order, setup = streams._order, streams._setup
+        task = setup.job, setup.attempt, order.task
+        latest = self._owners[task]
         self._world.require(
             order.epoch >= latest, f"one owner: {_name(order)} runs on after epoch {latest} began"
         )
-        self._owners[order.task] = order.epoch
+        self._owners[task] = order.epoch
 
     def _on_bind(self, end, wire, epoch):
         if end.wire is wire:
@@ -114,10 +133,28 @@ class Checks:
     def _bounded(self, what, size):
         self._world.require(size <= self._buffer_limit, f"bounded: {what} holds {size} bytes")
 
-    # For the trace, and for faults to aim at.
+    # No failure without a cause, since a restart would hide it.
 
     def _on_phase(self, instance, phase):
-        self._world.note(f"instance {phase}", f"{_name(instance.order)} {instance._error or ''}")
+        order, error = instance.order, (instance._error or "").partition("\n")[0]
+        self._world.note(f"instance {phase}", f"{_name(order)} {error}")
+        if phase is Phase.FAILED:
+            excused = (
+                order.predecessor or instance._fault is Fault.DAMAGED or "as expected" in error
+            )
+            self._world.require(excused, f"no needless failure: {_name(order)}: {instance._error}")
+
+    # For the trace, and for faults to aim at.
+
+    def _on_contribution(self, barriers, contribution):
+        event = "instance saved" if contribution.part else "instance not saved"
+        detail = f"round {contribution.round} {contribution.problem or ''}"
+        self._world.note(event, f"{_name(barriers._owner.order)} {detail}")
+
+    def _on_checkpoint(self, vault, lineage, checkpoint):
+        parts = (name + "(finished)" * part.finished for name, part in checkpoint.parts.items())
+        self._world.note("checkpoint", f"{checkpoint.number} of {' '.join(parts)}")
+        self._world.tally["checkpoint with uploads"] += bool(checkpoint.files)
 
     def _on_parked(self, instance, _):
         self._world.note("instance parked", _name(instance.order))

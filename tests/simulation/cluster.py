@@ -20,9 +20,10 @@ class Cluster:
         self.workers = [f"w{number}" for number in range(random.randint(2, 4))]
         self.max_window = random.choice([2**10, 2**11, 2**13])
         self._world = world
+        self._stops = {}
         self._config = CoordinatorConfig(
             listen=_ADDRESS,
-            worker_timeout=80.0,
+            worker_timeout=random.choice([4.0, 6.0]),
             safe_point_timeout=random.choice([0.5, 3.0]),
         )
 
@@ -46,7 +47,12 @@ class Cluster:
             connect_timeout=600,
         )
         object.__setattr__(config, "max_window", self.max_window)  # less than a user may ask for
-        self._world.start(name, "worker", lambda: Worker(config, _TOKEN).run(asyncio.Event()))
+        stop = self._stops[name] = asyncio.Event()
+        self._world.start(name, "worker", lambda: Worker(config, _TOKEN).run(stop))
+
+    def terminate_worker(self, name):
+        """As SIGTERM does."""
+        self._stops[name].set()
 
     def client(self):
         return AsyncClient(_ADDRESS, token=_TOKEN, reconnect_for=1e6)

@@ -1,21 +1,44 @@
-"""What outlasts a host's processes."""
+"""What outlasts a host's processes. Checkpoints are real files, in a folder of the schedule's."""
 
+import errno
 import sqlite3
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Draft:
+    """A sink's unfinished output."""
+
+    records: list = field(default_factory=list)
+    synced: int = 0
+    writer: tuple | None = None
+    """The job and the process that have it open."""
 
 
 class Disk:
-    def __init__(self, note):
-        self._note = note
-        self.drafts = {}
+    def __init__(self, world):
+        self.drafts = defaultdict(Draft)
         self.published = {}
+        self.full_until = 0.0
+        self._world = world
         self._databases = {}
 
     def connect(self, path):
         """Stands in for `sqlite3.connect`. A transaction is one step, so no kill can split it."""
         if path not in self._databases:
-            self._databases[path] = _Database(":memory:")
-            self._databases[path].on_commit = lambda: self._note("database written", path.name)
+            self._databases[path] = _Database(self, path.name)
         return self._databases[path]
+
+    def commit(self, what):
+        """Stands in for making a write durable."""
+        if self._world.loop.now < self.full_until:
+            raise OSError(errno.ENOSPC, "no space left on device")
+        self._world.note(f"wrote {what}")
+
+    def lose_power(self):
+        for draft in self.drafts.values():
+            del draft.records[draft.synced :]
 
     def discard(self):
         for database in self._databases.values():
@@ -23,10 +46,17 @@ class Disk:
 
 
 class _Database(sqlite3.Connection):
+    def __init__(self, disk, name):
+        super().__init__(":memory:")
+        self._disk, self._name = disk, name
+
     def __exit__(self, *failure):
-        super().__exit__(*failure)
-        if not any(failure):
-            self.on_commit()
+        try:
+            self._disk.commit(self._name)
+        except OSError:
+            self.rollback()
+            raise
+        return super().__exit__(*failure)
 
     def close(self):
         """Leaves it for the next process."""

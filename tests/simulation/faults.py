@@ -3,11 +3,16 @@
 import asyncio
 from contextlib import suppress
 
-from streamgrid.errors import RequestError
+from streamgrid.errors import RequestError, TransientError
 from tests.simulation.cluster import HUB
+from tests.simulation.user import insist
 
 _MOMENTS = [
-    "database written",
+    "wrote coordinator.db",
+    "wrote a file",
+    "job restarted",
+    "instance saved",
+    "published",
     "instance prepared",
     "instance parked",
     "instance restored",
@@ -30,15 +35,23 @@ class Faults:
             self.move,
             self.move,
             self.drain,
+            self.stop_job,
             self.slow_link,
             self.partition,
             self.isolate,
             self.reset_connection,
             self.sever_connection,
             self.stop_process,
+            self.kill_runner,
+            self.kill_worker,
+            self.terminate_worker,
+            self.lose_power,
             self.kill_coordinator,
+            self.raise_in_task,
+            self.fill_disk,
+            self.damage_checkpoint,
         ]
-        kinds = self._random.sample(kinds, self._random.randint(1, 5))
+        kinds = self._random.sample(kinds, self._random.randint(1, 6))
         async with asyncio.TaskGroup() as group:
             for _ in range(self._random.randint(2, 10)):
                 group.create_task(self._strike(self._random.choice(kinds)))
@@ -62,14 +75,19 @@ class Faults:
                 await self._user.client.migrate(self._user.job, task, worker)
 
     async def drain(self, _):
-        async def ask(**options):
-            with suppress(RequestError):
-                await self._user.client.drain(worker, **options)
-
-        self._note("drain", worker := self._worker())
-        await ask()
+        client, worker = self._user.client, self._worker()
+        self._note("drain", worker)
+        with suppress(RequestError):
+            await client.drain(worker)
         await asyncio.sleep(self._duration())
-        await ask(undo=True)
+        await insist(lambda: client.drain(worker, undo=True), "no space", "is down", "no worker")
+
+    async def stop_job(self, _):
+        """The user resumes it."""
+        at_once = self._random.random() < 0.3
+        self._note("stop job", "at once" if at_once else "")
+        with suppress(RequestError):
+            await self._user.client.stop(self._user.job, now=at_once)
 
     # In the network.
 
@@ -100,7 +118,7 @@ class Faults:
     async def sever_connection(self, _):
         if end := self._connection():
             self._note("silent drop", f"{end.address[0]} to {end.peer.address[0]}")
-            end.severed = end.peer.severed = True
+            end.severed, end.peer.severed = True, self._random.random() < 0.5
 
     # To processes.
 
@@ -113,12 +131,76 @@ class Faults:
             await asyncio.sleep(seconds)
             process.resume()
 
+    async def kill_runner(self, scene):
+        if process := self._victim("runner", scene):
+            self._note("kill runner", f"on {process.host}")
+            process.kill()
+
+    async def kill_worker(self, scene):
+        """Its runners are left behind."""
+        if process := self._victim("worker", scene):
+            self._note("kill worker", process.host)
+            await self._replace_worker(process)
+
+    async def terminate_worker(self, scene):
+        if process := self._victim("worker", scene):
+            self._note("terminate worker", process.host)
+            self._cluster.terminate_worker(process.host)
+            process.at_exit.append((gone := asyncio.Event()).set)
+            await gone.wait()
+            await self._replace_worker(process)
+
+    async def lose_power(self, scene):
+        """Nobody is told, and what was not synced is gone."""
+        if process := self._victim("worker", scene):
+            self._note("power cut", process.host)
+            for end in self._world.network.ends_on(process.host):
+                end.vanish()
+            for runner in self._world.living("runner"):
+                if runner.host == process.host:
+                    runner.kill()
+            self._world.disks[process.host].lose_power()
+            await self._replace_worker(process)
+
+    async def raise_in_task(self, _):
+        error = self._random.choice([RuntimeError, TransientError])
+        self._note("task exception", error.__name__)
+        self._world.mishaps.append(error("a mishap, as expected"))
+
     async def kill_coordinator(self, scene):
         if process := self._victim("coordinator", scene):
             self._note("kill coordinator")
             process.kill()
             await asyncio.sleep(self._duration())
             self._cluster.start_coordinator()
+
+    # To the coordinator's disk.
+
+    async def fill_disk(self, _):
+        disk, seconds = self._world.disks[HUB], self._duration()
+        self._note("full disk", f"for {seconds:.2f} s")
+        disk.full_until = max(disk.full_until, self._world.loop.now + seconds)
+        await asyncio.sleep(seconds)
+
+    async def damage_checkpoint(self, scene):
+        """The newest, or the newest large state; and then sees to it that the file is wanted."""
+        files = (self._world.folder / HUB).rglob(self._random.choice(["*.checkpoint", "*.state"]))
+        if path := max(files, key=_numbers_in, default=None):
+            self._note("damaged checkpoint", path.name)
+            data = bytearray(path.read_bytes())
+            if data and self._random.random() < 0.5:
+                data[self._random.randrange(len(data))] ^= 1
+            else:
+                del data[len(data) // 2 :]
+            path.write_bytes(data)
+            await self.kill_runner(scene)
+            await self.kill_coordinator(scene)
+
+    async def _replace_worker(self, process):
+        process.kill()
+        await asyncio.sleep(self._duration())
+        if not any(each.host == process.host for each in self._world.living("worker")):
+            self._cluster.start_worker(process.host)
 
     async def _cut(self, fault, routes):
         seconds = self._duration()
@@ -154,3 +236,7 @@ class Faults:
 
     def _note(self, fault, detail=""):
         self._world.note(f"FAULT {fault}", detail)
+
+
+def _numbers_in(path):
+    return [int(number) for number in path.stem.split("-")]

@@ -2,7 +2,7 @@
 
 from streamgrid.pipeline import graph
 from streamgrid.protocol import values
-from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.protocol.spec import JobSpec, RecoverySpec, SchedulerSpec, TaskSpec
 from streamgrid.scheduling import Move, Scheduler
 from tests.simulation.world import this_world
 
@@ -16,7 +16,8 @@ def random_job(random, workers):
         if graph.can_finish(tasks) == tasks.keys():
             break
     options = values.encode({"restlessness": random.choice([0.0, 0.2, 0.8])}, "options")
-    return JobSpec("simulated", tasks, SchedulerSpec("fickle", options))
+    recovery = RecoverySpec(checkpoint_every=random.choice([0.5, 2.0, 5.0]), restarts=UNLIMITED)
+    return JobSpec("simulated", tasks, SchedulerSpec("fickle", options), recovery=recovery)
 
 
 def describe(name, spec):

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-from types import SimpleNamespace
 
 from tests.simulation.loop import Loop, here
 from tests.simulation.network import Network
@@ -56,13 +55,8 @@ class IoLoop(Loop):
 
     create_unix_connection = create_connection
 
-    async def create_server(self, make_protocol, *_, sock, ssl, **__):
-        def accept():
-            accepted = Socket(self.network, sock.resource.backlog.popleft())
-            Transport(self, accepted, make_protocol(), ssl)
-
-        self.add_reader(sock, accept)
-        return SimpleNamespace(close=sock.close)
+    async def connect_accepted_socket(self, make_protocol, sock, *, ssl, **_):
+        return await self.create_connection(make_protocol, sock=sock, ssl=ssl)
 
     def run_in_executor(self, _, function, *arguments):
         return Thread(self).submit(lambda: function(*arguments))

@@ -42,6 +42,7 @@ class Process:
     def stop(self):
         if self.alive and not self.stopped:
             self.deferred = []
+            self._loop.interrupted.append(self)
 
     def resume(self):
         if self.alive and self.stopped:
@@ -50,8 +51,8 @@ class Process:
 
     def kill(self):
         if self.alive:
-            self.alive, self.deferred = False, self.deferred or []
-            self._loop.killed.append(self)
+            self.stop()
+            self.alive = False
             for release in self.at_exit:
                 release()
 
@@ -84,7 +85,8 @@ class Loop(asyncio.AbstractEventLoop):
         self.steps = 0
         self.kernel = Context()
         self.ready = deque()
-        self.killed = []
+        self.interrupted = []
+        """The processes that have ever been stopped or killed."""
         self._on_error = on_error
         self._timers = []
         self._numbers = itertools.count()
@@ -109,8 +111,8 @@ class Loop(asyncio.AbstractEventLoop):
         self._on_error = lambda *_: None
 
         def cancel_all():
-            while self.killed:
-                process = self.killed.pop()
+            while self.interrupted:
+                process = self.interrupted.pop()
                 process.alive = True
                 process.resume()
             for task in self._tasks:

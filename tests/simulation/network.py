@@ -61,8 +61,11 @@ class Network:
 
     def connections(self):
         """The dialling end of each that is open."""
-        self._dialled = [end for end in self._dialled if end.holders and not end.error]
-        return self._dialled
+        return [end for end in self._dialled if end.holders and not end.error]
+
+    def ends_on(self, host):
+        ends = (end for near in self._dialled for end in (near, near.peer))
+        return [end for end in ends if end.address[0] == host]
 
 
 class Resource:
@@ -107,6 +110,7 @@ class End(Resource):
         self.opened = self.ended = self.closed = False
         self.error = None
         self.resets_on_close = False
+        self._vanished = False
         self.severed = False
         """Nothing that it sends will ever arrive, as when a firewall forgets the connection."""
         self.passed = deque()
@@ -159,12 +163,18 @@ class End(Resource):
         self.closed = True
         for descriptor in self.passed:
             descriptor.close()
+        if self._vanished:
+            return
         if self.resets_on_close or self._received:
             for _ in range(self._network.random.randint(0, len(self._in_flight))):
                 self._in_flight.pop()  # it had yet to leave this host
             self.transmit(Flag.RESET)
         else:
             self.transmit(Flag.END)
+
+    def vanish(self):
+        """Has it close without a word. The peer finds out when it next sends."""
+        self._vanished = True
 
     def reset(self):
         self.error = self.error or errno.ECONNRESET

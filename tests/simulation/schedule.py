@@ -20,7 +20,7 @@ from tests.simulation.world import World
 _TIME_TO_END = 200.0
 """Simulated seconds that a job has, once the last fault is over."""
 _TIME_TO_CLEAR = 60.0
-_TIME_LIMIT = 1000.0
+_TIME_LIMIT, _STEP_LIMIT = 1000.0, 500_000
 
 
 class Outcome(NamedTuple):
@@ -51,7 +51,7 @@ def run(seed, bug=None):
             bug(patch)
         checks = Checks(world, patch, cluster.max_window)
         world.start("desk", "user", lambda: _play(world, cluster, checks))
-        world.loop.call_at(_TIME_LIMIT, world.require, False, "progress: a request never ended")
+        world.start("desk", "watchdog", lambda: _watch(world))
         gc.disable()  # finalisers would run at moments that the seed does not determine
         try:
             world.loop.run()
@@ -75,7 +75,7 @@ async def _play(world, cluster, checks):
     world.note("faults are over")
     await asyncio.wait([outcome], timeout=_TIME_TO_END)
     if not outcome.done():
-        world.require(False, f"progress: the job is stuck: {await user.client.status(user.job)}")
+        world.require(False, f"progress: the job is stuck: {await user.standing()}")
         return
     checks.at_end(spec, outcome.result())
     deadline = world.loop.now + _TIME_TO_CLEAR
@@ -84,3 +84,9 @@ async def _play(world, cluster, checks):
         await asyncio.sleep(0.5)
     world.note("passed", f"after {world.loop.steps} steps")
     world.end()
+
+
+async def _watch(world):
+    while world.loop.now < _TIME_LIMIT and world.loop.steps < _STEP_LIMIT:
+        await asyncio.sleep(1.0)
+    world.require(False, "progress: a request is never answered, or something spins")

@@ -1,5 +1,6 @@
 """The `socket` module over the simulated network, and a TLS that encrypts nothing."""
 
+import errno
 import itertools
 import socket
 import ssl
@@ -89,6 +90,9 @@ class Socket:
     def getsockname(self):
         return self.resource.address
 
+    def getpeername(self):
+        return self.resource.peer.address
+
     def setsockopt(self, level, option, _):
         if (level, option) == (socket.SOL_SOCKET, socket.SO_LINGER):
             self.resource.resets_on_close = True
@@ -100,6 +104,8 @@ class Socket:
         pass
 
     def send(self, data):
+        if not self.resource:
+            raise OSError(errno.EBADF, "")
         return self.resource.send(data)
 
     def recv(self, size):

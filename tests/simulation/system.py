@@ -1,6 +1,7 @@
 """Puts the simulated operating system under the real code, for the length of one schedule."""
 
 import asyncio
+import os
 import random
 import secrets
 import socket
@@ -11,16 +12,19 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
+
 from streamgrid import children, statedir
-from streamgrid.coordinator import driver, pilot
+from streamgrid.coordinator import driver, pilot, vault
 from streamgrid.protocol.messages import Credentials
 from streamgrid.runner import __main__ as runner_main
-from streamgrid.runner import context, service
+from streamgrid.runner import context, depot, service
 from streamgrid.scheduling import registry
 from streamgrid.transport import certificates, tls, window
-from streamgrid.worker import load
+from streamgrid.worker import load, roster
 from tests.simulation import sockets
 from tests.simulation.ioloop import Thread
 from tests.simulation.loop import here
@@ -33,7 +37,7 @@ _SCALED = [
     (window, "FLOOR", 2**10),
     (context, "OVERDRAFT", OVERDRAFT),
     # Routine rounds are most of the work in a quiet second. Every timeout is the real one.
-    (service, "REPORT_EVERY", 1.0),
+    (service, "REPORT_EVERY", 0.8),
     (driver, "TICK", 1.0),
     (pilot, "TICK", 1.0),
 ]
@@ -45,7 +49,11 @@ def install(world, patch):
     for original, stand_in in _stand_ins(world):
         for module, name in _importers(original):
             patch.setattr(module, name, stand_in)
+    patch.setattr(depot, "INLINE", world.random.choice([0, 200, depot.INLINE, depot.INLINE]))
     patch.setattr(sqlite3, "connect", lambda path: world.disks[here().host].connect(path))
+    patch.setattr(vault, "os", _but(os, fsync=lambda _: world.disks[here().host].commit("a file")))
+    patch.setattr(roster, "os", _but(os, killpg=lambda pid, _: world.processes[pid].kill()))
+    patch.setattr(Path, "iterdir", lambda path: (path / name for name in sorted(os.listdir(path))))
     patch.setattr(statedir, "hold", _hold)
     patch.setattr(certificates, "issue", lambda *_: Credentials("", "", b""))
     patch.setattr(load, "report", lambda _: asyncio.sleep(0))
@@ -60,12 +68,10 @@ def _stand_ins(world):
         monotonic_ns=lambda: round((1000 + loop.now) * 1e9),
         process_time=lambda: 0.0,
     )
-    complaints = SimpleNamespace(
-        print_exception=lambda error: loop.call_exception_handler(
-            {"message": "a runner met an internal error", "exception": error}
-        ),
-        TracebackException=traceback.TracebackException,
-    )
+
+    def complain(error):
+        loop.call_exception_handler({"message": "a runner's internal error", "exception": error})
+
     return [
         (time, clock),
         (random, dice),
@@ -74,8 +80,13 @@ def _stand_ins(world):
         (tls.Tls, sockets.Tls),
         (ThreadPoolExecutor, lambda *_, **__: Thread(loop)),
         (children.Child, Child),
-        (traceback, complaints),
+        (psutil, _but(psutil, Process=lambda pid: _ProcessStatus(world.processes[pid]))),
+        (traceback, _but(traceback, print_exception=complain)),
     ]
+
+
+def _but(module, **replacements):
+    return SimpleNamespace(**vars(module) | replacements)
 
 
 @cache
@@ -95,6 +106,19 @@ def _hold(directory):
     """Without the lock, which a simulated death would not release."""
     directory.mkdir(exist_ok=True)
     yield
+
+
+class _ProcessStatus:
+    def __init__(self, process):
+        self._process = process
+
+    def status(self):
+        if not self._process.alive:
+            return psutil.STATUS_ZOMBIE
+        return psutil.STATUS_STOPPED if self._process.stopped else psutil.STATUS_RUNNING
+
+    def create_time(self):
+        return 0.0
 
 
 class Child:

@@ -7,8 +7,10 @@ Each task returns all that it took and sent, so that the two ends of each channe
 
 import asyncio
 import struct
+from contextlib import contextmanager, nullcontext
 
-from streamgrid import Context, task
+from streamgrid import Context, TransientError, task
+from tests.simulation.loop import here
 from tests.simulation.world import this_world
 
 MAX_BATCH = 2000
@@ -41,8 +43,9 @@ async def transform(ctx: Context, limit: int, pace: float, after: dict | None = 
     while len(story.taken) < limit and (batch := await anext(ctx.input, None)):
         story.take(batch)
         ctx.state["owed"] = random.choice([0, 1, 1, 1, 2])
-        await _dawdle(pace)
-        await pay()
+        with ctx.unsaveable() if random.random() < 0.1 else nullcontext():
+            await _dawdle(pace)
+            await pay()
     await story.send(at_most=1)
     return ctx.state
 
@@ -53,15 +56,41 @@ async def sink(ctx: Context, pace: float, after: dict | None = None) -> dict:
     story = _Story(ctx, after)
     world = this_world()
     disk = world.disks[ctx.worker]
-    draft = disk.drafts.setdefault(ctx.name, [])
-    async for batch in ctx.input:
-        draft += story.take(batch)
+
+    async def sync():
+        written = len(draft.records)
         await _dawdle(pace)
-    await ctx.ready_to_commit()
-    await _dawdle(pace)
-    disk.published[ctx.name] = list(draft)
-    world.note("published", ctx.name)
+        draft.synced = max(draft.synced, written)
+
+    with _opened(ctx, disk.drafts[ctx.name], len(story.taken)) as draft:
+        ctx.on_checkpoint(sync)
+        async for batch in ctx.input:
+            draft.records += story.take(batch)
+            await _dawdle(pace)
+        await sync()
+        await ctx.ready_to_commit()
+        await _dawdle(pace)
+        published = disk.published.setdefault(ctx.name, list(draft.records))
+        world.require(published == draft.records, f"exactly once: {ctx.name} changes its output")
+        world.note("published", ctx.name)
+        await _dawdle(pace)
     return ctx.state
+
+
+@contextmanager
+def _opened(ctx, draft, length):
+    """Like `file.write`, it waits for an earlier job's runner. Its own job's must be gone."""
+    require = this_world().require
+    if draft.writer and draft.writer[1].alive:
+        require(draft.writer[0] != ctx.job, f"one owner: two runners write {ctx.name}'s draft")
+        raise TransientError("an earlier job's runner has the draft open, as expected")
+    require(len(draft.records) >= length, f"exactly once: {ctx.name}'s draft has lost records")
+    del draft.records[length:]
+    draft.synced, draft.writer = min(draft.synced, length), (ctx.job, here())
+    try:
+        yield draft
+    finally:
+        draft.writer = None
 
 
 class _Story:
@@ -100,6 +129,8 @@ class _Story:
 
 async def _dawdle(pace):
     """Takes `pace` seconds on average, but often no time at all."""
-    random = this_world().random
-    if random.random() < 0.5:
-        await asyncio.sleep(random.uniform(0, 4 * pace))
+    world = this_world()
+    if world.random.random() < 0.5:
+        await asyncio.sleep(world.random.uniform(0, 4 * pace))
+    if world.mishaps:
+        raise world.mishaps.pop()

@@ -25,8 +25,10 @@ class World:
         self.loop = IoLoop(self.random, self._on_error)
         self.loop.kernel.run(_world.set, self)
         self.network = self.loop.network
-        self.disks = defaultdict(lambda: Disk(self.note))
+        self.disks = defaultdict(lambda: Disk(self))
         self.processes = []
+        self.mishaps = []
+        """Exceptions for tasks to raise."""
         self.trace = []
         self.tally = Counter()
         self.violation = None
