@@ -52,6 +52,11 @@ def orders_by_worker(
         arguments = {option: job.released[source] for option, source in needs.items()}
         return replace(order(name, placement), arguments=arguments)
 
+    def give(placement: Placement, order: Order) -> None:
+        """Not to a worker that has since restarted, where it would make a second instance."""
+        if cluster.workers[placement.worker].incarnation == placement.incarnation:
+            orders[placement.worker].append(order)
+
     orders = defaultdict[str, list[Order]](list)
     for name, task in job.tasks.items():
         if task.placement is None or not task.live:
@@ -62,10 +67,10 @@ def orders_by_worker(
             own = order(name, task.placement)
         if move and move.record.task == name and not move.record.committed:
             target = move.record.target
-            orders[target.worker].append(replace(first_order(name, target), predecessor=peer(name)))
+            give(target, replace(first_order(name, target), predecessor=peer(name)))
             if move.stage is not Stage.PREPARING:
                 own = replace(own, successor=target.epoch)
-        orders[task.placement.worker].append(own)
+        give(task.placement, own)
     for name, placement in checkpoints.stragglers().items():
-        orders[placement.worker].append(replace(order(name, placement), superseded=True))
+        give(placement, replace(order(name, placement), superseded=True))
     return orders
