@@ -37,9 +37,15 @@ def hand_down(
         saved = recovery.way_back(old, checkpoint)
     except recovery.NoWayBackError as error:
         raise RequestError(f"cannot resume job {old.id}: {error}") from None
+    unused = {
+        (source, name)
+        for name, task in old.spec.tasks.items()
+        for source in task.inputs
+        if source not in saved
+    }
     saved = {name: part for name, part in saved.items() if name not in drop}
     parts = {name: part for name, part in saved.items() if _is_same(name, old.spec, new.spec)}
-    if problems := [*_losses(saved, old.spec, new.spec), *_dead_ends(parts, new.spec)]:
+    if problems := [*_losses(saved, old.spec, new.spec), *_dead_ends(parts, new.spec, unused)]:
         raise RequestError(
             "\n  ".join([f"cannot resume job {old.id} with this pipeline:", *problems])
         )
@@ -68,11 +74,18 @@ def _losses(saved: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[s
             yield f'task "{name}" {was}; {_way_out(name, "change it back")}'
 
 
-def _dead_ends(parts: Mapping[str, Part], new: JobSpec) -> Iterator[str]:
-    """Streams that would flow into a task which takes no more input, or never flow at all."""
+def _dead_ends(
+    parts: Mapping[str, Part], new: JobSpec, unused: Collection[tuple[str, str]]
+) -> Iterator[str]:
+    """Streams that would flow into a task which takes no more input, or never flow at all.
+
+    The `unused` ones come from tasks that the old job had yet to start, so they are as they were.
+    """
     for name, task in new.tasks.items():
         part = parts.get(name)
         for source in task.inputs:
+            if (source, name) in unused:
+                continue
             spent = source in parts and parts[source].finished
             if part is None and spent:
                 problem = (
