@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale
-# Outside `make bench`: the first takes most of an hour, and the others need ARGS.
-ON_REQUEST := paper forecast traces
+BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale recovery checkpoints
+# Outside `make bench`: the first two take long, and the others need ARGS.
+ON_REQUEST := paper soak forecast traces
 BENCH_TARGETS := $(addprefix bench-,$(BENCHMARKS) $(ON_REQUEST))
 
-.PHONY: install demo test fuzz lint format bench $(BENCH_TARGETS) bench-paper-small clean
+.PHONY: install demo test fuzz chaos lint format bench $(BENCH_TARGETS) bench-paper-small clean
 
 install: $(INSTALLED)
 
@@ -26,6 +26,9 @@ test: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	$(BIN)/python -B -m tests.fuzz $(ARGS)
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m benchmarks.chaos.series $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

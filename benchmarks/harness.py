@@ -6,6 +6,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -41,6 +42,14 @@ def main(
     with tempfile.TemporaryDirectory(prefix="streamgrid-bench-", dir=options.dir) as scratch:
         uvloop.run(benchmark(options, Path(scratch), targets))
     sys.exit(bool(targets.missed))
+
+
+async def within(seconds: float, condition: Callable[[], object]) -> bool:
+    """Whether something that gives no signal of its own, such as a file, came about in time."""
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    return bool(met)
 
 
 def random_file(path: Path, size: int) -> Path:

@@ -1,71 +1,21 @@
 """What `adaptive` does about each kind of trouble, and about what only looks like trouble."""
 
 import asyncio
-import bisect
 import os
 import random
 import sys
-import tempfile
 import time
 from contextlib import asynccontextmanager
 from itertools import product
-from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import MBIT_100, main, random_file
-from benchmarks.kernelbed import KernelBed, why_unavailable
-from benchmarks.testbed import RELAY, Bed
-from streamgrid.emulation.scenario import Conditions
+from benchmarks.kernelbed import why_unavailable
+from benchmarks.stream import RELAYS, TIMED, cluster
 from streamgrid.units import format_rate
 
-RELAYS = [f"r{number}" for number in range(1, 7)]
 FALLS = {"4%": 0.04, "30%": 0.3, "silence": 0.0}
 WARM_UP, AFTERMATH, WATCHED = 5, 5, 30
-NOISE, PLAIN, TIMED = (
-    {"uses": "workloads:noise"},
-    {"uses": "relay"},
-    {"uses": "workloads:stopwatch"},
-)
-
-
-class Stream:
-    """An endless job from "a" to "b", on a cluster of its own."""
-
-    def __init__(self, bed, stop):
-        self.bed, self._stop = bed, stop
-
-    async def start(self, source=NOISE, sink=TIMED, **middle):
-        until = {} if source["uses"] == "file.read" else {"until": self._stop}
-        tasks = {"source": source | {"with": source.get("with", {}) | until, "worker": "a"}}
-        for name, task in (middle or {"relay": PLAIN}).items():
-            tasks[name] = {"inputs": [[*tasks][-1]], "labels": RELAY} | task
-        tasks["sink"] = sink | {"inputs": [[*tasks][-1]], "worker": "b"}
-        self.job = await self.bed.submit(tasks, scheduler="adaptive")
-        await self.bed.until(self.job, lambda status: status.state == "running")
-
-    async def where(self, task="relay"):
-        return (await self.bed.client.status(self.job)).tasks[task].worker
-
-    async def finish(self):
-        self._stop.touch()
-        self.status = await self.bed.client.wait(self.job, timeout=120)
-        assert self.status.state == "succeeded", self.status.error
-        return self.status.migrations
-
-    def rate(self, start, end):
-        """At the sink, between two Unix times."""
-        totals = self.status.tasks["sink"].result
-        before, after = (totals[bisect.bisect(totals, (at, 0)) - 1][1] for at in (start, end))
-        return (after - before) / (end - start)
-
-
-@asynccontextmanager
-async def cluster(folder, relays=RELAYS):
-    kind = Bed if why_unavailable() else KernelBed
-    with tempfile.TemporaryDirectory(dir=folder) as own:
-        workers = {"a": {}, "b": {}} | dict.fromkeys(relays, RELAY)
-        async with kind(Path(own), workers, Conditions(MBIT_100)) as bed:
-            yield Stream(bed, Path(own, "stop"))
 
 
 async def falls(options, folder, targets):

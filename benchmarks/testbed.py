@@ -10,8 +10,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -48,10 +48,17 @@ class Daemon:
     def runners(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children()
 
+    def family(self) -> list[psutil.Process]:
+        """Itself, then every process below it."""
+        daemon = psutil.Process(self.process.pid)
+        return [daemon, *daemon.children(recursive=True)]
+
+    def crashes(self) -> list[dict[str, Any]]:
+        return [e for e in self.events if "exception" in e or "Traceback" in e.get("text", "")]
+
     def pin(self, cores: Collection[int]) -> None:
         """Confines it to `cores`, with the runners that it has and those that it will start."""
-        daemon = psutil.Process(self.process.pid)
-        for process in (daemon, *daemon.children(recursive=True)):
+        for process in self.family():
             with suppress(psutil.NoSuchProcess, ProcessLookupError):
                 for thread in process.threads():
                     os.sched_setaffinity(thread.id, cores)
@@ -80,22 +87,43 @@ class Links(Network):
 
     def __init__(self, workers: list[str], locate: Callable[[str], str], script: Script):
         self.changed: dict[tuple[str, str], Conditions] = {}
-        self._connections: set[asyncio.Task[None]] = set()
-        super().__init__(
-            lambda link, time: self.changed.get(link) or script(link, time), workers, locate
-        )
+        self._connections: dict[asyncio.Task[None], tuple[str, ...]] = {}
+        self._silences: list[set[tuple[str, str]]] = []
+
+        def conditions(link: tuple[str, str], time: float) -> Conditions:
+            if any(link in silence for silence in self._silences):
+                return Conditions(0)
+            return self.changed.get(link) or script(link, time)
+
+        super().__init__(conditions, workers, locate)
 
     def set(self, one: str, other: str, rate: float, delay: float = 0.0) -> None:
         self.changed[one, other] = self.changed[other, one] = Conditions(rate, delay)
 
-    def cut_connections(self) -> None:
-        for connection in self._connections:
-            connection.cancel()
+    @contextmanager
+    def silenced(self, one: str, others: Iterable[str]) -> Iterator[None]:
+        """This overrides `changed`. A link is silent for as long as any such block covers it."""
+        silence = {link for other in others for link in ((one, other), (other, one))}
+        self._silences.append(silence)
+        try:
+            yield
+        finally:
+            self._silences.remove(silence)
+
+    def cut_connections(self, worker: str | None = None) -> None:
+        """Those of `worker`, or else all."""
+        for connection, ends in self._connections.items():
+            if worker is None or worker in ends:
+                connection.cancel()
 
     async def _join(self, near) -> None:
-        self._connections.add(task := asyncio.current_task())
-        task.add_done_callback(self._connections.discard)
+        self._connections[task := asyncio.current_task()] = ()
+        task.add_done_callback(self._connections.pop)
         await super()._join(near)
+
+    def _shaper(self, link):
+        self._connections[asyncio.current_task()] = link  # `_join` has just learnt it
+        return super()._shaper(link)
 
 
 class Bed:
@@ -134,6 +162,11 @@ class Bed:
         own = {"STREAMGRID_TOKEN": self.token, "STREAMGRID_COORDINATOR": self.address}
         return {**os.environ, **own, "XDG_STATE_HOME": str(self.folder / "state")}
 
+    @property
+    def state_dir(self) -> Path:
+        """Holds coordinator/ and workers/NAME/."""
+        return self.folder / "state" / "streamgrid"
+
     async def __aenter__(self) -> Self:
         shutil.copy(Path(__file__).with_name("workloads.py"), self.folder)
         try:
@@ -153,7 +186,7 @@ class Bed:
     async def __aexit__(self, *_: object) -> None:
         await self.client.close()
         await self._stop_all()
-        crashes = [e for daemon in self.daemons for e in daemon.events if _is_crash(e)]
+        crashes = [e for daemon in self.daemons for e in daemon.crashes()]
         assert not crashes, crashes
 
     async def spawn(self, *arguments: str, under: Sequence[str] = (), **env: str) -> Daemon:
@@ -242,7 +275,3 @@ def assert_intact(status: JobStatus) -> None:
 
 def _script_of(links: Conditions | Scenario) -> Script:
     return links.conditions if isinstance(links, Scenario) else lambda *_: links
-
-
-def _is_crash(event: dict[str, Any]) -> bool:
-    return "exception" in event or "Traceback" in event.get("text", "")

@@ -5,8 +5,36 @@ import os
 import random
 import time
 import zlib
+from pathlib import Path
 
-from streamgrid import Context, Duration, Rate, Size, task
+from streamgrid import Context, Duration, Rate, Size, TaskError, task
+
+STAMP_EVERY = 50_000
+
+
+class Gate:
+    """A place in a task at which another process can hold it, and see that it is there."""
+
+    def __init__(self, folder: str | Path, name: str) -> None:
+        self._shut, self._reached = Path(folder, f"{name}.shut"), Path(folder, f"{name}.reached")
+
+    def shut(self) -> None:
+        self._reached.unlink(missing_ok=True)
+        self._shut.touch()
+
+    def open(self) -> None:
+        self._shut.unlink(missing_ok=True)
+
+    @property
+    def reached_at(self) -> float | None:
+        """Unix time."""
+        return self._reached.stat().st_mtime if self._reached.exists() else None
+
+    async def go_through(self) -> None:
+        if self._shut.exists():
+            self._reached.touch()
+        while self._shut.exists():
+            await asyncio.sleep(0.01)
 
 
 def add(sums: dict[str, int], data: bytes) -> None:
@@ -105,3 +133,71 @@ async def stopwatch(ctx: Context, rate: Rate | None = None) -> list[tuple[float,
         if rate:
             await asyncio.sleep(len(batch) / rate)
     return totals
+
+
+@task(role="transform")
+async def stamp(ctx: Context, lag: Size, gates: str) -> None:
+    """Puts a running checksum into the stream at intervals, and keeps the last `lag` bytes back.
+
+    So all of its state shows in its output, which depends neither on `lag` nor on batch sizes.
+    """
+    sums = ctx.state.setdefault("sums", {"length": 0})
+    ctx.on_checkpoint(Gate(gates, "barrier").go_through)
+    async for batch in ctx.input:
+        await Gate(gates, "batch").go_through()
+        stream, rest = bytearray(ctx.state.get("kept", b"")), memoryview(batch)
+        while piece := rest[: STAMP_EVERY - sums["length"] % STAMP_EVERY]:
+            add(sums, piece)
+            stream += piece
+            if sums["length"] % STAMP_EVERY == 0:
+                stream += sums["crc32"].to_bytes(4)
+            rest = rest[len(piece) :]
+        ctx.state["kept"] = bytes(stream[-lag:])
+        if due := stream[:-lag]:
+            await ctx.emit(due)
+    await ctx.emit(ctx.state["kept"])
+
+
+@task(role="sink")
+async def witness(ctx: Context, gates: str) -> dict[str, int]:
+    """A checksum that syncs and commits as a file sink does, with a gate at each step."""
+    sums, step = ctx.state.setdefault("sums", {}), "sync"
+    ctx.on_checkpoint(lambda: Gate(gates, step).go_through())
+    async for batch in ctx.input:
+        add(sums, batch)
+    step = "last-sync"
+    await ctx.ready_to_commit()
+    await Gate(gates, "commit").go_through()
+    return sums
+
+
+def _blocks(size: int):
+    return ((n, random.Random(n).randbytes(10**6) * 50) for n in range(size // (50 * 10**6)))
+
+
+def _entries(size: int):
+    return ((f"key-{n:012}", n.to_bytes(8) * 10) for n in range(size // 100))
+
+
+SHAPES = {"blocks": _blocks, "entries": _entries}
+"""Each yields the items of a dict that encodes to about `size` bytes."""
+
+
+@task(role="transform")
+async def archive(ctx: Context, shape: str, size: Size) -> dict[str, bool]:
+    """A relay with a large state, every item of which it checks at the end."""
+    if inherited := "items" in ctx.state:
+        items = ctx.state["items"]
+    else:
+        items = ctx.state["items"] = dict(SHAPES[shape](size))
+    async for batch in ctx.input:
+        await ctx.emit(batch)
+    pairs = zip(items.items(), SHAPES[shape](size), strict=True)
+    return {"inherited": inherited, "intact": all(found == made for found, made in pairs)}
+
+
+@task(role="transform")
+async def doomed(ctx: Context) -> None:
+    """Fails at its first batch."""
+    async for _ in ctx.input:
+        raise TaskError("it was meant to fail")

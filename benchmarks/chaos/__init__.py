@@ -1,0 +1,1 @@
+"""Real daemons under signals and link cuts: `make chaos`."""
