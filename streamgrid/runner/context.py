@@ -34,6 +34,8 @@ class Owner(Protocol):
     changed: Signal
     report_now: Callable[[], None]
 
+    @property
+    def saving(self) -> bool: ...
     def await_commit(self) -> Awaitable[None]: ...
     def mind_barriers(self) -> None: ...
     def fail(self, error: BaseException) -> None: ...
@@ -140,6 +142,8 @@ class RunningContext(Context):
         if not self._streams.inputs_ended:
             raise TaskError("it called ctx.ready_to_commit() before the end of its input")
         await self._wait_safely(self._owner.await_commit())
+        # What follows may close the very files that a hook is still syncing.
+        await self._owner.changed.until(lambda: not self._owner.saving)
 
     def on_checkpoint(self, make_durable: Callable[[], Awaitable[object]]) -> None:
         self.checkpoint_hooks.append(make_durable)

@@ -91,6 +91,10 @@ class Instance:
     def committing(self) -> bool:
         return self._phase is Phase.COMMITTING or self.order.may_commit
 
+    @property
+    def saving(self) -> bool:
+        return self._barriers.saving
+
     def follow(self, order: Order) -> None:
         earlier, self.order = self.order, order
         self._barriers.learn(order.round)
@@ -185,7 +189,7 @@ class Instance:
         self._enter(Phase.FINISHED)
 
     def _is_done(self) -> bool:
-        return self.streams.delivered and not self._barriers.saving
+        return self.streams.delivered and not self.saving
 
     async def _run(self, definition: TaskDefinition, arguments: dict[str, Any]) -> bytes:
         try:

@@ -89,6 +89,8 @@ class Instance:
 
     # For the context.
 
+    saving = False
+
     async def await_commit(self) -> None:
         """There is no other task to wait for."""
 

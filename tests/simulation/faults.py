@@ -34,6 +34,7 @@ class Faults:
         kinds = [
             self.move,
             self.move,
+            self.hampered_move,
             self.drain,
             self.stop_job,
             self.slow_link,
@@ -73,6 +74,16 @@ class Faults:
             self._note("move", f"{task} to {worker}")
             with suppress(RequestError):
                 await self._user.client.migrate(self._user.job, task, worker)
+
+    async def hampered_move(self, _):
+        """Just as the task parks, the links from its worker go silent."""
+
+        async def hamper():
+            if scene := await self._world.next("instance parked", patience=3.0):
+                others = (each for each in self._cluster.workers if each != scene.host)
+                await self._cut("data partition", [(scene.host, each) for each in others])
+
+        await asyncio.gather(hamper(), self.move(None))
 
     async def drain(self, _):
         client, worker = self._user.client, self._worker()

@@ -55,11 +55,12 @@ async def sink(ctx: Context, pace: float, after: dict | None = None) -> dict:
     """Writes what it takes to a draft on its worker's disk, and publishes that at the end."""
     story = _Story(ctx, after)
     world = this_world()
-    disk = world.disks[ctx.worker]
+    disk, committed = world.disks[ctx.worker], False
 
     async def sync():
         written = len(draft.records)
         await _dawdle(pace)
+        world.require(not committed, f"no needless failure: {ctx.name}'s hook outlasts its draft")
         draft.synced = max(draft.synced, written)
 
     with _opened(ctx, disk.drafts[ctx.name], len(story.taken)) as draft:
@@ -69,6 +70,7 @@ async def sink(ctx: Context, pace: float, after: dict | None = None) -> dict:
             await _dawdle(pace)
         await sync()
         await ctx.ready_to_commit()
+        committed = True
         await _dawdle(pace)
         published = disk.published.setdefault(ctx.name, list(draft.records))
         world.require(published == draft.records, f"exactly once: {ctx.name} changes its output")
