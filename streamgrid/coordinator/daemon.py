@@ -174,6 +174,8 @@ class Coordinator:
                 self._background.spawn(self._jobs.remains.on_cleared(worker, message))
             case Report() if message.instances:  # it missed the end of the job
                 await self._jobs.remains.settle_with(worker, [message.job])
+            case m.RollCall():
+                self.membership.on_roll_call(message)
             case m.Leaving():
                 self._background.spawn(self._drain(worker))
             case m.Probed():

@@ -1,6 +1,7 @@
 """Workers' connections: who may join, who is still there, and sending to them."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -12,7 +13,7 @@ from streamgrid.coordinator.records import WorkerRecord
 from streamgrid.coordinator.store import Store
 from streamgrid.errors import RequestError
 from streamgrid.logs import log
-from streamgrid.protocol.messages import Join, Joined, Message
+from streamgrid.protocol.messages import Join, Joined, Message, RollCall
 from streamgrid.protocol.spec import NAME, NAME_RULE
 from streamgrid.transport.control import ControlConnection
 from streamgrid.units import format_duration
@@ -34,10 +35,15 @@ class Membership:
         self._store = store
         self._on_departure = on_departure
         self._connections: dict[str, ControlConnection] = {}
+        self._numbers = itertools.count()
+        self._unanswered: set[RollCall] = set()
 
     def send(self, worker: str, message: Message) -> None:
         if connection := self._connections.get(worker):
             connection.send(message)
+
+    def on_roll_call(self, answer: RollCall) -> None:
+        self._unanswered.discard(answer)
 
     @asynccontextmanager
     async def session(self, join: Join, connection: ControlConnection) -> AsyncIterator[None]:
@@ -99,17 +105,26 @@ class Membership:
                     await self.lose(name, f"has not been heard from for {silence}")
 
     async def _check_name(self, join: Join) -> None:
-        """A name in use is refused once its holder is heard again, and free once it is lost."""
+        """A name in use is refused once its holder answers, and free once it is lost."""
         if not NAME.fullmatch(join.name):
             raise RequestError(f"{join.name!r} cannot be a worker's name; use {NAME_RULE}")
         while holder := self._connections.get(join.name):
             worker = self._cluster.workers[join.name]
             if worker.incarnation == join.incarnation:
                 return
-            heard = holder.bytes_received
-            await asyncio.sleep(self._config.heartbeat)
-            if self._connections.get(join.name) is holder and holder.bytes_received > heard:
+            if await self._answers(join.name, holder):
                 raise RequestError(
                     f'a worker named "{join.name}" has already joined, from {worker.address}; '
                     "choose another --name"
                 )
+
+    async def _answers(self, name: str, holder: ControlConnection) -> bool:
+        """To hear from it proves nothing: on a slow link, a dead worker's words come late."""
+        self._unanswered.add(call := RollCall(next(self._numbers)))
+        holder.send(call)
+        try:
+            while call in self._unanswered and self._connections.get(name) is holder:
+                await asyncio.sleep(self._config.heartbeat / 10)
+            return call not in self._unanswered
+        finally:
+            self._unanswered.discard(call)

@@ -62,6 +62,12 @@ class Joined(_Message, frozen=True):
     timeout: float
 
 
+class RollCall(_Message, frozen=True):
+    """Another worker wants this one's name. Sending it back shows that the name is in use."""
+
+    number: int
+
+
 class Leaving(_Message, frozen=True):
     """The worker is about to stop, and asks for its tasks to be moved first."""
 
@@ -281,7 +287,8 @@ Reply = (
 )
 Message = (
     (Hello | Accepted | Refused | Heartbeat)
-    | (Join | Joined | Leaving | Drained | Leave | FetchBundle | BundleData | Probe | Probed | Load)
+    | (Join | Joined | RollCall | Leaving | Drained | Leave)
+    | (FetchBundle | BundleData | Probe | Probed | Load)
     | (Assignment | Report | Cleared | RunnerSetup)
     | (StoreState | Stored | FetchState | Chunk)
     | (Attach | AwaitState | StateFollows)

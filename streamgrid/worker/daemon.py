@@ -25,6 +25,7 @@ from streamgrid.protocol.messages import (
     Probe,
     Probed,
     Refused,
+    RollCall,
     RunnerSetup,
 )
 from streamgrid.protocol.orders import Assignment, Cleared, Report
@@ -159,6 +160,8 @@ class Worker:
                         self._assign(assignment)
                     case BundleData() as bundle:
                         self._code.receive(bundle)
+                    case RollCall() as call:
+                        connection.send(call)
                     case Drained():
                         self._drained = True
                         self._changed.notify()
