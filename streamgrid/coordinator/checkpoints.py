@@ -119,6 +119,9 @@ class Checkpoints:
             refused = region.round.halt and not region.round.open
             if obstacle := region.unsaveable or (refused and region.problem):
                 return obstacle
+            patience = region.round.patience
+            if _is_halting(region) and (stuck := region.stuck_tasks(patience)):
+                return f'task "{stuck[0]}" reached no safe point within {format_duration(patience)}'
         return None
 
     @property
@@ -154,6 +157,12 @@ class Checkpoints:
             self._record.last_checkpoint += 1
             self._keep([Checkpoint(self._record.last_checkpoint, self.latest.at, dict(parts))])
 
+    def forget_unreadable(self) -> bool:
+        """Of those that the record names. Says whether the latest was among them."""
+        named = self._record.checkpoints[-1:]
+        self._keep(self.kept)
+        return named != self._record.checkpoints[-1:]
+
     def discard_damaged(self, name: str, part: Part) -> None:
         self._keep([each for each in self.kept if each.parts.get(name) != part])
 
@@ -187,7 +196,7 @@ class Checkpoints:
         # A restart can take a result back, but not a commit.
         if self._record.has_finished([name]):
             return bool(region.laggards())
-        return region.is_held_up_by_a_task(self._patience)
+        return bool(region.stuck_tasks(self._patience))
 
 
 def _is_halting(region: Region) -> bool:

@@ -43,7 +43,7 @@ class Failover:
     def step(self, now: float) -> None:
         self._liveness.observe(now)
         self.absence = None
-        if not self.defeat and not self._meet_failure(now):
+        if not (self.defeat or self._meet_damage(now) or self._meet_failure(now)):
             self._meet_loss(now)
         self._mind_deadline(now)
 
@@ -65,6 +65,16 @@ class Failover:
         for name in marooned:
             record.tasks[name].home = move.target.worker
         return True
+
+    def _meet_damage(self, now: float) -> bool:
+        """A task that has yet to start must not start from an earlier point than its neighbours."""
+        if not self._checkpoints.forget_unreadable():
+            return False
+        for name, task in self._record.tasks.items():
+            if task.state is TaskState.PENDING:
+                self._restart(name, "its latest checkpoint is damaged", Fault.DAMAGED, now)
+                return True
+        return False
 
     def _meet_failure(self, now: float) -> bool:
         live = self._record.live_tasks()

@@ -136,10 +136,10 @@ class Region:
             if report is None or report.barrier < self.round.number
         ]
 
-    def is_held_up_by_a_task(self, patience: float) -> bool:
-        """A laggard that is only out of reach will answer in time, or else be restarted."""
+    def stuck_tasks(self, patience: float) -> list[str]:
+        """Not a laggard that is only out of reach: it will answer in time, or else be restarted."""
         reports = (self._reports.get(self.awaited[name].epoch) for name in self.laggards())
-        return any(report and report.overdue > patience for report in reports)
+        return [report.task for report in reports if report and report.overdue > patience]
 
     def _contribution_of(self, name: str) -> Contribution | None:
         number, task, debtor = self.round.number, self._record.tasks[name], self.awaited[name]

@@ -85,11 +85,11 @@ class Barriers:
         ctx = self._ctx
         if not self._started or ctx.safe_points.parked or ctx.stop_reason:
             return
+        if self._owner.result is not None:
+            self._step_as_finished()
+            return
         held = self._held_inputs()
         if not self._pending:
-            return
-        if self._owner.result is not None:
-            self._save()
             return
         lagging = self._lagging_inputs(held)
         if not lagging and ctx.safe_points.safe:
@@ -113,6 +113,16 @@ class Barriers:
     @property
     def _pending(self) -> bool:
         return self._round.open and self._round.number > self.passed
+
+    def _step_as_finished(self) -> None:
+        """Input that a task left untaken would hold its producer short of the barrier."""
+        for receiver in self._owner.streams.inputs.values():
+            while receiver.inbox.head:
+                if _barrier_of(receiver):
+                    self.learn(_round_of(receiver))
+                receiver.take()
+        if self._pending:
+            self._save()
 
     def _held_inputs(self) -> list[Receiver]:
         """Those at the pending round's barrier. Any other barrier is taken out of the way."""

@@ -201,3 +201,23 @@ def test_no_checkpoint_from_before_a_commit_is_used(story):
     assert story.order("a", "read") is None
     crash(story, "b", "write", Fault.DAMAGED)
     assert 'task "write" may have committed its output' in story.job.record.error
+
+
+def test_a_task_that_has_yet_to_start_is_not_sent_further_back_than_the_rest(story):
+    story.checkpoint(1)
+    story.checkpoint(2)
+    crash(story)
+    story.report("a", "read", Phase.RUNNING)
+    del story.job.checkpoints.kept[-1]  # as if the file could not be read
+    story.restart_coordinator()
+    story.step(after=1)
+    assert [each.checkpoint for each in story.job.record.recoveries] == [2, 1]
+    assert story.order("a", "read").restore.counters.bytes_in == 1
+
+
+def test_a_stop_is_refused_for_a_task_that_reaches_no_safe_point(story):
+    request = story.job.stop()
+    story.step()
+    story.report("a", "read", Phase.RUNNING, overdue=11.0)
+    assert request.error == 'task "read" reached no safe point within 10 s'
+    assert not story.order("a", "read").round.halt
