@@ -15,9 +15,18 @@ def default_state_dir(*parts: str) -> Path:
 
 
 @contextmanager
-def hold(directory: Path) -> Iterator[None]:
-    """Makes `directory` if need be, and locks it until the block or the process ends."""
+def hold(directory: Path, *folders: str) -> Iterator[None]:
+    """Makes `directory` if need be, and locks it until the block or the process ends.
+
+    The daemon clears out its `folders`, so any that was there before it is somebody else's.
+    """
     try:
+        for folder in () if (directory / "lock").is_file() else folders:
+            if (directory / folder).exists():
+                raise StreamgridError(
+                    f"{directory / folder} is not streamgrid's, and would be emptied; "
+                    "name a new folder with --state-dir"
+                )
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (directory / "lock").open("a")
     except OSError as error:

@@ -73,7 +73,7 @@ class Coordinator:
         """Serves for the length of the block. Jobs go on without it, for the next to adopt."""
         async with AsyncExitStack() as stack:
             port = stack.enter_context(listen(Address.parse(config.listen)))
-            stack.enter_context(statedir.hold(state_dir))
+            stack.enter_context(statedir.hold(state_dir, "checkpoints"))
             store, archive = (
                 Store(state_dir / DATABASE, config.keep_jobs),
                 Archive(state_dir / HISTORY),

@@ -212,9 +212,8 @@ class Job:
             self.fail(defeat.error, permanent=defeat.permanent)
 
     def _advance(self, now: float) -> None:
-        if self.checkpoints.collect(now):
-            recovery.note_progress(self.record, self.checkpoints.parts, now)
-            self._changed = True
+        self._changed |= self.checkpoints.collect(now)
+        recovery.note_progress(self.record, self.checkpoints.parts, now)
         if self.record.has_finished(self.record.tasks):
             self._ending = _Ending(JobState.SUCCEEDED)
         elif self._stopping:

@@ -100,8 +100,9 @@ def roll_back(
 
 
 def note_progress(record: JobRecord, parts: Mapping[str, Part], now: float) -> None:
-    """Ends the setback, if the checkpoint that was just made shows it to be over."""
-    if (setback := record.setback) and (part := parts.get(setback.task)):
-        passed = part.finished or part.counters.volume > setback.volume
+    """Ends the setback if it is long past, or if a checkpoint shows it to be over."""
+    if setback := record.setback:
+        part = parts.get(setback.task)
+        passed = part and (part.finished or part.counters.volume > setback.volume)
         if passed or now > setback.restart_at + _LONG_STABLE:
             record.setback = None

@@ -37,15 +37,13 @@ def hand_down(
         saved = recovery.way_back(old, checkpoint)
     except recovery.NoWayBackError as error:
         raise RequestError(f"cannot resume job {old.id}: {error}") from None
-    unused = {
-        (source, name)
-        for name, task in old.spec.tasks.items()
-        for source in task.inputs
-        if source not in saved
-    }
+    started = set(saved)
     saved = {name: part for name, part in saved.items() if name not in drop}
     parts = {name: part for name, part in saved.items() if _is_same(name, old.spec, new.spec)}
-    if problems := [*_losses(saved, old.spec, new.spec), *_dead_ends(parts, new.spec, unused)]:
+    if problems := [
+        *_losses(saved, old.spec, new.spec),
+        *_dead_ends(parts, old.spec, new.spec, started),
+    ]:
         raise RequestError(
             "\n  ".join([f"cannot resume job {old.id} with this pipeline:", *problems])
         )
@@ -68,34 +66,34 @@ def _is_same(name: str, old: JobSpec, new: JobSpec) -> bool:
 def _losses(saved: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[str]:
     for name, part in saved.items():
         if name not in new.tasks and part.state:
-            yield f'task "{name}" has saved state, but is gone; {_way_out(name, "put it back")}'
+            way_out = _way_out(name, "put it back", old)
+            yield f'task "{name}" has saved state, but is gone; {way_out}'
         elif name in new.tasks and not _is_same(name, old, new) and (part.state or part.finished):
             was = f"was saved as {old.tasks[name].uses}, but now uses {new.tasks[name].uses}"
-            yield f'task "{name}" {was}; {_way_out(name, "change it back")}'
+            yield f'task "{name}" {was}; {_way_out(name, "change it back", old)}'
 
 
 def _dead_ends(
-    parts: Mapping[str, Part], new: JobSpec, unused: Collection[tuple[str, str]]
+    parts: Mapping[str, Part], old: JobSpec, new: JobSpec, started: Collection[str]
 ) -> Iterator[str]:
-    """Streams that would flow into a task which takes no more input, or never flow at all.
-
-    The `unused` ones come from tasks that the old job had yet to start, so they are as they were.
-    """
+    """Streams that would flow into a task which takes no more input, or never flow at all."""
     for name, task in new.tasks.items():
-        part = parts.get(name)
+        part, undo = parts.get(name), "remove that input"
         for source in task.inputs:
-            if (source, name) in unused:
-                continue
-            spent = source in parts and parts[source].finished
-            if part is None and spent:
-                problem = (
-                    f'task "{name}" would start afresh, but "{source}" has nothing left to send'
-                )
-                yield f"{problem}; {_way_out(source, 'remove that input')}"
-            elif part and (part.finished or part.committing) and source not in parts:
-                problem = f'task "{name}" has finished its input, but "{source}" would start afresh'
-                yield f"{problem}; {_way_out(name, 'remove that input')}"
+            is_old = name in old.tasks and source in old.tasks[name].inputs
+            if is_old and (source not in started or (part and source in parts)):
+                continue  # both ends are as they were
+            if part and (part.finished or part.committing):
+                problem = f'task "{name}" has finished its input, and would not read "{source}"'
+                yield f"{problem}; {_way_out(name, undo, old)}"
+            elif source in parts and parts[source].finished:
+                problem = f'task "{name}" would get no input: "{source}" has nothing left to send'
+                yield f"{problem}; {_way_out(source, undo, old)}"
 
 
-def _way_out(name: str, undo: str) -> str:
-    return f"{undo}, or pass --drop-state {name}"
+def _way_out(name: str, undo: str, old: JobSpec) -> str:
+    if old.tasks[name].inputs:
+        cost = "lose all that it has taken in"
+    else:
+        cost = "start from the beginning, so that its consumers get the first part twice"
+    return f"{undo}, or pass --drop-state {name} to {cost}"

@@ -20,6 +20,7 @@ import msgspec
 
 from streamgrid.coordinator.database import DamagedError, StoreError
 from streamgrid.coordinator.records import Checkpoint
+from streamgrid.durability import sync_folder
 from streamgrid.errors import cause_of
 from streamgrid.logs import log
 
@@ -53,7 +54,7 @@ class Vault:
             with _create(path) as file:
                 file.write(_HEADER.pack(_MAGIC, checksum, VERSION) + body)
                 _sync(file)
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
 
         await _call("write", path, write)
 
@@ -131,22 +132,13 @@ def _create(path: Path) -> BinaryIO:
     for folder in (path.parent.parent, path.parent):
         if not folder.is_dir():
             folder.mkdir(mode=0o700, exist_ok=True)
-            _sync_folder(folder.parent)
+            sync_folder(folder.parent)
     return path.open("wb")
 
 
 def _sync(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some file systems cannot
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 async def _call(use: str, path: Path, function: Callable[..., T], *arguments: object) -> T:

@@ -16,7 +16,7 @@ from streamgrid.deploy.local import Output, local_cluster
 from streamgrid.deploy.planning import plan_workers
 from streamgrid.emulation.scenario import Scenario
 from streamgrid.errors import RequestError, StreamgridError
-from streamgrid.protocol.status import JobStatus
+from streamgrid.protocol.status import JobState, JobStatus
 
 if TYPE_CHECKING:
     from streamgrid.pipeline.loader import Pipeline
@@ -30,6 +30,11 @@ class Keeping(NamedTuple):
     state_dir: Path
     fresh: bool = False
     drop_state: tuple[str, ...] = ()
+
+    @property
+    def reminder(self) -> Path:
+        """A file with the id of a job whose end nobody has been told of."""
+        return self.state_dir / "unreported"
 
 
 def run(
@@ -96,6 +101,7 @@ async def running(
     async with local_cluster(workers, loaded.folder, scenario, output, state_dir) as client:
         if keeping:
             job = await _resume_or_start(client, loaded, keeping, output)
+            keeping.reminder.write_text(job)
         else:
             job = await submit_loaded(client, loaded, disposable=True)
         try:
@@ -104,6 +110,8 @@ async def running(
             with suppress(TimeoutError, StreamgridError):  # the next run will stop it, if we cannot
                 async with asyncio.timeout(_TIME_TO_WIND_UP):
                     await (client.stop(job) if keeping else client.cancel(job))
+    if keeping:
+        keeping.reminder.unlink(missing_ok=True)
 
 
 async def _resume_or_start(
@@ -113,6 +121,10 @@ async def _resume_or_start(
         earlier = await client.status(pipeline.spec.name)
     except RequestError:
         return await submit_loaded(client, pipeline)
+    unreported = keeping.reminder.exists() and keeping.reminder.read_text() == earlier.id
+    if unreported and earlier.state is JobState.SUCCEEDED and not keeping.fresh:
+        output(f"job {earlier.id} had already succeeded when it was interrupted")
+        return earlier.id
     if not earlier.resumable:
         return await submit_loaded(client, pipeline)
     if keeping.fresh:

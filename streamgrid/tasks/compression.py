@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Le
 
 from streamgrid.api import Context, TaskError, task
+from streamgrid.tasks.fixed import keep_fixed
 from streamgrid.tasks.passing import expect_bytes
 
 if sys.version_info >= (3, 14):
@@ -48,6 +49,7 @@ async def compress(
     default, highest = _LEVELS[codec]
     if level is not None and not 1 <= level <= highest:
         raise TaskError(f"{codec} has levels 1 to {highest}, not {level}")
+    keep_fixed(ctx, codec=codec)
     make_frame = _COMPRESSORS[codec]
 
     def pack(data: bytes) -> bytes:
@@ -65,7 +67,9 @@ async def compress(
 @task(role="transform")
 async def decompress(ctx: Context, codec: Codec = "zstd") -> None:
     """Decompresses each input, and fails if one is damaged or cut short."""
-    unpackers = {origin: _Unpacker(codec, origin, saved) for origin, saved in ctx.state.items()}
+    keep_fixed(ctx, codec=codec)
+    inputs = ctx.state.setdefault("inputs", {})
+    unpackers = {origin: _Unpacker(codec, origin, saved) for origin, saved in inputs.items()}
     with ExitStack() as hold:
 
         async def emit_all(unpacker: _Unpacker) -> None:
@@ -80,9 +84,9 @@ async def decompress(ctx: Context, codec: Codec = "zstd") -> None:
             await emit_all(unpacker)
         async for batch in ctx.input:
             if (origin := ctx.input.origin) not in unpackers:
-                ctx.state[origin] = {"input": bytearray(), "emitted": 0}
-                unpackers[origin] = _Unpacker(codec, origin, ctx.state[origin])
-            ctx.state[origin]["input"] += expect_bytes(ctx, batch)
+                inputs[origin] = {"input": bytearray(), "emitted": 0}
+                unpackers[origin] = _Unpacker(codec, origin, inputs[origin])
+            inputs[origin]["input"] += expect_bytes(ctx, batch)
             await emit_all(unpackers[origin])
     if not unpackers:
         raise TaskError(f"its input is empty, which is not a {codec} stream")

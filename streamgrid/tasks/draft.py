@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from streamgrid.api import TransientError
+from streamgrid.durability import sync_folder
 from streamgrid.errors import StreamgridError
 from streamgrid.tasks.disk import Disk, version
 
@@ -105,7 +106,7 @@ class Draft:
             if (written := self._written) != self._synced:
                 os.fsync(self._file)
                 if self._synced is None:
-                    self._sync_folder()
+                    sync_folder(self._target.parent)
                 self._synced = written
 
     def seal(self) -> None:
@@ -131,7 +132,7 @@ class Draft:
 
     def settle(self) -> None:
         """What is left to do once the file has its name."""
-        self._sync_folder()
+        sync_folder(self._target.parent)
         self.remove()
 
     def remove(self) -> None:
@@ -202,14 +203,6 @@ class Draft:
         except OSError as error:
             self._error = error
             raise
-
-    def _sync_folder(self) -> None:
-        with suppress(OSError):  # some file systems cannot
-            folder = os.open(self._target.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
 
     def _check_original(self, original: os.stat_result) -> None:
         if not stat.S_ISREG(original.st_mode):

@@ -29,7 +29,7 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
             size = before.st_size
             if stat.S_ISBLK(before.st_mode):
                 size = await disk.call(os.lseek, file, 0, os.SEEK_END)
-            identity = *version(before), before.st_ctime_ns
+            identity = _identity(before)
             if ctx.state.setdefault("identity", identity) != identity:
                 raise disk.failure(
                     "it has changed since the checkpoint, so the rest would not fit what was "
@@ -43,10 +43,15 @@ async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes"
                     ctx.state["offset"] = end
                     ctx.progress(end, size)
                     await ctx.safe_point()
-            if version(await disk.call(os.fstat, file)) != version(before):
+            if _identity(await disk.call(os.fstat, file)) != identity:
                 raise disk.failure("it changed while it was being read; copy it once it is at rest")
         finally:
             await disk.call(os.close, file)
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """With the ctime, since some programs put the mtime back after they write."""
+    return *version(status), status.st_ctime_ns
 
 
 class _Reader:

@@ -6,6 +6,7 @@ from typing import Literal
 from streamgrid.api import Context, OutputPath, StopReason, task
 from streamgrid.tasks.disk import Disk
 from streamgrid.tasks.draft import Draft, IfExists
+from streamgrid.tasks.fixed import keep_fixed
 from streamgrid.tasks.passing import expect_bytes
 
 
@@ -14,6 +15,7 @@ async def write(
     ctx: Context, path: OutputPath, format: Literal["bytes"] = "bytes", if_exists: IfExists = "fail"
 ) -> str:
     """Writes a file, which appears under its name only when complete. Returns its path."""
+    keep_fixed(ctx, appending=if_exists == "append")
     # Syncs have a thread of their own, so that writing goes on while a checkpoint is made.
     with Disk(ctx, path, "write") as disk, Disk(ctx, path, "write") as syncer:
         draft = Draft(disk, path, if_exists, ctx.state)

@@ -67,7 +67,7 @@ class Worker:
         config = self._config
         state_dir = config.state_dir or statedir.default_state_dir("workers", config.name)
         with self._resources:
-            self._resources.enter_context(statedir.hold(state_dir))
+            self._resources.enter_context(statedir.hold(state_dir, "code", "runners"))
             self._code = CodeStore(state_dir.absolute() / "code", self._send)
             self._roster = Roster(state_dir / "runners")
             await self._roster.end_survivors()

@@ -52,6 +52,7 @@ def install(world, patch):
     patch.setattr(depot, "INLINE", world.random.choice([0, 200, depot.INLINE, depot.INLINE]))
     patch.setattr(sqlite3, "connect", lambda path: world.disks[here().host].connect(path))
     patch.setattr(vault, "os", _but(os, fsync=lambda _: world.disks[here().host].commit("a file")))
+    patch.setattr(vault, "sync_folder", vault.os.fsync)
     patch.setattr(roster, "os", _but(os, killpg=lambda pid, _: world.processes[pid].kill()))
     patch.setattr(Path, "iterdir", lambda path: (path / name for name in sorted(os.listdir(path))))
     patch.setattr(statedir, "hold", _hold)
@@ -102,7 +103,7 @@ def _importers(original):
 
 
 @contextmanager
-def _hold(directory):
+def _hold(directory, *_):
     """Without the lock, which a simulated death would not release."""
     directory.mkdir(exist_ok=True)
     yield

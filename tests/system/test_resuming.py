@@ -7,11 +7,13 @@ import os
 import signal
 import subprocess
 import zlib
+from contextlib import suppress
 
 import pytest
 
 from benchmarks.testbed import STREAMGRID, copy_through_relay
-from streamgrid import RequestError
+from streamgrid import RequestError, StreamgridError, run_async
+from streamgrid.deploy.embedded import Keeping, running
 
 
 async def test_a_stopped_job_resumes_into_an_edited_pipeline(make_bed, cli, source, out):
@@ -82,3 +84,30 @@ async def test_run_resumes_after_ctrl_c_and_after_a_kill(cli, write, source, out
     assert (outcome.code, "resuming job" in outcome.err) == (0, True), outcome.err
     assert filecmp.cmp(source, out / "copy", shallow=False)
     assert (os.listdir(out), (out / "copy").stat().st_ino) == (["copy"], inode)
+
+
+async def test_a_run_that_succeeded_unseen_is_not_done_again(write, out):
+    tasks = {
+        "read": {"uses": "file.read", "with": {"path": write("line", "once")}},
+        "write": {
+            "uses": "file.write",
+            "with": {"path": out / "log", "if_exists": "append"},
+            "inputs": ["read"],
+        },
+    }
+    pipeline, state = write("append.yaml", {"tasks": tasks}), out.parent / "state"
+    with suppress(InterruptedError):
+        async with running(pipeline, None, None, None, print, Keeping(state)) as (client, job):
+            await client.wait(job)
+            raise InterruptedError
+    assert (await run_async(pipeline, state_dir=state)).id == job
+    assert (out / "log").read_text() == "once"
+    assert not Keeping(state).reminder.exists()
+
+
+async def test_a_users_own_checkpoints_folder_is_left_alone(write, source, tmp_path):
+    model = write("checkpoints/epoch-1/model.pt", "weights")
+    pipeline = write("p.yaml", {"tasks": {"read": {"uses": "file.read", "with": {"path": source}}}})
+    with pytest.raises(StreamgridError, match="checkpoints is not streamgrid's"):
+        await run_async(pipeline, state_dir=tmp_path)
+    assert model.exists()

@@ -40,6 +40,7 @@ def resume(job, tasks, *drop):
         ),
         (CHAIN | {"relay": EXTRA}, [], "was saved as relay, but now uses mine:extra"),
         (CHAIN | {"extra": EXTRA}, [], '"read" has nothing left to send'),
+        (CHAIN | {"write": replace(CHAIN["write"], inputs=("read",))}, [], "would get no input"),
         (CHAIN, ["rellay"], 'did you mean "relay"'),
     ],
 )
