@@ -57,6 +57,8 @@ def print_status(status: JobStatus) -> None:
         click.echo(f"checkpoint {checkpoint.number}: {size} of state, {when}")
     if status.checkpoint_problem:
         click.echo(printable(f"checkpoints are held up: {status.checkpoint_problem}"))
+    for warning in status.warnings:
+        click.echo(f"warning: {warning}")
     if status.resumable:
         click.echo(how_to_resume(status))
 

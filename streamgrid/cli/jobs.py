@@ -67,6 +67,8 @@ def submit(
         return
     if as_json:
         display.print_json(status)
+    for warning in status.warnings:
+        say(f"warning: {warning}")
     if status.waiting_for and "worker" in status.waiting_for:
         say(f"waiting for {status.waiting_for}")
 

@@ -59,7 +59,8 @@ def run(
     if (fresh or drop_state) and not state_dir:
         raise click.UsageError("--fresh and --drop-state need --state-dir")
     keeping = Keeping(state_dir, fresh, drop_state) if state_dir else None
-    conclude(_run(file, scheduler, network, keeping=keeping), as_json, _HOW_TO_RESUME)
+    status = _run(file, scheduler, network, keeping=keeping)
+    conclude(status, as_json, f"once that is mended, {_HOW_TO_RESUME}")
 
 
 @click.command()

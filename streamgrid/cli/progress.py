@@ -67,6 +67,8 @@ class Follower:
         return status
 
     def _show(self, status: JobStatus) -> None:
+        for warning in () if self._recent else status.warnings:
+            self.say(f"warning: {warning}")
         if news := status.restarts - self._restarts:
             self._restarts = status.restarts
             self._recent.clear()  # the counters have gone back

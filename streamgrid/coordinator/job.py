@@ -145,9 +145,10 @@ class Job:
             return missing
         if self._stopping:
             return "a checkpoint to stop at"
-        if record.setback and now < record.setback.restart_at:
+        if (setback := record.setback) and (now < setback.restart_at or setback.restarts > 1):
             cause = record.recoveries[-1].reason.partition("\n")[0]
-            return f"its next restart, since {cause}"
+            awaited = "its next restart" if now < setback.restart_at else "progress"
+            return f"{awaited}, since {cause}"
         if self._advice.awaited_links:
             return "links to be measured"
         return "its tasks to start" if record.state is JobState.PENDING else None

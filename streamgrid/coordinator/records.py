@@ -108,6 +108,7 @@ class JobRecord(Struct):
     ancestors: list[str] = []
     """The jobs that it goes on from: the first of the line, and the latest."""
     resumed_as: str | None = None
+    warnings: list[str] = []
 
     @property
     def lineage(self) -> str:

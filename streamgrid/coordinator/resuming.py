@@ -36,7 +36,8 @@ def hand_down(
             raise recovery.NoWayBackError("its checkpoints are damaged")
         saved = recovery.way_back(old, checkpoint)
     except recovery.NoWayBackError as error:
-        raise RequestError(f"cannot resume job {old.id}: {error}") from None
+        way_out = f"`streamgrid cancel {old.id}` clears it away"
+        raise RequestError(f"cannot resume job {old.id}: {error}; {way_out}") from None
     started = set(saved)
     saved = {name: part for name, part in saved.items() if name not in drop}
     parts = {name: part for name, part in saved.items() if _is_same(name, old.spec, new.spec)}
@@ -51,6 +52,7 @@ def hand_down(
     for name in new.tasks:
         home = old.tasks[name].home if name in parts else None
         new.tasks[name] = recovery.rewound(parts.get(name), home)
+    new.warnings = [*_seams(parts, old.spec, new.spec)]
     new.released = recovery.standing_results(old, parts)
     new.ancestors, new.temporary_files = [old.lineage, old.id], old.temporary_files
     new.last_round, new.last_checkpoint = old.last_round, old.last_checkpoint + 1
@@ -89,6 +91,20 @@ def _dead_ends(
             elif source in parts and parts[source].finished:
                 problem = f'task "{name}" would get no input: "{source}" has nothing left to send'
                 yield f"{problem}; {_way_out(source, undo, old)}"
+
+
+def _seams(parts: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[str]:
+    """Where the new job's output will not be what a fresh run of its pipeline would give."""
+    for name, task in new.tasks.items():
+        part, was = parts.get(name), old.tasks.get(name)
+        if part and part.finished and was and task.options != was.options:
+            yield f'task "{name}" had finished, so its new options have no effect'
+        for source in task.inputs:
+            is_old = was and source in was.inputs
+            if source in parts and parts[source].counters.bytes_out and not (part and is_old):
+                yield f'task "{name}" gets only what "{source}" has yet to send'
+            elif source not in parts and part and part.counters.bytes_in:
+                yield f'task "{name}" keeps what it has had, and gets all of "{source}" after that'
 
 
 def _way_out(name: str, undo: str, old: JobSpec) -> str:

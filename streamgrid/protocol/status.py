@@ -161,6 +161,8 @@ class JobStatus(JobSummary, frozen=True):
     resumable: bool = False
     """It has ended, and its checkpoint and unfinished files are being kept."""
     resumed_from: str | None = None
+    warnings: list[str] = []
+    """How the edits with which it was resumed make its output differ from a fresh run's."""
 
 
 class WorkerStatus(Struct, frozen=True):

@@ -53,7 +53,10 @@ class Draft:
         """The same for every attempt of one `owner`, so that a restart leaves no second draft."""
         target = self._target = Path(os.path.realpath(self._path))  # through a link, not over it
         if self._saved.setdefault("target", str(target)) != str(target):
-            raise self._disk.failure(f"its saved state is of another file, {self._saved['target']}")
+            raise self._disk.failure(
+                f"it was saved while writing {self._saved['target']}; "
+                "change the path back, or start the job afresh"
+            )
         mark = hashlib.blake2b(owner.encode(), digest_size=4).hexdigest()
         name = f".{target.name[:48]}.{mark}.part"
         self._draft = Path(self._saved.setdefault("draft", str(target.parent / name)))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from streamgrid.api import Context, InputPath, task
 from streamgrid.tasks.disk import Disk, version
+from streamgrid.tasks.fixed import keep_fixed
 
 _SMALL_BLOCK, _LARGE_BLOCK = 256 * 2**10, 2**20
 _BLOCKS_PER_TRIP = 4
@@ -17,6 +18,7 @@ _FAST = 100e6
 @task(movable=False, role="source")
 async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes") -> None:
     """Sends a file or a block device. Fails if the file changes while it is being read."""
+    keep_fixed(ctx, path=path)
     with Disk(ctx, path, "read") as disk:
         # Without O_NONBLOCK, opening a named pipe would hang before we could refuse it.
         file = await disk.call(os.open, path, os.O_RDONLY | os.O_NONBLOCK)

@@ -77,6 +77,8 @@ async def _securing(
             secured = context.wrap_socket(
                 sock, server is None, do_handshake_on_connect=False, server_hostname=server
             )
+            on_failure.enter_context(secured)
+            secured.getpeername()  # if it has been reset, it has not been wrapped
             wire = TlsWire(secured)
             on_failure.callback(wire.abort)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):

@@ -8,6 +8,7 @@ from streamgrid.coordinator.records import JobRecord, TaskRecord
 from streamgrid.coordinator.resuming import hand_down
 from streamgrid.protocol.orders import Phase
 from streamgrid.protocol.spec import TaskSpec
+from streamgrid.protocol.status import Counters
 from tests.unit.story import CHAIN, Story
 
 EXTRA = TaskSpec("mine:extra", b"", ("read",))
@@ -48,6 +49,13 @@ def test_nothing_is_dropped_unasked(job, tasks, drop, problem):
     with pytest.raises(RequestError, match=problem):
         resume(job, tasks, *drop)
     assert job.record.resumable
+
+
+def test_a_task_that_joins_in_mid_stream_is_warned_of(job):
+    relay = job.checkpoints.latest.parts["relay"]
+    job.checkpoints.latest.parts["relay"] = replace(relay, counters=Counters(5, 5))
+    new, _ = resume(job, CHAIN, "write")
+    assert new.warnings == ['task "write" gets only what "relay" has yet to send']
 
 
 def test_state_passes_by_name_and_the_old_job_gives_it_up(job):
