@@ -102,8 +102,7 @@ async def benchmark(options, folder, targets):
         targets.check(clean, f"{len(stray_files(bed))} temporary files left", "none")
     print(
         f"{status.elapsed / 60:.1f} minutes; {status.tasks['sink'].bytes_in / 1e6:.0f} MB intact "
-        f"through {len(status.migrations)} moves and {status.checkpoint.number} checkpoints; "
-        f"short jobs: {dict(outcomes)}"
+        f"through {len(status.migrations)} moves; short jobs: {dict(outcomes)}"
     )
     for (name, unit), series in samples.items():
         *_, third, last = medians = quarters(series)
