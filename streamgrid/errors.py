@@ -31,6 +31,15 @@ class TransientError(TaskError):
     """
 
 
+class OptionError(TaskError):
+    """An option of a built-in task that does not make sense, or not with the others."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(f"{option}: {problem}")
+        self.option = option
+        """With dots, if it is inside another."""
+
+
 class RejectedError(ConnectError):
     """The other side is there but will not have us, and trying again will not help."""
 

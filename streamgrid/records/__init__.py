@@ -1,0 +1,1 @@
+"""Records without I/O: batches, expressions, keys, windows and file formats."""

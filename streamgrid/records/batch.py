@@ -1,0 +1,131 @@
+"""Batches of records that know where they came from, and decode no more than is asked for.
+
+Invariant: `JsonLines` answers every question just as `Values` would of the decoded lines.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from datetime import date, time, timedelta
+from itertools import compress
+from typing import Any, NamedTuple, Self
+
+from streamgrid.errors import TaskError
+from streamgrid.records import jsontext
+
+Column = list[Any]
+Problems = dict[int, str]
+"""What is wrong with a batch's bad records, by row."""
+
+
+class Reject(NamedTuple):
+    reason: str
+    record: Any
+    """As bytes, if it could not be read."""
+    source: str = ""
+    line: int | None = None
+
+
+class Records(ABC):
+    def __init__(self, items: list[Any], source: str = "", lines: Sequence[int] = ()) -> None:
+        self.items = items
+        self.source = source
+        """The file, or the stream, that they were read from."""
+        self.lines = lines
+        """Where each begins in it. Empty if that is not known."""
+        self._columns: dict[str, Column] = {}
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, rows: slice) -> Self:
+        part = type(self)(self.items[rows], self.source, self.lines[rows])
+        part._columns = {name: column[rows] for name, column in self._columns.items()}
+        return part
+
+    def select(self, mask: Sequence[object]) -> Self:
+        part = type(self)([*compress(self.items, mask)], self.source, [*compress(self.lines, mask)])
+        part._columns = {name: [*compress(column, mask)] for name, column in self._columns.items()}
+        return part
+
+    def without(self, rows: Problems) -> Self:
+        return self.select([row not in rows for row in range(len(self))]) if rows else self
+
+    def columns(self, fields: Sequence[str]) -> list[Column]:
+        """None where a field is missing. They are shared, so leave them as they are.
+
+        A name with dots is the field of that very name, or else a path into nested records.
+        """
+        if missing := tuple(name for name in top_level(fields) if name not in self._columns):
+            self._columns |= self._extract(missing)
+        return [self._nested(name) if "." in name else self._columns[name] for name in fields]
+
+    def rejects(self, problems: Problems) -> list[Reject]:
+        return [
+            Reject(reason, self[row : row + 1].decoded()[0], self.source, *self.lines[row : row + 1])
+            for row, reason in sorted(problems.items())
+        ]
+
+    @abstractmethod
+    def decoded(self) -> list[Any]:
+        """Records whose fields the caller may set."""
+
+    @abstractmethod
+    def _extract(self, names: tuple[str, ...]) -> dict[str, Column]: ...
+
+    def _nested(self, name: str) -> Column:
+        root, *steps = name.split(".")
+        found = self._columns[root]
+        for step in steps:
+            found = [item_of(value, step) for value in found]
+        pairs = zip(self._columns[name], found, strict=True)
+        return [inner if flat is None else flat for flat, inner in pairs]
+
+
+class Values(Records):
+    """Its items are the records."""
+
+    def decoded(self) -> list[Any]:
+        return [item.copy() if type(item) is dict else item for item in self.items]
+
+    def _extract(self, names: tuple[str, ...]) -> dict[str, Column]:
+        try:
+            return {name: [item.get(name) for item in self.items] for name in names}
+        except AttributeError:
+            stray = next(item for item in self.items if not isinstance(item, dict))
+            raise TaskError(f"{stray!r:.80} has no fields; send records that are dicts") from None
+
+
+class JsonLines(Records):
+    """Each item is a JSON object in UTF-8, with a newline at its end and nowhere else."""
+
+    @classmethod
+    def checked(
+        cls, items: list[bytes], source: str, lines: Sequence[int], fields: Iterable[str]
+    ) -> Self | None:
+        """None unless all are plainly objects. The one pass also gets the columns of `fields`."""
+        if (columns := jsontext.read_fields(items, top_level(fields))) is None:
+            return None
+        batch = cls(items, source, lines)
+        batch._columns = columns
+        return batch
+
+    def decoded(self) -> list[Any]:
+        return jsontext.read_all(self.items)
+
+    def _extract(self, names: tuple[str, ...]) -> dict[str, Column]:
+        return jsontext.read_fields(self.items, names) or Values(self.decoded())._extract(names)
+
+
+def top_level(fields: Iterable[str]) -> tuple[str, ...]:
+    """The keys of a record on which these fields depend."""
+    return tuple(dict.fromkeys(key for name in fields for key in (name, name.partition(".")[0])))
+
+
+def item_of(value: Any, key: Any) -> Any:
+    """`value[key]`, or a part of a date; None if there is none."""
+    if isinstance(value, date | time | timedelta):
+        return None if callable(part := getattr(value, key, None)) else part
+    try:
+        return value[key]
+    except (LookupError, TypeError):
+        return None

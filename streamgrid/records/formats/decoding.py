@@ -1,0 +1,92 @@
+"""One stream of bytes to batches of records, and to the rejects that are not."""
+
+import codecs
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from streamgrid.records import jsontext
+from streamgrid.records.batch import JsonLines, Records, Reject, Values
+from streamgrid.records.formats.options import Reading
+from streamgrid.records.formats.splitting import Lines, Splitter
+from streamgrid.records.formats.table import Table
+
+_ONE_A_LINE = "jsonl takes one object on each line"
+
+
+class Decoder:
+    """`fields` are those that will be asked for, which is only a matter of speed."""
+
+    def __init__(
+        self, reading: Reading, source: str, saved: dict[str, Any], fields: Sequence[str] = ()
+    ) -> None:
+        self._format, self._source, self._fields = reading.format, source, fields
+        self._splitter = Splitter(
+            source,
+            reading.encoding,
+            reading.max_record,
+            saved.setdefault("lines", {}),
+            any_end=reading.format != "lines",
+        )
+        self._table = Table(reading, source, saved.setdefault("table", {}))
+
+    def feed(self, data: bytes, *, last: bool = False) -> tuple[Records, list[Reject]]:
+        lines = self._splitter.feed(data, last=last)
+        batch: Records = Values([])
+        if self._format == "csv" and (lines.items or last):
+            batch = self._table.feed(lines, self._splitter.not_text, last=last)
+        elif lines.items:
+            text = self._only_text(lines)
+            batch = self._as_objects(text) if self._format == "jsonl" else self._as_lines(text)
+        return batch, sorted(lines.rejects, key=attrgetter("line"))
+
+    def _only_text(self, lines: Lines) -> Lines:
+        if lines.plain or _is_utf8(b"".join(lines.items)):
+            return lines
+        items, numbers = [], []
+        for number, item in zip(lines.numbers, lines.items, strict=True):
+            if _is_utf8(item):
+                items.append(item)
+                numbers.append(number)
+            else:
+                lines.rejects.append(Reject(self._splitter.not_text, item, self._source, number))
+        return Lines(items, numbers, lines.rejects)
+
+    def _as_lines(self, lines: Lines) -> Records:
+        texts = b"".join(lines.items).decode().replace("\r\n", "\n").split("\n")
+        return Values([{"line": text} for text in texts[:-1]], self._source, lines.numbers)
+
+    def _as_objects(self, lines: Lines) -> Records:
+        items = lines.items if lines.plain else [item.rstrip(b"\r\n") + b"\n" for item in lines.items]
+        batch = JsonLines.checked(items, self._source, lines.numbers, self._fields)
+        return batch or self._sift(lines)
+
+    def _sift(self, lines: Lines) -> Records:
+        items, numbers = [], []
+        for number, item in zip(lines.numbers, lines.items, strict=True):
+            item = item.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")  # files may be joined
+            if not item.strip():
+                continue
+            if problem := _flaw(item):
+                lines.rejects.append(Reject(problem, item, self._source, number))
+            else:
+                items.append(item + b"\n")
+                numbers.append(number)
+        return JsonLines(items, self._source, numbers)
+
+
+def _flaw(line: bytes) -> str | None:
+    try:
+        value = jsontext.read(line)
+    except jsontext.UNREADABLE as error:
+        cause = getattr(error, "msg", "it is nested too deeply").lower()
+        where = f" at character {error.pos + 1}" if hasattr(error, "pos") else ""
+        return f"it is not valid JSON ({cause.removesuffix(' at')}{where}); {_ONE_A_LINE}"
+    return None if isinstance(value, dict) else f"it is JSON, but not an object; {_ONE_A_LINE}"
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False

@@ -1,0 +1,132 @@
+"""Batches of records to one stream of bytes, in UTF-8."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date, time
+from typing import Any
+
+from streamgrid.records import jsontext
+from streamgrid.records.batch import JsonLines, Problems, Records
+from streamgrid.records.formats.options import check_table, refuse_unused
+
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
+_NUMBER = re.compile(r"-([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class Writing:
+    """Raises OptionError."""
+
+    format: str
+    delimiter: str = ","
+    columns: Sequence[str] | None = None
+    escape_formulas: bool = True
+
+    def __post_init__(self) -> None:
+        if self.format != "csv":
+            given = {"delimiter": self.delimiter != ",", "escape_formulas": not self.escape_formulas}
+            refuse_unused(self.format, given | {"columns": self.columns})
+        check_table(self.delimiter, self.columns)
+
+
+class Encoder:
+    """With `elastic`, a CSV takes on new columns after its header, which is then out of date.
+
+    delimiter   the CSV's
+    columns     its columns
+    headed      how many of them its header has, once that is written
+    closed      it continues a file, so it can take on no more
+    """
+
+    def __init__(self, writing: Writing, saved: dict[str, Any], *, elastic: bool = False) -> None:
+        self._writing, self._saved, self._elastic = writing, saved, elastic
+        self._columns: list[Any] = saved.setdefault("columns", list(writing.columns or ()))
+        saved.setdefault("delimiter", writing.delimiter)
+
+    @property
+    def has_outgrown_header(self) -> bool:
+        return len(self._columns) > self._saved.get("headed", len(self._columns))
+
+    def continue_table(self, delimiter: str, columns: Sequence[str]) -> None:
+        self._columns[:] = columns
+        self._saved.update(delimiter=delimiter, headed=len(columns), closed=True)
+
+    def encode(self, batch: Records, problems: Problems) -> bytes:
+        """Leaves out the records that it notes a problem with."""
+        if self._writing.format == "csv":
+            rows = _each(self._row, batch.decoded(), problems)
+            return self.header() + self.lay_out(rows)
+        if self._writing.format == "lines":
+            return b"".join(_each(_line, batch.decoded(), problems))
+        if isinstance(batch, JsonLines):
+            return b"".join(batch.items)
+        try:
+            return jsontext.write_lines(batch.items)
+        except jsontext.UNWRITABLE:
+            return b"".join(_each(lambda item: jsontext.write(item) + b"\n", batch.items, problems))
+
+    def header(self, *, again: bool = False) -> bytes:
+        """Nothing, unless one is due."""
+        if not self._columns or ("headed" in self._saved and not again):
+            return b""
+        self._saved["headed"] = len(self._columns)
+        return self.lay_out([[self._cell(name) for name in self._columns]])
+
+    def lay_out(self, rows: Iterable[list[str]]) -> bytes:
+        text, width = io.StringIO(), len(self._columns)
+        writer = csv.writer(text, delimiter=self._saved["delimiter"])
+        writer.writerows(row + [""] * (width - len(row)) for row in rows)
+        return text.getvalue().encode()
+
+    def _row(self, record: Any) -> list[str]:
+        if not isinstance(record, dict):
+            raise TypeError("a row of a CSV must be a dict")
+        new = [] if self._writing.columns else [*(record.keys() - self._columns)]
+        if new and "headed" in self._saved and (self._saved.get("closed") or not self._elastic):
+            raise ValueError(
+                f'the header, which is already written, has no column "{new[0]}"; '
+                "list the columns to write in columns"
+            )
+        columns = [*self._columns, *(name for name in record if name in new)] if new else self._columns
+        row = [self._cell(record.get(name)) for name in columns]
+        if new:
+            for name in new:
+                self._cell(name)  # a name that cannot be written must not get in
+            self._columns[:] = columns
+        return row
+
+    def _cell(self, value: Any) -> str:
+        if type(value) is int or type(value) is float:
+            return str(value)
+        if value is None:
+            return ""
+        if isinstance(value, date | time):
+            return value.isoformat()
+        if not isinstance(value, str):
+            spelt = jsontext.write(value)
+            value = jsontext.read(spelt) if spelt.startswith(b'"') else spelt.decode()
+        text: str = value if value.isascii() else value.encode().decode()
+        risky = self._writing.escape_formulas and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+        return f"'{text}" if risky else text
+
+
+def _each(spell: Callable[[Any], Any], records: Iterable[Any], problems: Problems) -> list[Any]:
+    spelt = []
+    for row, record in enumerate(records):
+        try:
+            spelt.append(spell(record))
+        except jsontext.UNWRITABLE as error:
+            problems[row] = f"it cannot be written: {error}"
+    return spelt
+
+
+def _line(record: Any) -> bytes:
+    text = record.get("line") if isinstance(record, dict) else record
+    if not isinstance(text, str):
+        raise TypeError('format: lines takes text in a field called "line"; set it, or use jsonl')
+    if "\n" in text:
+        raise ValueError("it would be more than one line; use jsonl")
+    return text.encode() + b"\n"

@@ -1,0 +1,62 @@
+"""The options with which formats are read."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from streamgrid.errors import OptionError
+
+Format = Literal["lines", "jsonl", "csv"]
+DecimalMark = Literal[".", ","]
+CellType = Literal["text", "int", "float"]
+Types = Literal["text"] | dict[str, CellType]
+
+MAX_RECORD = 4 * 2**20
+LARGEST_MAX_RECORD = 15 * 2**20
+SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Raises OptionError."""
+
+    format: str
+    encoding: str = "utf-8"
+    max_record: int = MAX_RECORD
+    delimiter: str | None = None
+    decimal: DecimalMark | None = None
+    header_line: int | None = None
+    columns: Sequence[str] | None = None
+    types: Types | None = None
+    sample: int = SAMPLE
+
+    def __post_init__(self) -> None:
+        csv_only = ("delimiter", "decimal", "header_line", "columns", "types", "sample")
+        unused = {"csv": (), "bytes": ("encoding", "max_record", *csv_only)}
+        changed = {name: getattr(self, name) != getattr(Reading, name) for name in unused["bytes"]}
+        refuse_unused(self.format, {name: changed[name] for name in unused.get(self.format, csv_only)})
+        try:
+            "".encode(codecs.lookup(self.encoding).name)
+        except (LookupError, ValueError):
+            message = f'"{self.encoding}" is not an encoding; try utf-8, utf-16 or cp1252'
+            raise OptionError("encoding", message) from None
+        if not 0 < self.max_record <= LARGEST_MAX_RECORD:
+            raise OptionError("max_record", "it must be from 1 B to 15 MiB")
+        for name in ("header_line", "sample"):
+            if (number := getattr(self, name)) is not None and number < 1:
+                raise OptionError(name, "it must be 1 or more")
+        check_table(self.delimiter, self.columns)
+
+
+def refuse_unused(format: str, given: Mapping[str, object]) -> None:
+    for name, is_given in given.items():
+        if is_given:
+            raise OptionError(name, f"format: {format} has no use for it; remove it, or set format")
+
+
+def check_table(delimiter: str | None, columns: Sequence[str] | None) -> None:
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
+        raise OptionError("delimiter", 'it must be one character; a tab is "\\t", in double quotes')
+    if columns is not None and not 0 < len(set(columns)) == len(columns):
+        raise OptionError("columns", "it must name at least one, and none twice")

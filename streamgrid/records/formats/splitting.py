@@ -1,0 +1,134 @@
+"""A stream of bytes as numbered lines in UTF-8, however it is cut, and in bounded memory."""
+
+import codecs
+from collections.abc import Sequence
+from io import BytesIO
+from typing import Any, NamedTuple
+
+from streamgrid.errors import TaskError
+from streamgrid.records.batch import Reject
+from streamgrid.units import format_size
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_EXCERPT = 1024
+_SPOIL = "streamgrid.spoil"
+"""Turns bytes that will not decode into invalid UTF-8, so that only their line is refused."""
+codecs.register_error(_SPOIL, lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+class Lines(NamedTuple):
+    items: list[bytes]
+    """With their ends; the last line of all is given one."""
+    numbers: Sequence[int]
+    rejects: list[Reject]
+    plain: bool = False
+    """They are known to be ASCII, with no carriage return."""
+
+
+class Splitter:
+    """With `any_end`, a carriage return ends a line by itself too.
+
+    encoding   once the byte-order mark, which overrules the option, has been looked for
+    decoder    the state of the decoder of an encoding other than UTF-8
+    rest       the unfinished line
+    overlong   it is past the limit, and `rest` is only its beginning
+    line       its number
+    """
+
+    def __init__(
+        self, source: str, encoding: str, limit: int, saved: dict[str, Any], *, any_end: bool
+    ) -> None:
+        self._source, self._encoding, self._limit = source, encoding, limit
+        self._any_end = any_end
+        self._saved = saved
+        saved.setdefault("rest", b"")
+        saved.setdefault("line", 1)
+
+    @property
+    def not_text(self) -> str:
+        encoding = self._saved["encoding"].upper()
+        return f"it is not valid {encoding}; set encoding, as in cp1252 or latin-1"
+
+    def feed(self, data: bytes, *, last: bool = False) -> Lines:
+        saved = self._saved
+        data = self._as_utf8(data, last)
+        rest, first = saved["rest"], saved["line"]
+        has_return = b"\r" in data or b"\r" in rest
+        if self._any_end and has_return:
+            items = (rest + data).splitlines(keepends=True)
+        else:
+            items = BytesIO(data).readlines() or [b""]
+            items[0] = rest + items[0]
+        if last and items[-1] and not items[-1].endswith(b"\n"):
+            items[-1] += b"\n"
+        saved["rest"] = b"" if items[-1].endswith(b"\n") else items.pop()
+        saved["line"] += len(items)
+        if first == 1 and items:
+            self._refuse_wide_text(items[0])
+        plain = not has_return and data.isascii() and rest.isascii()
+        lines = Lines(items, range(first, saved["line"]), [], plain)
+        if saved.get("overlong") or len(rest) + len(data) > self._limit:
+            return self._without_overlong(lines)
+        return lines
+
+    def _without_overlong(self, lines: Lines) -> Lines:
+        saved, items, numbers = self._saved, [], []
+        reason = f"the line is longer than {format_size(self._limit)}; raise max_record"
+        for number, item in zip(lines.numbers, lines.items, strict=True):
+            if saved.pop("overlong", False) or len(item.rstrip(b"\r\n")) > self._limit:
+                excerpt = item[: min(_EXCERPT, self._limit)]
+                lines.rejects.append(Reject(reason, excerpt, self._source, number))
+            else:
+                items.append(item)
+                numbers.append(number)
+        if len((rest := saved["rest"]).rstrip(b"\r")) > self._limit or saved.get("overlong"):
+            saved.update(overlong=True, rest=rest[:_EXCERPT] + rest[_EXCERPT:][-1:])
+        return Lines(items, numbers, lines.rejects)
+
+    def _as_utf8(self, data: bytes, last: bool) -> bytes:
+        saved = self._saved
+        if "encoding" not in saved:
+            data = saved.pop("head", b"") + data
+            if not last and any(each.startswith(data) for each in (*_MARKS, *_COMPRESSED)):
+                saved["head"] = data
+                return b""
+            self._refuse_compressed(data)
+            mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+            saved["encoding"] = _MARKS.get(mark) or codecs.lookup(self._encoding).name
+            data = data[len(mark) :]
+        if saved["encoding"] in ("utf-8", "utf-8-sig"):
+            return data
+        decoder = codecs.getincrementaldecoder(saved["encoding"])(_SPOIL)
+        if "decoder" in saved:
+            decoder.setstate(saved["decoder"])
+        try:
+            text = decoder.decode(data, last)
+        except UnicodeError as error:
+            raise TaskError(f"{self._source}: {error}; check encoding") from None
+        saved["decoder"] = decoder.getstate()
+        return text.encode(errors="surrogatepass")
+
+    def _refuse_compressed(self, head: bytes) -> None:
+        for magic, codec in _COMPRESSED.items():
+            if head.startswith(magic):
+                raise TaskError(
+                    f"{self._source} is compressed with {codec}; end the file's name in .gz or "
+                    ".zst, or put a decompress task before decode"
+                )
+
+    def _refuse_wide_text(self, line: bytes) -> None:
+        """Mostly it is valid UTF-8 too, so no later check would notice."""
+        even, odd = line[0:16:2], line[1:16:2]
+        for order, zeros, letters in (("le", odd, even), ("be", even, odd)):
+            if zeros and not any(zeros) and all(letters):
+                raise TaskError(
+                    f"{self._source} looks like UTF-16 without a byte-order mark; "
+                    f"set encoding: utf-16-{order}"
+                )

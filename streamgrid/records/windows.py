@@ -1,0 +1,183 @@
+"""Which groups each record belongs to, and when each closes. Times are microseconds.
+
+A window holds its start and not its end, and is closed once the watermark has reached its end.
+"""
+
+import heapq
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from streamgrid.records.batch import Column
+from streamgrid.records.tallies import Tallies
+
+
+class Arrivals(NamedTuple):
+    """A batch, as columns."""
+
+    keys: Column
+    times: Sequence[int]
+    watermarks: Sequence[float]
+    values: Sequence[Column]
+
+
+class Closed(NamedTuple):
+    key: Any
+    start: int
+    end: int
+    values: dict[str, Any]
+
+
+class Windows(ABC):
+    def __init__(self, tallies: Tallies) -> None:
+        self._tallies = tallies
+
+    @abstractmethod
+    def add(self, arrivals: Arrivals) -> set[int]:
+        """Returns the rows that were too late for a window."""
+
+    @abstractmethod
+    def close(self, watermark: float) -> Iterator[Closed]:
+        """By their ends. Each is forgotten as it is taken, so the rest may be left for later."""
+
+    @property
+    @abstractmethod
+    def first_end(self) -> float:
+        """No open window ends before this."""
+
+    @property
+    @abstractmethod
+    def last_end(self) -> float: ...
+
+    def _tally(self, arrivals: Arrivals, rows: Sequence[int], groups: Sequence[Hashable]) -> None:
+        columns = arrivals.values
+        if len(rows) < len(arrivals.keys):
+            columns = [[column[row] for row in rows] for column in columns]
+        self._tallies.add(groups, columns)
+
+
+class Sliding(Windows):
+    """They start at each multiple of `slide`. Where that is the size, they tumble."""
+
+    def __init__(self, size: int, slide: int, tallies: Tallies, saved: dict[str, Any]) -> None:
+        super().__init__(tallies)
+        self._size, self._slide = size, slide
+        self._keys: dict[int, dict[Hashable, None]] = saved.setdefault("keys", {})
+        """Of each open window, by its start."""
+        self._starts = sorted(self._keys)
+
+    def add(self, arrivals: Arrivals) -> set[int]:
+        keys, times, watermarks, _ = arrivals
+        size, slide, late = self._size, self._slide, set()
+        for back in range(0, size, slide):
+            rows, groups = [], []
+            for row, time in enumerate(times):
+                if (end := (start := time - time % slide - back) + size) <= time:
+                    continue
+                if end <= watermarks[row]:
+                    late.add(row)
+                else:
+                    rows.append(row)
+                    groups.append((start, keys[row]))
+            for start, key in dict.fromkeys(groups):
+                if start not in self._keys:
+                    self._keys[start] = {}
+                    heapq.heappush(self._starts, start)
+                self._keys[start][key] = None
+            self._tally(arrivals, rows, groups)
+        return late
+
+    def close(self, watermark: float) -> Iterator[Closed]:
+        while self._starts and self.first_end <= watermark:
+            keys = self._keys[start := self._starts[0]]
+            for key in list(keys):
+                del keys[key]
+                yield Closed(key, start, start + self._size, self._tallies.pop((start, key)))
+            del self._keys[heapq.heappop(self._starts)]
+
+    @property
+    def first_end(self) -> float:
+        return self._starts[0] + self._size if self._starts else math.inf
+
+    @property
+    def last_end(self) -> float:
+        return max(self._starts, default=-math.inf) + self._size
+
+
+_START, _END, _NUMBER = range(3)
+_start_of, _end_of = itemgetter(_START), itemgetter(_END)
+
+
+class Sessions(Windows):
+    """A key's records less than `gap` apart. It ends `gap` after its last."""
+
+    def __init__(self, gap: int, tallies: Tallies, saved: dict[str, Any]) -> None:
+        super().__init__(tallies)
+        self._gap = gap
+        self._saved = saved
+        self._open: dict[Hashable, list[list[int]]] = saved.setdefault("sessions", {})
+        """Each key's, in order. A session's number names its group."""
+        self._numbered = {
+            session[_NUMBER]: (key, session) for key, own in self._open.items() for session in own
+        }
+        self._ends = sorted((each[_END], number) for number, (_, each) in self._numbered.items())
+        """A heap. Sessions may since have grown, or been merged away."""
+
+    def add(self, arrivals: Arrivals) -> set[int]:
+        rows, groups, late = [], [], set()
+        merges: list[tuple[int, int]] = []
+        for row, (key, time, watermark) in enumerate(zip(*arrivals[:3], strict=True)):
+            own = self._open.get(key, [])
+            first = bisect_right(own, time, key=_end_of)
+            met = own[first : bisect_left(own, time + self._gap, key=_start_of)]
+            if time < watermark and not (met and met[0][_START] <= time and watermark < met[0][_END]):
+                late.add(row)
+                continue
+            session = met[0] if met else self._begin(key, time, first)
+            session[_START] = min(session[_START], time)
+            session[_END] = max(time + self._gap, *map(_end_of, met or [session]))
+            for other in met[1:]:
+                merges.append((other[_NUMBER], session[_NUMBER]))
+                self._forget(other[_NUMBER])
+            rows.append(row)
+            groups.append(session[_NUMBER])
+        self._tally(arrivals, rows, groups)
+        for group, into in merges:
+            self._tallies.merge(group, into)
+        return late
+
+    def close(self, watermark: float) -> Iterator[Closed]:
+        while self._ends and self.first_end <= watermark:
+            end, number = heapq.heappop(self._ends)
+            if number not in self._numbered:
+                continue
+            key, session = self._numbered[number]
+            if session[_END] > end:
+                heapq.heappush(self._ends, (session[_END], number))
+            else:
+                self._forget(number)
+                yield Closed(key, session[_START], end, self._tallies.pop(number))
+
+    @property
+    def first_end(self) -> float:
+        return self._ends[0][0] if self._ends else math.inf
+
+    @property
+    def last_end(self) -> float:
+        return max((own[-1][_END] for own in self._open.values()), default=-math.inf)
+
+    def _begin(self, key: Hashable, time: int, place: int) -> list[int]:
+        number = self._saved["begun"] = self._saved.get("begun", 0) + 1
+        self._open.setdefault(key, []).insert(place, session := [time, time + self._gap, number])
+        self._numbered[number] = key, session
+        heapq.heappush(self._ends, (session[_END], number))
+        return session
+
+    def _forget(self, number: int) -> None:
+        key, session = self._numbered.pop(number)
+        self._open[key].remove(session)
+        if not self._open[key]:
+            del self._open[key]
