@@ -31,6 +31,10 @@ class TransientError(TaskError):
     """
 
 
+class BadRecordError(TaskError):
+    """A record that cannot be read or processed, in a task that does not skip them."""
+
+
 class OptionError(TaskError):
     """An option of a built-in task that does not make sense, or not with the others."""
 

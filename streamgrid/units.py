@@ -68,6 +68,7 @@ class Parsed:
 
     name: str
     parse: Callable[[object], object]
+    json_types: tuple[str, ...] = ("string", "number")
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
@@ -75,7 +76,7 @@ class Parsed:
         return core_schema.no_info_before_validator_function(self.parse, handler(source))
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
-        return {"type": ["string", "number"], "format": self.name}
+        return {"type": list(self.json_types), "format": self.name}
 
 
 Duration = Annotated[float, Parsed("duration", parse_duration)]

@@ -44,6 +44,10 @@ class Context(ABC):
     """The task's name in the pipeline."""
     worker: str
     """The worker that this coroutine runs on."""
+    index: int
+    """Which of the task's instances this is, from 0."""
+    parallelism: int
+    """How many it has."""
     input: Input
     stop_reason: StopReason | None
     """Set when the runtime cancels the coroutine; None when it returns or raises by itself."""
@@ -63,6 +67,13 @@ class Context(ABC):
         """Sends bytes or a list of records to every consumer, first waiting until all have room.
 
         The batch is sent whole or, if the call is cancelled, not at all. Not a safe point.
+        """
+
+    @abstractmethod
+    async def reject(self, record: Any, reason: str) -> None:
+        """Fails the job, or with `on_error: skip` keeps the record in the rejects file.
+
+        The file and line are given for a record of the latest batch. Not a safe point.
         """
 
     @abstractmethod

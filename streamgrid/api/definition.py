@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, get_args, overload
 
 from streamgrid.api.context import Context
 from streamgrid.api.options import Options
+from streamgrid.api.shape import Shaper
 
 TaskFunction = Callable[..., Coroutine[Any, Any, Any]]
 Role = Literal["source", "transform", "sink"]
@@ -21,6 +22,7 @@ class TaskDefinition:
     movable: bool
     checkpoint: bool
     role: Role | None
+    shaper: Shaper | None = None
 
     def __call__(self, ctx: Context, *args: Any, **options: Any) -> Coroutine[Any, Any, Any]:
         return self.function(ctx, *args, **options)
@@ -67,3 +69,8 @@ def task(
         return TaskDefinition(function, movable and checkpoint, checkpoint, role)
 
     return define(function) if function else define
+
+
+def shaped(shaper: Shaper) -> Callable[[TaskDefinition], TaskDefinition]:
+    """For built-in tasks."""
+    return lambda definition: replace(definition, shaper=shaper)

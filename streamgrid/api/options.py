@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from streamgrid.units import Parsed
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -20,6 +23,13 @@ InputPath = Annotated[str, PathUse.READ]
 
 OutputPath = Annotated[str, PathUse.WRITE]
 """An option that names a file the task writes on its worker."""
+
+
+Names = Annotated[
+    list[str],
+    Parsed("names", lambda value: [value] if isinstance(value, str) else value, ("string", "array")),
+]
+"""An option that is a list of names, or just one."""
 
 
 class Options:
@@ -57,14 +67,8 @@ class Options:
 
     def _plainly_valid(self, values: Mapping[str, Any]) -> bool:
         """Spares most runners the import of pydantic, which is half of their start-up."""
-
-        def fits(value: Any, hint: Any) -> bool:
-            if get_origin(hint) is Literal:
-                return type(value) is str and value in get_args(hint)
-            return type(value) is (str if hint in (InputPath, OutputPath) else hint)
-
         return values.keys() <= self.defaults.keys() and all(
-            fits(values[name], self._hints.get(name)) if name in values else default is not ...
+            _fits(values[name], self._hints.get(name)) if name in values else default is not ...
             for name, default in self.defaults.items()
         )
 
@@ -81,3 +85,18 @@ class Options:
             extra="ignore" if self._open_ended else "forbid", arbitrary_types_allowed=True
         )
         return create_model("Options", __config__=config, **fields)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = get_origin(hint), get_args(hint)
+    if hint in (InputPath, OutputPath, Names):
+        return _fits(value, parts[0])
+    if origin is Literal:
+        return type(value) is str and value in parts
+    if origin in (Union, UnionType) and parts[1:] == (NoneType,):
+        return value is None or _fits(value, parts[0])
+    if origin is type(value) is list and parts:
+        return all(_fits(item, parts[0]) for item in value)
+    if origin is type(value) is dict and parts:
+        return all(_fits(key, parts[0]) and _fits(item, parts[1]) for key, item in value.items())
+    return type(value) is hint

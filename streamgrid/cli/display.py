@@ -58,7 +58,7 @@ def print_status(status: JobStatus) -> None:
     if status.checkpoint_problem:
         click.echo(printable(f"checkpoints are held up: {status.checkpoint_problem}"))
     for warning in status.warnings:
-        click.echo(f"warning: {warning}")
+        click.echo(printable(f"warning: {warning}"))
     if status.resumable:
         click.echo(how_to_resume(status))
 

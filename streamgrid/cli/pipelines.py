@@ -95,6 +95,8 @@ def init(folder: Path) -> None:
 def _spell_type(option: dict[str, Any]) -> str:
     if "anyOf" in option:
         return " or ".join(map(_spell_type, option["anyOf"]))
+    if "format" in option or "$ref" in option:
+        return str(option.get("format", "object"))
     return " | ".join(option.get("enum") or [option.get("const") or option["type"]])
 
 

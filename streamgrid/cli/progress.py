@@ -67,7 +67,8 @@ class Follower:
         return status
 
     def _show(self, status: JobStatus) -> None:
-        for warning in () if self._recent else status.warnings:
+        is_first = status.resumed_from and not (self._recent or status.state.ended)
+        for warning in status.warnings if is_first else ():
             self.say(f"warning: {warning}")
         if news := status.restarts - self._restarts:
             self._restarts = status.restarts
@@ -139,6 +140,8 @@ def conclude(status: JobStatus, as_json: bool, how_to_resume: str | None = None)
         for name, task in status.tasks.items():
             if result := display.result_text(task):
                 say(f"{name} {result}")
+    for warning in status.warnings:
+        say(f"warning: {warning}")
     say(display.headline(status))
     if status.resumable:
         say(how_to_resume or display.how_to_resume(status))

@@ -31,7 +31,8 @@ def orders_by_worker(
         if task.placement is None:
             return Peer()
         worker = cluster.workers[task.placement.worker]
-        return Peer(worker.name, worker.address, task.placement.epoch)
+        index = job.spec.tasks[name].wiring.index
+        return Peer(worker.name, worker.address, task.placement.epoch, index=index)
 
     def order(name: str, placement: Placement) -> Order:
         spec, task = job.spec.tasks[name], job.tasks[name]

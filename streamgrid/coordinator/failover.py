@@ -13,6 +13,9 @@ from streamgrid.protocol.orders import Fault, InstanceReport, Phase
 from streamgrid.protocol.status import TaskState
 from streamgrid.units import format_duration
 
+_CERTAIN = (Fault.PERMANENT, Fault.BAD_RECORD)
+"""A restart would meet these again."""
+
 
 class Defeat(NamedTuple):
     error: str
@@ -81,7 +84,7 @@ class Failover:
         reports = (self._reports.get(placement.epoch) for placement in live.values())
         if not (failed := [each for each in reports if each and each.phase is Phase.FAILED]):
             return False
-        report = min(failed, key=lambda each: each.fault is not Fault.PERMANENT)
+        report = min(failed, key=lambda each: each.fault not in _CERTAIN)
         name = report.task
         if report.fault is Fault.DAMAGED:
             self._checkpoints.discard_damaged(name, self._checkpoints.parts[name])
@@ -100,7 +103,7 @@ class Failover:
 
     def _restart(self, culprit: str, reason: str, fault: Fault, now: float) -> None:
         record, permanent = self._record, fault is Fault.PERMANENT
-        preface = "" if permanent else recovery.reason_to_give_up(record, fault, now)
+        preface = "" if fault in _CERTAIN else recovery.reason_to_give_up(record, fault, now)
         if preface is None:
             try:
                 parts = recovery.roll_back(

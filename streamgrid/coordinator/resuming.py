@@ -28,9 +28,10 @@ def hand_down(
 
     Raises RequestError, changing neither, if that would lose state which `drop` does not name.
     """
+    groups = {name: task.wiring.group or name for name, task in old.spec.tasks.items()}
     for name in drop:
-        if name not in old.tasks:
-            raise RequestError(f'job {old.id} has no task "{name}"; {suggest(name, old.tasks)}')
+        if name not in (known := {*groups.values()}):
+            raise RequestError(f'job {old.id} has no task "{name}"; {suggest(name, known)}')
     try:
         if old.last_checkpoint and not checkpoint:
             raise recovery.NoWayBackError("its checkpoints are damaged")
@@ -39,10 +40,10 @@ def hand_down(
         way_out = f"`streamgrid cancel {old.id}` clears it away"
         raise RequestError(f"cannot resume job {old.id}: {error}; {way_out}") from None
     started = set(saved)
-    saved = {name: part for name, part in saved.items() if name not in drop}
+    saved = {name: part for name, part in saved.items() if groups[name] not in drop}
     parts = {name: part for name, part in saved.items() if _is_same(name, old.spec, new.spec)}
     if problems := [
-        *_losses(saved, old.spec, new.spec),
+        *dict.fromkeys(_losses(saved, old.spec, new.spec)),
         *_dead_ends(parts, old.spec, new.spec, started),
     ]:
         raise RequestError(
@@ -66,8 +67,14 @@ def _is_same(name: str, old: JobSpec, new: JobSpec) -> bool:
 
 
 def _losses(saved: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[str]:
+    wirings = {task.wiring.group or name: task.wiring for name, task in new.tasks.items()}
     for name, part in saved.items():
-        if name not in new.tasks and part.state:
+        before = old.tasks[name].wiring
+        after = wirings.get(group := before.group or name, before)
+        if part.state and (before.parallelism, before.key) != (after.parallelism, after.key):
+            problem = f'task "{group}" has state that was shared out by another parallelism or key'
+            yield f"{problem}; {_way_out(name, 'change that back', old)}"
+        elif name not in new.tasks and part.state:
             way_out = _way_out(name, "put it back", old)
             yield f'task "{name}" has saved state, but is gone; {way_out}'
         elif name in new.tasks and not _is_same(name, old, new) and (part.state or part.finished):
@@ -100,6 +107,8 @@ def _seams(parts: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[st
         if part and part.finished and was and task.options != was.options:
             yield f'task "{name}" had finished, so its new options have no effect'
         for source in task.inputs:
+            if new.tasks[source].wiring.rejects == name:
+                continue
             is_old = was and source in was.inputs
             if source in parts and parts[source].counters.bytes_out and not (part and is_old):
                 yield f'task "{name}" gets only what "{source}" has yet to send'
@@ -112,4 +121,4 @@ def _way_out(name: str, undo: str, old: JobSpec) -> str:
         cost = "lose all that it has taken in"
     else:
         cost = "start from the beginning, so that its consumers get the first part twice"
-    return f"{undo}, or pass --drop-state {name} to {cost}"
+    return f"{undo}, or pass --drop-state {old.tasks[name].wiring.group or name} to {cost}"

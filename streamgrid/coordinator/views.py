@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
+from streamgrid.coordinator import cautions
 from streamgrid.coordinator.job import Job
 from streamgrid.protocol.orders import Phase
 from streamgrid.protocol.status import (
@@ -45,6 +46,8 @@ def status(job: Job, now: float) -> JobStatus:
             task.result,
             task.counters.progress,
             _note(job, name, now),
+            task.counters.rejected,
+            task.counters.late,
         )
         for name, task in record.tasks.items()
     }
@@ -62,7 +65,7 @@ def status(job: Job, now: float) -> JobStatus:
         checkpoint_problem=job.checkpoints.problem(now),
         resumable=record.resumable,
         resumed_from=record.ancestors[-1] if record.ancestors else None,
-        warnings=record.warnings,
+        warnings=[*record.warnings, *cautions.about_records(record)],
     )
 
 
@@ -106,6 +109,7 @@ def task_views(
             uses=spec.uses,
             inputs=spec.inputs,
             outputs=consumers[name],
+            shares=spec.wiring.shares,
             worker=task.placement.worker if task.placement else job.placing.own_choice(name),
             candidates=job.placing.candidates(name),
             fixed=not spec.movable or spec.worker is not None,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 
 from streamgrid.emulation.scenario import Scenario
-from streamgrid.protocol.spec import JobSpec
+from streamgrid.protocol.spec import JobSpec, TaskSpec
 from streamgrid.scheduling.fluid import Flows, Fluid, Placement, Resource, Stage
 
 TOP_RATE = 400e6
@@ -17,7 +17,7 @@ class Physics:
     def __init__(self, spec: JobSpec, scenario: Scenario) -> None:
         self.scenario = scenario
         self.fluid = Fluid(
-            {name: self._stage(name, task.inputs) for name, task in spec.tasks.items()}
+            {name: self._stage(name, task) for name, task in spec.tasks.items()}
         )
 
     def flows(self, placement: Placement, halted: Collection[str], time: float) -> Flows:
@@ -31,10 +31,11 @@ class Physics:
             return 1 / (1 + self.scenario.rivals(one, time))
         return float(one not in halted and not self.scenario.traits(one).rests_at(time))
 
-    def _stage(self, name: str, inputs: tuple[str, ...]) -> Stage:
+    def _stage(self, name: str, task: TaskSpec) -> Stage:
         traits = self.scenario.traits(name)
         cpu = 1 / traits.cpu_rate if traits.cpu_rate else 0.0
-        return Stage(inputs, traits.ratio if inputs else 1.0, cpu, 1 / (traits.rate or TOP_RATE))
+        ratio, time = traits.ratio if task.inputs else 1.0, 1 / (traits.rate or TOP_RATE)
+        return Stage(task.inputs, ratio, cpu, time, task.wiring.shares)
 
 
 class Oracle:

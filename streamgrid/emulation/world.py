@@ -255,7 +255,7 @@ class World:
             for consumer in full:
                 instance.backed_up[consumer] += seconds
             for producer in stage.inputs:
-                arriving = fluid.intake(producer, gross) * self._stages[producer].ratio
+                arriving = fluid.intake(producer, gross) * fluid.sent(producer, name)
                 instance.received[producer] += arriving * seconds
                 if backed_up[name] and ("link", placement[producer], worker) not in limits:
                     instance.stocked[producer] += seconds

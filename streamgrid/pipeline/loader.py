@@ -6,11 +6,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from graphlib import CycleError
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
 
 from streamgrid.api import TaskDefinition
 from streamgrid.api.options import Options
-from streamgrid.errors import ConfigError, suggest
-from streamgrid.pipeline import admission, graph
+from streamgrid.api.shape import Shape
+from streamgrid.errors import ConfigError, OptionError, suggest
+from streamgrid.pipeline import admission, graph, rejects
+from streamgrid.pipeline.expansion import expand
+from streamgrid.pipeline.stages import Stage, misfits
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.pipeline.document import Document
 from streamgrid.pipeline.model import PipelineModel, PluginModel, TaskModel
@@ -55,8 +61,9 @@ def load(
     if chosen is None or scheduler not in (None, chosen.uses):
         chosen = PluginModel.model_validate({"uses": scheduler or registry.default_scheduler})
 
-    plugins = (chosen, *model.tasks.values())
-    bundle = Bundle.collect(folder, {p.uses.partition(":")[0] for p in plugins if ":" in p.uses})
+    functions = (task.options.get("function") for task in model.tasks.values() if task.uses == "map")
+    references = (*(plugin.uses for plugin in (chosen, *model.tasks.values())), *map(str, functions))
+    bundle = Bundle.collect(folder, {each.partition(":")[0] for each in references if ":" in each})
     checker = _Checker(document, model, registry, Paths(document, folder if local else None))
     with ExitStack() as stack:
         copy = stack.enter_context(bundle.importable()) if bundle else folder
@@ -92,11 +99,26 @@ class _Checker:
         return SchedulerSpec(chosen.uses, values.encode(chosen.options))
 
     def tasks(self) -> dict[str, TaskSpec]:
-        tasks = {name: self._task(name, task) for name, task in self.model.tasks.items()}
+        stages = {name: self._stage(name, task) for name, task in self.model.tasks.items()}
+        for name, stage in list(stages.items()):
+            if stage.rejects:
+                stages[stage.rejects] = self._keeper(name, stage.rejects)
         self.paths.refuse_clashes()
         self.document.raise_problems()
+        stages = self._in_order(stages)
+        for name, place, problem in misfits(stages):
+            self._complain(name, place, problem)
+        self.document.raise_problems()
         try:
-            tasks = graph.in_order(tasks)
+            return expand(stages)
+        except ValueError as error:
+            self.document.complain(("tasks",), str(error))
+            self.document.raise_problems()
+            raise
+
+    def _in_order(self, stages: Mapping[str, Stage]) -> dict[str, Stage]:
+        try:
+            tasks = graph.in_order({name: stage.spec for name, stage in stages.items()})
         except CycleError as error:
             cycle = error.args[1]
             message = f"tasks form a cycle: {' -> '.join(cycle)}; remove one of these edges"
@@ -104,20 +126,22 @@ class _Checker:
         else:
             self._refuse_deadlock(tasks)
         self.document.raise_problems()
-        return tasks
+        return {name: stages[name] for name in tasks}
 
-    def _task(self, name: str, task: TaskModel) -> TaskSpec:
+    def _stage(self, name: str, task: TaskModel) -> Stage:
         self._check_edges(name, task)
         try:
             definition = self.registry.task(task.uses)
         except ConfigError as error:
             self.document.complain(("tasks", name, "uses"), f'task "{name}": {error}')
-            return TaskSpec(task.uses, b"")
+            return Stage(TaskSpec(task.uses, b""))
         self._check_role(name, task, definition)
         self._check_needs(name, task, definition.options)
-        self._check_options(("tasks", name), task, definition.options, task.needs)
+        self._lift_settings(name, task, definition.options)
+        given = self._check_options(("tasks", name), task, definition.options, task.needs)
+        shape = self._shape(name, task, definition, given)
         self.paths.resolve(name, task, definition.options)
-        return TaskSpec(
+        spec = TaskSpec(
             task.uses,
             values.encode(task.options),
             tuple(task.inputs),
@@ -127,6 +151,48 @@ class _Checker:
             definition.movable,
             definition.checkpoint,
         )
+        key = tuple(task.key or shape.groups_by or ()) if task.parallelism > 1 else ()
+        keeper = f"{name}.rejects" if task.on_error == "skip" else None
+        return Stage(spec, shape, task.parallelism, key, keeper)
+
+    def _lift_settings(self, name: str, task: TaskModel, options: Options) -> None:
+        lifted = [key for key in rejects.SETTINGS if key in task.options.keys() - options.defaults]
+        if given := {key: task.options.pop(key) for key in lifted}:
+            place, validate = ("tasks", name, "with"), TaskModel.model_validate
+            if parsed := self.document.check({"uses": "", **given}, place, validate, dict):
+                for key in given:
+                    setattr(task, key, getattr(parsed, key))
+        if task.rejects and task.on_error != "skip":
+            self._complain(name, ("rejects",), "would never write its rejects; add on_error: skip")
+
+    def _shape(
+        self, name: str, task: TaskModel, definition: TaskDefinition, given: dict[str, Any] | None
+    ) -> Shape:
+        """It is not known if an option that bears on it comes from another task."""
+        options = definition.options
+        if definition.shaper is None:
+            return Shape()
+        if not all(map(options.path_use, task.needs)):
+            if task.parallelism > 1:
+                self._complain(name, ("needs",), "cannot have both needs and parallelism")
+            return Shape()
+        try:
+            if task.needs:
+                given = options.convert(task.options | dict.fromkeys(task.needs, ""))
+            return Shape() if given is None else definition.shaper(options.defaults | given)
+        except OptionError as error:
+            place = ("tasks", name, "with", *error.option.split(".", 1))
+            self.document.complain(place, f'task "{name}": {error}')
+        except ValidationError:  # which has been reported
+            pass
+        return Shape()
+
+    def _keeper(self, name: str, own_name: str) -> Stage:
+        if own_name in self.model.tasks:
+            self._complain(own_name, (), f'has the name of the rejects of "{name}"; rename it')
+        worker, labels, options = rejects.keeper_for(name, self.model.tasks)
+        options["path"] = self.paths.resolve_rejects(name, worker, options["path"])
+        return Stage(TaskSpec("file.write", values.encode(options), (name,), {}, worker, labels, False))
 
     def _check_edges(self, name: str, task: TaskModel) -> None:
         known = self.model.tasks
@@ -165,8 +231,8 @@ class _Checker:
 
     def _check_options(
         self, place: Place, plugin: PluginModel, options: Options, later: Collection[str] = ()
-    ) -> None:
-        self.document.check(
+    ) -> dict[str, Any] | None:
+        return self.document.check(
             plugin.options,
             (*place, "with"),
             options.convert,

@@ -1,10 +1,11 @@
 """The shape of a pipeline file."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from streamgrid.protocol.spec import NAME, NAME_RULE, RecoverySpec
+from streamgrid.api.options import Names
+from streamgrid.protocol.spec import MAX_PARALLELISM, NAME, NAME_RULE, RecoverySpec
 from streamgrid.units import Duration
 
 _RECOVERY = RecoverySpec()
@@ -37,6 +38,10 @@ class TaskModel(PluginModel):
     )
     worker: Name | None = Field(None, description="Run on this worker, and never move")
     labels: dict[str, str] = Field({}, description="Run only on workers with all of these labels")
+    parallelism: int = Field(1, ge=1, le=MAX_PARALLELISM, description="How many instances to run")
+    key: Names = Field([], description="Records with equal values of these go to one instance")
+    on_error: Literal["fail", "skip"] = Field("fail", description="What a bad record does")
+    rejects: str | None = Field(None, description="The file in which skipped records are kept")
 
 
 class RecoveryModel(Section):

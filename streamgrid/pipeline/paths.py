@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from streamgrid.api.options import Options, PathUse
@@ -41,20 +42,34 @@ class Paths:
                     ("tasks", name),
                     f'task "{name}" uses a file, so on a cluster it needs worker: NAME',
                 )
-            if not isinstance(path := task.options.get(option), str):
-                continue
-            file = _File(name, option, use, task.worker, path)
-            if not _is_path(path):
-                self._complain(file, f"has {path!r:.80} for a path; name a file")
-            elif self._folder is not None:
-                task.options[option] = os.path.join(self._folder, os.path.expanduser(path))
-                self._files.append(_File(name, option, use, None, task.options[option]))
-            elif os.path.isabs(path):
-                self._files.append(file)
-            else:
-                self._complain(
-                    file, f'has the relative path "{path}"; on a cluster, start it with /'
+            if task.parallelism > 1 and use is PathUse.WRITE and task.uses == "file.write":
+                self._document.complain(
+                    ("tasks", name, "parallelism"),
+                    f'task "{name}" writes one file, which instances cannot share; remove parallelism',
                 )
+            if isinstance(path := task.options.get(option), str):
+                task.options[option] = self._admit(_File(name, option, use, task.worker, path))
+
+    def resolve_rejects(self, name: str, worker: str | None, path: str) -> str:
+        file = _File(name, "rejects", PathUse.WRITE, worker, path)
+        if self._folder is None and not (worker and os.path.isabs(path)):
+            self._complain(
+                file, "has nowhere to keep its bad records; give it rejects: /PATH and a worker"
+            )
+            return path
+        return self._admit(file)
+
+    def _admit(self, file: _File) -> str:
+        if not _is_path(path := file.path):
+            self._complain(file, f"has {path!r:.80} for a path; name a file")
+        elif self._folder is not None:
+            path = os.path.join(self._folder, os.path.expanduser(path))
+            self._files.append(replace(file, worker=None, path=path))
+        elif os.path.isabs(path):
+            self._files.append(file)
+        else:
+            self._complain(file, f'has the relative path "{path}"; on a cluster, start it with /')
+        return path
 
     def refuse_clashes(self) -> None:
         seen: dict[object, _File] = {}
@@ -68,6 +83,20 @@ class Paths:
                         f"would write {file.path}, which is also the {role} of "
                         f'task "{other.task}"; choose another path',
                     )
+        self._refuse_feedback()
+
+    def _refuse_feedback(self) -> None:
+        """A glob would take in the output of an earlier run."""
+        outputs = [file for file in self._files if file.use is PathUse.WRITE]
+        for glob in self._files:
+            if glob.use is PathUse.READ and not {*"*?["}.isdisjoint(glob.path):
+                for file in outputs:
+                    if file.worker == glob.worker and _matches(file.path, glob.path):
+                        self._complain(
+                            file,
+                            f'would write {file.path}, which matches the input of task "{glob.task}"'
+                            "; write it elsewhere, or narrow the glob",
+                        )
 
     def _identities(self, file: _File) -> Iterator[object]:
         if self._folder is None:
@@ -88,3 +117,9 @@ def _is_path(text: str) -> bool:
         return 0 < len(os.fsencode(text)) <= _MAX_PATH and "\0" not in text
     except UnicodeEncodeError:
         return False
+
+
+def _matches(path: str, pattern: str) -> bool:
+    path, pattern = os.path.normpath(path), os.path.normpath(pattern)
+    depth_fits = "**" in pattern or path.count("/") == pattern.count("/")
+    return depth_fits and fnmatchcase(path, pattern.replace("**/", "*"))

@@ -5,6 +5,7 @@ from typing import Any
 
 from streamgrid.api.options import Options
 from streamgrid.pipeline.model import PipelineModel
+from streamgrid.pipeline.rejects import SETTINGS
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 
@@ -16,15 +17,20 @@ def pipeline_schema(
     for model, plugins in (("TaskModel", tasks), ("PluginModel", schedulers)):
         section = schema["$defs"][model]
         section["properties"]["uses"]["anyOf"] = [{"enum": list(plugins)}, {"pattern": r":|\$\{"}]
-        section["allOf"] = [_options_rule(uses, options) for uses, options in plugins.items()]
+        shared = {key: each for key, each in section["properties"].items() if key in SETTINGS}
+        section["allOf"] = []
+        for uses, options in plugins.items():
+            own = options.json_schema()
+            schema["$defs"] |= own.pop("$defs", {})
+            own["properties"] |= shared
+            section["allOf"].append(_options_rule(uses, own))
     scalar = {"type": ["string", "number", "boolean"]}
     schema["$defs"]["TaskModel"]["properties"]["labels"]["additionalProperties"] = scalar
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, **schema, "title": "streamgrid pipeline"}
 
 
-def _options_rule(uses: str, options: Options) -> dict[str, Any]:
-    schema = options.json_schema()
+def _options_rule(uses: str, schema: dict[str, Any]) -> dict[str, Any]:
     schema.pop("required", None)  # `needs` may supply them
     for name, option in schema["properties"].items():
         schema["properties"][name] = {"anyOf": [option, _VARIABLE]}

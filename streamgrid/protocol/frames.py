@@ -1,4 +1,4 @@
-"""Frames, the unit on every connection between workers: kind, number, length, payload."""
+"""Frames, the unit on every connection between workers: kind, number, length, trail, payload."""
 
 import struct
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 from streamgrid.errors import ProtocolError
 
-HEADER = struct.Struct("!BQI")
+HEADER = struct.Struct("!BQIh")
+NO_TRAIL = -1
 MAX_PAYLOAD = 16 * 2**20
 """Only a single large record makes a frame this big."""
 PIECE = 256 * 2**10
@@ -20,6 +21,8 @@ class Kind(IntEnum):
     RECORDS = 2
     END = 3
     BARRIER = 4
+    JSON_LINES = 5
+    TICK = 6
     # About one connection of a channel.
     PING = 16
     PONG = 17
@@ -29,15 +32,23 @@ class Kind(IntEnum):
     MESSAGE = 32
     CHUNK = 33
 
+    @property
+    def is_numbered(self) -> bool:
+        return self < Kind.PING
+
 
 class Frame(NamedTuple):
     kind: Kind
     number: int = 0
     payload: bytes | memoryview = b""
+    trail: int = NO_TRAIL
+    """Which of the paths from a source it has come by."""
+    parsed: object = None
+    """Spares a consumer in the same process from reading the payload. It is never sent."""
 
     @property
     def header(self) -> bytes:
-        return HEADER.pack(self.kind, self.number, len(self.payload))
+        return HEADER.pack(self.kind, self.number, len(self.payload), self.trail)
 
     @property
     def size(self) -> int:
@@ -95,7 +106,7 @@ class FrameParser:
         """The frames that `count` more bytes in the buffer complete."""
         self._end += count
         while self._end - self._start >= HEADER.size:
-            code, number, length = HEADER.unpack_from(self._buffer, self._start)
+            code, number, length, trail = HEADER.unpack_from(self._buffer, self._start)
             if code not in _KINDS:
                 raise ProtocolError(f"unknown kind of frame {code}")
             if length > MAX_PAYLOAD:
@@ -106,7 +117,7 @@ class FrameParser:
                 return
             payload = bytes(self._buffer[stop - length : stop])
             self._start, self._awaited = stop, HEADER.size
-            yield Frame(_KINDS[code], number, payload)
+            yield Frame(_KINDS[code], number, payload, trail)
 
 
 _KINDS = {kind.value: kind for kind in Kind}

@@ -133,6 +133,11 @@ class RunnerSetup(_Message, frozen=True):
     connect_timeout: float
     coordinator: str
     attempt: int = 0
+    lane: int = 0
+    """It runs the instances whose index leaves this remainder, divided by `lanes`."""
+    lanes: int = 1
+    address: str = ""
+    """Of its own worker, for reaching the other lanes."""
 
 
 # From a runner to the coordinator, on a connection that serves for one large state.

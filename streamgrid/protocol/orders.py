@@ -20,6 +20,8 @@ class Peer(Struct, frozen=True):
     address: str = ""
     epoch: int = 0
     finished: bool = False
+    index: int = 0
+    """Among its task's instances, which says what runner on that worker has it."""
 
 
 class Order(Struct, frozen=True):
@@ -84,6 +86,8 @@ class Fault(StrEnum):
     TRANSIENT = "transient"
     """Time will."""
     PERMANENT = "permanent"
+    BAD_RECORD = "bad record"
+    """Only a change to the pipeline can, so its checkpoint is worth keeping."""
     DAMAGED = "damaged"
     """Its saved state is, so only another checkpoint can."""
     STRANDED = "stranded"
@@ -156,6 +160,7 @@ class Report(Struct, frozen=True, tag=True):
     """Seconds that the runner has used."""
     lag: float = 0.0
     """Seconds by which its reports have been late, as when a task holds the loop."""
+    lane: int = 0
 
 
 class Cleared(Struct, frozen=True, tag=True):

@@ -25,7 +25,12 @@ def tag(name: str) -> bytes:
 
 
 DAEMON = tag("")
-"""The route to the worker daemon itself; any other is the tag of a job."""
+"""The route to the worker daemon itself."""
+
+
+def route_to(job: str, index: int) -> bytes:
+    """To the runner that has a job's instances of this index."""
+    return tag(job)[:-1] + bytes([index])
 
 
 class Preamble(NamedTuple):

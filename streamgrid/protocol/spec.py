@@ -6,6 +6,38 @@ from msgspec import Struct
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}")
 NAME_RULE = "up to 63 letters, digits, dots, dashes and underscores, with no dot or dash first"
+MAX_PARALLELISM = 256
+
+
+class Route(Struct, frozen=True):
+    """The instances of one consumer, among which records are shared out."""
+
+    instances: tuple[str, ...]
+    key: tuple[str, ...] = ()
+
+
+class Wiring(Struct, frozen=True, omit_defaults=True):
+    """What follows for a task from the rest of its pipeline."""
+
+    group: str | None = None
+    """Its name in the pipeline, if it is one of several instances."""
+    index: int = 0
+    parallelism: int = 1
+    key: tuple[str, ...] = ()
+    routes: tuple[Route, ...] = ()
+    """A consumer that is in none of these gets everything."""
+    rejects: str | None = None
+    """The consumer that gets its bad records, and nothing else."""
+    shares: dict[str, float] = {}
+    """How much of an input's output comes here, where that is not all."""
+    fields: tuple[str, ...] = ()
+    """Those that its consumers will look at."""
+    as_json: bool = False
+    """All that it sends will only be written as JSON."""
+    trails: dict[str, int] = {}
+    """How many each input has, if windows of event time depend on them."""
+    ticks: bool = False
+    """It passes ticks on, or as a source makes them."""
 
 
 class TaskSpec(Struct, frozen=True):
@@ -18,6 +50,7 @@ class TaskSpec(Struct, frozen=True):
     labels: dict[str, str] = {}
     movable: bool = True
     checkpoint: bool = True
+    wiring: Wiring = Wiring()
 
 
 class RecoverySpec(Struct, frozen=True):

@@ -45,6 +45,10 @@ class Counters(Struct, frozen=True):
     bytes_in: int = 0
     bytes_out: int = 0
     progress: Progress | None = None
+    rejected: int = 0
+    late: int = 0
+    unseen: tuple[str, ...] | None = None
+    """Fields that it looks at and no record has had, once it has had any."""
 
     @property
     def volume(self) -> int:
@@ -61,6 +65,10 @@ class TaskStatus(Struct, frozen=True):
     progress: Progress | None = None
     note: str | None = None
     """What is out of the ordinary: a move under way, a broken connection, a busy runner."""
+    rejected: int = 0
+    """Bad records that it has skipped."""
+    late: int = 0
+    """Records that came after a window of theirs had closed."""
 
 
 class ChannelStatus(Struct, frozen=True):

@@ -6,6 +6,7 @@ subclass is refused rather than quietly turned into its base. Codes are a stored
 reuse one.
 """
 
+import gc
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
@@ -138,6 +139,21 @@ def encode(value: Any, name: str = "the value") -> bytes:
             "use plain data such as numbers, text, bytes, lists and dicts"
         ) from None
     return data
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is only dicts, lists and scalars, all of exact types. It must not be circular.
+
+    The garbage collector lists a whole level's contents at once, far faster than a loop can.
+    """
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        if not (kinds := set(map(type, level))) <= _PLAIN | {int, dict, list}:
+            return False
+        if kinds.isdisjoint((dict, list)):
+            return True
+        level = gc.get_referents(*level)
+    return False
 
 
 def decode(data: bytes | memoryview) -> Any:

@@ -47,6 +47,12 @@ class Records(ABC):
         part._columns = {name: [*compress(column, mask)] for name, column in self._columns.items()}
         return part
 
+    def joined(self, other: "Records") -> Self | None:
+        """None unless they are of one kind and source."""
+        if (type(other), other.source, not other.lines) != (type(self), self.source, not self.lines):
+            return None
+        return type(self)(self.items + other.items, self.source, [*self.lines, *other.lines])
+
     def without(self, rows: Problems) -> Self:
         return self.select([row not in rows for row in range(len(self))]) if rows else self
 

@@ -18,7 +18,7 @@ _REMEMBERED = 2**14
 
 def keys_of(batch: Records, fields: Sequence[str]) -> Column:
     """The one field's values, or else tuples. NaN, which equals nothing, counts as missing."""
-    columns = [_without_nan(column) for column in batch.columns(fields)]
+    columns = [without_nan(column) for column in batch.columns(fields)]
     if len(columns) == 1:
         return columns[0]
     return list(zip(*columns, strict=True)) if columns else [()] * len(batch)
@@ -49,7 +49,7 @@ class Partition(dict[Any, int]):
         return [batch.select(indices.translate(table)) for table in only]
 
 
-def _without_nan(column: Column) -> Column:
+def without_nan(column: Column) -> Column:
     if float not in set(map(type, column)):
         return column
     return [value if value == value else None for value in column]

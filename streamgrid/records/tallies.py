@@ -10,6 +10,7 @@ from typing import Any
 from streamgrid.errors import suggest
 from streamgrid.records.batch import Column, Problems, Records
 from streamgrid.records.expressions import Expression, parse
+from streamgrid.records.keys import without_nan
 
 Table = dict[Hashable, Any]
 
@@ -46,7 +47,11 @@ class Tally:
     def read(self, batch: Records, problems: Problems) -> Column:
         """What `add` takes, once the rows with problems are out."""
         values = self.argument(batch, problems) if self.argument else batch.items
-        if self._function != "count" and not self._admits(*set(map(type, values))):
+        if not self._tables:
+            return values
+        if float in (kinds := set(map(type, values))):
+            values = without_nan(values)
+        if self._function != "count" and not self._admits(*kinds):
             for row, value in enumerate(values):
                 if row not in problems and not self._admits(type(value)):
                     problems[row] = self._explain(value)

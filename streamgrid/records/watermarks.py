@@ -6,7 +6,7 @@ they queue behind its records: so a stalled link or a moving task makes nothing 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -22,6 +22,10 @@ class Tick(NamedTuple):
     seconds: float
     sent_at: float = 0.0
     """Unix time at the source."""
+
+    @property
+    def is_last(self) -> bool:
+        return math.isinf(self.seconds)
 
 
 class Watermark:
@@ -53,20 +57,25 @@ class Watermark:
         self._settle()
         return [max(floor, min(front, ceiling)) - self._lateness for front in fronts]
 
-    def hear(self, tick: Tick, last_end: float) -> None:
+    def hear(self, tick: Tick, last_end: Callable[[], float]) -> None:
         """An idle trail keeps up with the active ones, and without any goes on to `last_end`.
 
         It never passes its source's clock, so a live window is not closed before its time.
         """
         self._quiet[tick.trail] += tick.seconds
-        if math.isinf(tick.seconds):
+        if tick.is_last:
             self._latest[tick.trail] = math.inf
         elif self._is_idle(tick.trail):
-            active = (each for trail, each in enumerate(self._latest) if not self._is_idle(trail))
-            goal = min(active, default=last_end + self._lateness)
+            active = [each for trail, each in enumerate(self._latest) if not self._is_idle(trail)]
+            goal = min(active) if active else last_end() + self._lateness
             present = (tick.sent_at - self._idle_timeout) * SECOND
             self._latest[tick.trail] = max(self._latest[tick.trail], min(goal, present))
         self._settle()
+
+    def speaks_for_all(self, trail: int) -> bool:
+        """Whether every trail is idle, and this is the first that has not ended."""
+        live = (each for each, latest in enumerate(self._latest) if latest < math.inf)
+        return next(live, None) == trail and all(map(self._is_idle, range(len(self._quiet))))
 
     def _is_idle(self, trail: int) -> bool:
         """The first tick may have come at once."""

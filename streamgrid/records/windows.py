@@ -48,7 +48,6 @@ class Windows(ABC):
     def first_end(self) -> float:
         """No open window ends before this."""
 
-    @property
     @abstractmethod
     def last_end(self) -> float: ...
 
@@ -102,7 +101,6 @@ class Sliding(Windows):
     def first_end(self) -> float:
         return self._starts[0] + self._size if self._starts else math.inf
 
-    @property
     def last_end(self) -> float:
         return max(self._starts, default=-math.inf) + self._size
 
@@ -165,7 +163,6 @@ class Sessions(Windows):
     def first_end(self) -> float:
         return self._ends[0][0] if self._ends else math.inf
 
-    @property
     def last_end(self) -> float:
         return max((own[-1][_END] for own in self._open.values()), default=-math.inf)
 

@@ -120,14 +120,14 @@ class Meter:
         self._instances: dict[str, _Instance] = {}
         self._habits = {name: _Habits() for name in consumers}
         self._channels = {(p, c): _Channel() for p in consumers for c in consumers[p]}
-        self._runner_cpu: dict[str, float] = {}
+        self._runner_cpu: dict[tuple[str, int], float] = {}
 
     def hear(self, worker: str, report: Report, now: float) -> list[Observation]:
         """`report` must hold only instances that are their task's present one."""
         fresh = [each for each in report.instances if self._is_due(worker, each)]
         if not fresh:
             return []
-        self._share_out_cpu(worker, report.cpu, fresh)
+        self._share_out_cpu((worker, report.lane), report.cpu, fresh)
         for each in fresh:
             self._read(each, report.lag, now)
         edges = {(p.producer, each.task): None for each in fresh for p in each.inputs}
@@ -144,10 +144,10 @@ class Meter:
             return True
         return report.seconds_here >= instance.readings[-1].seconds + _SHORTEST
 
-    def _share_out_cpu(self, worker: str, total: float, reports: list[InstanceReport]) -> None:
+    def _share_out_cpu(self, runner: tuple[str, int], total: float, reports: list[InstanceReport]) -> None:
         """A runner's CPU time goes to its tasks by how busy each has been."""
-        used = max(0.0, total - self._runner_cpu.get(worker, total))
-        self._runner_cpu[worker] = total
+        used = max(0.0, total - self._runner_cpu.get(runner, total))
+        self._runner_cpu[runner] = total
         weights = {}
         for report in reports:
             if report.gauges and (readings := self._instances[report.task].readings):

@@ -210,7 +210,7 @@ class Barriers:
         self._stop_waiting()
         if self._owner.result is None:  # or else its end frames stand for the barrier
             for sender in self._owner.streams.outputs.values():
-                sender.put(Kind.BARRIER, msgspec.msgpack.encode(self._round))
+                sender.put(Frame(Kind.BARRIER, payload=msgspec.msgpack.encode(self._round)))
         asyncio.get_running_loop().call_soon(self.step)  # which opens the inputs again
 
     def _contribute(self, contribution: Contribution) -> None:

@@ -1,42 +1,105 @@
-"""Batches to the payloads of frames, and back."""
+"""Batches to frames, and back.
 
+A payload of records opens with where they came from: a length, then the source and the lines.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from io import BytesIO
 from typing import Any
+
+import msgspec
 
 from streamgrid.errors import TaskError
 from streamgrid.protocol import values
 from streamgrid.protocol.frames import MAX_PAYLOAD, PIECE, Frame, Kind
-
-Payloads = list[bytes | memoryview]
+from streamgrid.records import jsontext
+from streamgrid.records.batch import JsonLines, Records, Values
 
 MAX_WHOLE = 2**20
 """Up to this many bytes arrive as they were emitted."""
 
+_LENGTH = struct.Struct("!I")
+_write = msgspec.msgpack.Encoder().encode
+_read_origin = msgspec.msgpack.Decoder(tuple[bytes, int | list[int]]).decode
 
-def split(batch: object) -> tuple[Kind, Payloads]:
-    """The payloads share nothing that the task could still change. An empty batch has none."""
+
+def accept(batch: object) -> bytes | Records:
+    if isinstance(batch, Records):
+        return batch
     if isinstance(batch, list):
-        return Kind.RECORDS, _split_records(batch) if batch else []
+        return Values(batch)
     if isinstance(batch, bytes | bytearray | memoryview):
-        data = bytes(batch)
-        if 0 < len(data) <= MAX_WHOLE:
-            return Kind.BYTES, [data]
-        return Kind.BYTES, [memoryview(data)[at : at + PIECE] for at in range(0, len(data), PIECE)]
+        return bytes(batch)
     raise TaskError(
         f"ctx.emit() takes bytes or a list of records, not {type(batch).__name__}; "
         "encode text, and put a single record in a list"
     )
 
 
-def batch_of(frame: Frame) -> Any:
-    return bytes(frame.payload) if frame.kind is Kind.BYTES else values.decode(frame.payload)
+def pack(batch: bytes | Records, *, as_json: bool = False) -> list[Frame]:
+    """The frames share nothing that the task could still change. An empty batch has none."""
+    if isinstance(batch, Records):
+        return _pack_records(batch, as_json) if batch else []
+    if 0 < len(batch) <= MAX_WHOLE:
+        return [Frame(Kind.BYTES, payload=batch)]
+    pieces = (memoryview(batch)[at : at + PIECE] for at in range(0, len(batch), PIECE))
+    return [Frame(Kind.BYTES, payload=piece) for piece in pieces]
 
 
-def _split_records(records: list[Any]) -> Payloads:
-    data = values.encode(records, "batch")
-    if len(data) > PIECE and len(records) > 1:
-        step = max(1, len(records) * PIECE // len(data) * 3 // 4)
-        parts = (records[at : at + step] for at in range(0, len(records), step))
-        return [payload for part in parts for payload in _split_records(part)]
-    if len(data) > MAX_PAYLOAD:
-        raise TaskError(f"a record of {len(data)} bytes is over the limit of {MAX_PAYLOAD}")
-    return [data]
+def unpack(frame: Frame) -> bytes | Records:
+    if frame.kind is Kind.BYTES:
+        return bytes(frame.payload)
+    if isinstance(frame.parsed, Records):
+        return frame.parsed
+    start = _LENGTH.size + _LENGTH.unpack_from(frame.payload)[0]
+    name, lines = _read_origin(frame.payload[_LENGTH.size : start])
+    if frame.kind is Kind.JSON_LINES:
+        text = BytesIO(frame.payload)
+        text.seek(start)
+        batch: Records = JsonLines(text.readlines())
+    else:
+        batch = Values(values.decode(memoryview(frame.payload)[start:]))
+    batch.source = name.decode(errors="surrogatepass")
+    batch.lines = range(lines, lines + len(batch)) if isinstance(lines, int) else lines
+    return batch
+
+
+def as_given(batch: bytes | Records) -> Any:
+    """As a user's task gets it."""
+    if isinstance(batch, bytes):
+        return batch
+    return batch.items if isinstance(batch, Values) else batch.decoded()
+
+
+def _pack_records(batch: Records, as_json: bool) -> list[Frame]:
+    kind, body = _body_of(batch, as_json)
+    if len(body) > (MAX_WHOLE if kind is Kind.JSON_LINES else PIECE) and len(batch) > 1:
+        step = max(1, len(batch) * PIECE // len(body) * 3 // 4)
+        parts = (batch[at : at + step] for at in range(0, len(batch), step))
+        return [frame for part in parts for frame in _pack_records(part, as_json)]
+    origin = _write((batch.source.encode(errors="surrogatepass"), _briefly(batch.lines)))
+    if len(payload := b"".join((_LENGTH.pack(len(origin)), origin, body))) > MAX_PAYLOAD:
+        raise TaskError(f"a record of {len(payload)} bytes is over the limit of {MAX_PAYLOAD}")
+    return [Frame(kind, payload=payload, parsed=batch if isinstance(batch, JsonLines) else None)]
+
+
+def _body_of(batch: Records, as_json: bool) -> tuple[Kind, bytes]:
+    if isinstance(batch, JsonLines):
+        return Kind.JSON_LINES, b"".join(batch.items)
+    if as_json and (text := _if_plain(jsontext.write_lines, batch.items)):
+        return Kind.JSON_LINES, text
+    return Kind.RECORDS, _if_plain(_write, batch.items) or values.encode(batch.items, "batch")
+
+
+def _if_plain(write: Callable[[Any], bytes], items: list[Any]) -> bytes | None:
+    """Writing comes first, since that refuses whatever is circular."""
+    try:
+        data = write(items)
+    except (*jsontext.UNWRITABLE, OverflowError):
+        return None
+    return data if values.is_plain(items) else None
+
+
+def _briefly(lines: Sequence[int]) -> int | Sequence[int]:
+    return lines.start if isinstance(lines, range) else lines

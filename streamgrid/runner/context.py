@@ -3,15 +3,21 @@
 import asyncio
 import os
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from streamgrid.api import Batch, Context, Input, TaskError
 from streamgrid.concurrency import Signal
-from streamgrid.protocol.frames import Kind
+from streamgrid.api.records import Event
+from streamgrid.protocol.spec import Wiring
+from streamgrid.records.batch import Records
+from streamgrid.records.watermarks import Tick
+from streamgrid.runner.intake import Intake
+from streamgrid.runner.routing import Router, Shipment
 from streamgrid.protocol.status import Counters, Progress
 from streamgrid.runner import batches
 from streamgrid.runner.safepoints import SafePoints
@@ -44,9 +50,11 @@ class Owner(Protocol):
 class RunningContext(Context):
     """Every way in or out of a task is here, and each is shut while the task is held."""
 
-    def __init__(self, job: str, name: str, worker: str, owner: Owner) -> None:
+    def __init__(self, job: str, name: str, worker: str, wiring: Wiring, owner: Owner) -> None:
         self.job, self.name, self.worker = job, name, worker
-        self.input = _Input(self._next_batch)
+        self.index, self.parallelism = wiring.index, wiring.parallelism
+        self.input = Pull(self._next_batch)
+        self.trail: int | None = None if owner.streams.inputs else 0
         self.stop_reason = None
         self.safe_points = SafePoints()
         self.saved_state: dict[str, Any] = {}
@@ -56,22 +64,24 @@ class RunningContext(Context):
         self.returned = False
         self._owner = owner
         self._streams = owner.streams
+        self._wiring = wiring
+        self._intake = Intake(self._streams.inputs, wiring.trails)
+        self._router = Router(self._streams.outputs, wiring)
         self._resumed = self._overdrawn = False
         self._guards_first_emit = False
         self._main: asyncio.Task[Any] | None = None
         self._emits = self._unsaveable_blocks = self._input_waits = 0
         self._emit_calls: list[Coroutine[Any, Any, None]] = []
         self._last_safe = time.monotonic()
-        self._bytes_in = self._bytes_out = 0
-        self._progress: Progress | None = None
-        self._turns = deque(self._streams.inputs.items())
+        self._bytes_out = 0
+        self._other_counts = Counters()
         self._slice_ends = 0.0
 
     # For the runtime.
 
     @property
     def counters(self) -> Counters:
-        return Counters(self._bytes_in, self._bytes_out, self._progress)
+        return replace(self._other_counts, bytes_in=self._intake.bytes_taken, bytes_out=self._bytes_out)
 
     @property
     def unsafe_for(self) -> float:
@@ -88,13 +98,13 @@ class RunningContext(Context):
 
     def restore(self, state: dict[str, Any], counters: Counters) -> None:
         self.saved_state, self._resumed = state, True
-        self._bytes_in, self._bytes_out = counters.bytes_in, counters.bytes_out
-        self._progress = counters.progress
+        self._intake.bytes_taken, self._bytes_out = counters.bytes_in, counters.bytes_out
+        self._other_counts = counters
 
     async def run(self, coroutine: Coroutine[Any, Any, T], *, may_restart: bool) -> T:
         """Holds back even its result or its exception while parked: a move may yet undo them."""
         self._main, self._last_safe = asyncio.current_task(), time.monotonic()
-        self._guards_first_emit = may_restart and bool(self._turns)
+        self._guards_first_emit = may_restart and bool(self._streams.inputs)
         try:
             result = await coroutine
         finally:
@@ -117,9 +127,8 @@ class RunningContext(Context):
         self._guards_first_emit = False
         return self._resumed
 
-    def emit(self, batch: Batch) -> Coroutine[Any, Any, None]:
-        self._emit_calls = [*self._unstarted_emits(), call := self._emit(batch)]
-        return call
+    def emit(self, batch: Batch | Records) -> Coroutine[Any, Any, None]:
+        return self._expect_awaited(self._emit(batch))
 
     async def safe_point(self) -> None:
         await self._wait_safely(None)
@@ -158,9 +167,16 @@ class RunningContext(Context):
     def progress(self, done: int, total: int) -> None:
         if not (0 <= done < 2**63 and 0 <= total < 2**63):
             raise ValueError(f"ctx.progress() takes two counts of bytes, not {done} and {total}")
-        self._progress = Progress(int(done), int(total))
+        self._count(progress=Progress(int(done), int(total)))
 
-    async def _emit(self, batch: Batch) -> None:
+    def _count(self, **counts: Any) -> None:
+        self._other_counts = replace(self._other_counts, **counts)
+
+    async def _emit(self, batch: Batch | Records) -> None:
+        self._check_may_send()
+        await self._send(self._router.pack(batches.accept(batch)))
+
+    def _check_may_send(self) -> None:
         if self.returned:
             self._owner.fail(TaskError(_STRAY_EMIT))
         if self.stop_reason:
@@ -170,7 +186,9 @@ class RunningContext(Context):
                 "it emits before reading any input, which it would do again after each move; "
                 "put that emit under `if not ctx.resumed:`"
             )
-        kind, payloads = batches.split(batch)
+
+    async def _send(self, shipment: Shipment) -> None:
+        trail = self.trail
         self._emits += 1
         self.safe_points.begin_hold()
         try:
@@ -184,11 +202,13 @@ class RunningContext(Context):
             self._emits -= 1
         if self.stop_reason:
             raise asyncio.CancelledError
-        self._overdrawn = self.safe_points.wanted and not self._has_room()
-        for payload in payloads:
-            self._bytes_out += len(payload)
-            for sender in self._streams.outputs.values():
-                sender.put(kind, payload)
+        self._overdrawn = self.safe_points.wanted and not self._router.has_room()
+        self._bytes_out += shipment.size
+        self._router.send(shipment, trail)
+
+    def _expect_awaited(self, call: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
+        self._emit_calls = [*self._unstarted_emits(), call]
+        return call
 
     def _unstarted_emits(self) -> list[Coroutine[Any, Any, None]]:
         return [call for call in self._emit_calls if getcoroutinestate(call) == CORO_CREATED]
@@ -197,29 +217,35 @@ class RunningContext(Context):
         """Python would only warn, and the job would succeed without the data."""
         if self._unstarted_emits():
             await asyncio.sleep(0)  # one that was given to a subtask starts now
-            if self._unstarted_emits():
-                raise TaskError(
-                    "it calls ctx.emit() without awaiting it; write `await ctx.emit(...)`"
-                )
+            for forgotten in self._unstarted_emits():
+                call = f"ctx.{forgotten.__name__.lstrip('_')}"
+                raise TaskError(f"it calls {call}() without awaiting it; write `await {call}(...)`")
 
     async def _next_batch(self) -> Any:
+        while not isinstance(event := await self._next_event(), bytes | Records):
+            pass
+        return self._hand_over(event)
+
+    def _hand_over(self, batch: bytes | Records) -> Any:
+        return batches.as_given(batch)
+
+    async def _next_event(self) -> Event:
         self._guards_first_emit = False
-        while not self._streams.inputs_ended:
+        event = None
+        while event is None and not self._streams.inputs_ended:
             if self._has_input():
                 await self._wait_safely(None, for_input=True)
             else:
                 await self._await_input()
-            for _ in range(len(self._turns)):  # inputs take turns, so that none starves
-                origin, receiver = self._turns[0]
-                self._turns.rotate(-1)
-                if receiver.inbox.ready and (frame := receiver.take()).kind is not Kind.END:
-                    self.safe_points.batch_taken(_current_strand())
-                    self._bytes_in += len(frame.payload)
-                    self.input.origin = origin
-                    return batches.batch_of(frame)
-            self._owner.changed.notify()
+            if not isinstance(event := self._intake.take(), bytes | Records):
+                self._owner.changed.notify()
         self.safe_points.batch_taken(_current_strand())  # what follows the end is unsaved work too
-        raise StopAsyncIteration
+        if event is None:
+            raise StopAsyncIteration
+        if isinstance(event, Tick) and self._wiring.ticks:
+            self._router.tick(event)
+        self.input.origin, self.trail = self._intake.origin, self._intake.trail
+        return event
 
     async def _await_input(self) -> None:
         self._input_waits += 1
@@ -252,7 +278,7 @@ class RunningContext(Context):
         """Here, where the task can be saved again. Or else each save would let more through."""
         try:
             with self.blocked:
-                await self._owner.changed.until(lambda: self.stop_reason or self._has_room())
+                await self._owner.changed.until(lambda: self.stop_reason or self._router.has_room())
         except asyncio.CancelledError:
             if isinstance(postponed, Coroutine):
                 postponed.close()
@@ -273,16 +299,12 @@ class RunningContext(Context):
             raise asyncio.CancelledError
 
     def _has_input(self) -> bool:
-        waiting = any(receiver.inbox.ready for _, receiver in self._turns)
-        return waiting or self._streams.inputs_ended or self.stop_reason is not None
+        return self._intake.ready or self._streams.inputs_ended or self.stop_reason is not None
 
     def _may_emit(self) -> bool:
         if self.stop_reason or self.safe_points.held:
             return self.stop_reason is not None
-        return self._has_room(OVERDRAFT if self.safe_points.wanted else 0)
-
-    def _has_room(self, overdraft: int = 0) -> bool:
-        return all(sender.has_room(overdraft) for sender in self._streams.outputs.values())
+        return self._router.has_room(OVERDRAFT if self.safe_points.wanted else 0)
 
     async def _share_the_loop(self) -> None:
         """A task that never has to wait would otherwise starve acks, timers and other tasks."""
@@ -297,7 +319,7 @@ def _current_strand() -> asyncio.Task[Any]:
     return strand
 
 
-class _Input(Input):
+class Pull(Input):
     def __init__(self, next_batch: Callable[[], Awaitable[Any]]) -> None:
         self.origin = ""
         self._next_batch = next_batch

@@ -1,6 +1,6 @@
 """An exception, as the coordinator is told of it."""
 
-from streamgrid.errors import StreamgridError, TaskError, TransientError
+from streamgrid.errors import BadRecordError, StreamgridError, TaskError, TransientError
 from streamgrid.plugins import describe_failure
 from streamgrid.protocol.orders import Fault
 from streamgrid.protocol.values import UnencodableError
@@ -24,6 +24,8 @@ def classify(error: BaseException) -> Fault:
     match error:
         case TransientError():
             return Fault.TRANSIENT
+        case BadRecordError():
+            return Fault.BAD_RECORD
         case TaskError() | UnencodableError():
             return Fault.PERMANENT
         case DamagedStateError():

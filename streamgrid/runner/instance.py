@@ -15,7 +15,7 @@ from streamgrid.api import StopReason, TaskDefinition, TaskError
 from streamgrid.concurrency import Background, Signal
 from streamgrid.errors import ConnectError, StreamgridError
 from streamgrid.protocol import values
-from streamgrid.protocol.frames import Kind
+from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import Accepted, AwaitState, RunnerSetup
 from streamgrid.protocol.orders import (
     Fault,
@@ -30,7 +30,7 @@ from streamgrid.protocol.orders import (
 from streamgrid.runner import failures, handover
 from streamgrid.runner.arguments import arguments_for, files_in_use
 from streamgrid.runner.barriers import Barriers
-from streamgrid.runner.context import RunningContext
+from streamgrid.runner.record_context import RunningRecordContext
 from streamgrid.runner.depot import Depot
 from streamgrid.runner.handover import Snapshot
 from streamgrid.runner.pieces import Encoded
@@ -69,7 +69,7 @@ class Instance:
         self.changed = Signal()
         self._background = Background(self.fail)
         self.streams = Streams(order, setup, dial, self.changed, self.mind_barriers, self.fail)
-        self._ctx = RunningContext(setup.job, order.task, setup.worker, self)
+        self._ctx = RunningRecordContext(setup.job, order.task, setup.worker, order.spec.wiring, self)
         self._barriers: Barriers = Barriers(self, self._ctx, depot)
         self._barriers.learn(order.round)
         self._files: list[FileInUse] = []
@@ -183,7 +183,7 @@ class Instance:
         if self.result is None:
             self.result = await self._run(definition, arguments)
             for sender in self.streams.outputs.values():
-                sender.put(Kind.END)
+                sender.put(Frame(Kind.END))
         with self._ctx.blocked:
             await self._ctx.wait(self.changed.until(self._is_done))
         self._enter(Phase.FINISHED)

@@ -12,7 +12,7 @@ from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import Attach, AwaitState, RunnerSetup
 from streamgrid.protocol.orders import Assignment, Peer, Report
-from streamgrid.protocol.preamble import tag
+from streamgrid.protocol.preamble import route_to
 from streamgrid.runner.depot import Depot
 from streamgrid.runner.instance import Instance
 from streamgrid.transport import dialling
@@ -80,12 +80,14 @@ class Runner:
         return StopReason.SUSPENDED if restarting else StopReason.MOVED
 
     async def _dial(self, peer: Peer) -> Wire:
-        if peer.worker == self._setup.worker:
+        setup = self._setup
+        is_near = peer.worker == setup.worker
+        if is_near and peer.index % setup.lanes == setup.lane:
             near, far = LocalWire.pair()
             self._background.spawn(self._route(far))
             return near
-        route = tag(self._setup.job)
-        return await dialling.dial(self._tls, self._setup.worker, peer.worker, peer.address, route)
+        address, route = setup.address if is_near else peer.address, route_to(setup.job, peer.index)
+        return await dialling.dial(self._tls, setup.worker, peer.worker, address, route)
 
     async def _accept(self, sock: socket.socket, preamble: bytes) -> None:
         with suppress(ConnectError):
@@ -120,4 +122,4 @@ class Runner:
             self._report_due = False
             if not self._daemon.congested:
                 reports = tuple(instance.report() for instance in self._instances.values())
-                self._daemon.send(Report(self._setup.job, reports, time.process_time(), lag))
+                self._daemon.send(Report(self._setup.job, reports, time.process_time(), lag, self._setup.lane))

@@ -9,6 +9,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from streamgrid.scheduling.interface import LOCAL_BANDWIDTH
@@ -25,6 +26,8 @@ class Stage(NamedTuple):
     ratio: float = 1.0
     cpu: float = 0.0
     time: float = 0.0
+    shares: Mapping[str, float] = MappingProxyType({})
+    """How much of an input's output it gets, where that is not all."""
 
 
 class Flows(NamedTuple):
@@ -47,9 +50,13 @@ class Fluid:
             intake = self._intakes[name] = {} if stage.inputs else {name: 1.0}
             for producer in stage.inputs:
                 for source, share in self._intakes[producer].items():
-                    intake[source] = intake.get(source, 0.0) + share * stages[producer].ratio
+                    intake[source] = intake.get(source, 0.0) + share * self.sent(producer, name)
         self.size = sum(map(len, self._intakes.values()))
         """What the work of one `flows` is proportional to."""
+
+    def sent(self, producer: str, consumer: str) -> float:
+        """For each byte that the producer takes."""
+        return self.stages[producer].ratio * self.stages[consumer].shares.get(producer, 1.0)
 
     def intake(self, task: str, flows: Flows) -> float:
         return sum(flows.rates[source] * share for source, share in self._intakes[task].items())
@@ -101,7 +108,7 @@ class Fluid:
             for producer in stage.inputs:
                 if placement[producer] != worker:
                     add(
-                        producer, ("link", placement[producer], worker), self.stages[producer].ratio
+                        producer, ("link", placement[producer], worker), self.sent(producer, name)
                     )
             if stage.cpu:
                 add(name, ("cpu", worker, ""), stage.cpu)

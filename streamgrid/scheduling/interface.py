@@ -17,6 +17,8 @@ class TaskView(Struct, frozen=True, kw_only=True, gc=False):
     uses: str
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    shares: dict[str, float] = {}
+    """How much of an input's output comes here, where that is not all, as with `parallelism`."""
     worker: str | None = None
     """None until it is placed, unless it is pinned."""
     candidates: tuple[str, ...] = ()

@@ -7,6 +7,11 @@ from streamgrid.errors import ConfigError
 BUILTINS = {
     "file.read": "streamgrid.tasks.file_read:read",
     "file.write": "streamgrid.tasks.file_write:write",
+    "decode": "streamgrid.tasks.coding:decode",
+    "encode": "streamgrid.tasks.coding:encode",
+    "filter": "streamgrid.tasks.filtering:filter_records",
+    "map": "streamgrid.tasks.mapping:map_records",
+    "aggregate": "streamgrid.tasks.aggregation:aggregate",
     "relay": "streamgrid.tasks.passing:relay",
     "checksum": "streamgrid.tasks.passing:checksum",
     "compress": "streamgrid.tasks.compression:compress",

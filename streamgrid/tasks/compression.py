@@ -1,7 +1,7 @@
 """`compress` and `decompress`.
 
-A codec's own state cannot be saved. So `compress` writes small independent frames (joined,
-frames are still one valid file), and `decompress` saves the input of the frame that it is in.
+A codec's own state cannot be saved. So `compress` writes small independent frames,
+and `decompress` saves the input of the frame that it is in.
 """
 
 import asyncio
@@ -14,48 +14,31 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Le
 
 from streamgrid.api import Context, TaskError, task
-from streamgrid.tasks.fixed import keep_fixed
-from streamgrid.tasks.passing import expect_bytes
+from streamgrid.api.definition import shaped
+from streamgrid.api.shape import Shape
+from streamgrid.tasks.codecs import GZIP, LEVELS, Codec, make_frame, zstd
+from streamgrid.tasks.common import expect_bytes, keep_fixed
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-Codec = Literal["zstd", "gzip"]
-
-_GZIP = 16 + zlib.MAX_WBITS
-_COMPRESSORS: dict[Codec, Callable[[bytes, int], bytes]] = {
-    "gzip": lambda data, level: zlib.compress(data, level, _GZIP),
-    "zstd": lambda data, level: zstd.compress(
-        data,
-        options={
-            zstd.CompressionParameter.compression_level: level,
-            zstd.CompressionParameter.checksum_flag: 1,
-        },
-    ),
-}
-_LEVELS = {"zstd": (3, 19), "gzip": (6, 9)}  # the default, and the highest
 _SLICE = 64 * 2**10
 _PIECE = 256 * 2**10
 MAX_SAVED_FRAME = 8 * 2**20
 
 
+@shaped(lambda _: Shape("bytes", "bytes"))
 @task(role="transform")
 async def compress(
     ctx: Context, codec: Codec = "zstd", level: Annotated[int, Ge(1), Le(19)] | None = None
 ) -> None:
     """Compresses bytes into a stream that `decompress`, zstd or gunzip can read."""
-    default, highest = _LEVELS[codec]
+    _, highest = LEVELS[codec]
     if level is not None and not 1 <= level <= highest:
         raise TaskError(f"{codec} has levels 1 to {highest}, not {level}")
     keep_fixed(ctx, codec=codec)
-    make_frame = _COMPRESSORS[codec]
 
     def pack(data: bytes) -> bytes:
         # Cut at fixed offsets, so that the output is the same whichever blocks file.read chose.
         pieces = (data[at : at + _PIECE] for at in range(0, len(data) or 1, _PIECE))
-        return b"".join(make_frame(piece, level or default) for piece in pieces)
+        return b"".join(make_frame(codec, piece, level) for piece in pieces)
 
     async for batch in ctx.input:
         ctx.state["begun"] = True
@@ -64,6 +47,7 @@ async def compress(
         await ctx.emit(pack(b""))  # an empty file is not a valid compressed one
 
 
+@shaped(lambda _: Shape("bytes", "bytes"))
 @task(role="transform")
 async def decompress(ctx: Context, codec: Codec = "zstd") -> None:
     """Decompresses each input, and fails if one is damaged or cut short."""
@@ -144,7 +128,7 @@ class _Unpacker:
     def _begin_frame(self) -> None:
         self.saveable = True
         self._decoder: Any = (
-            zstd.ZstdDecompressor() if self._codec == "zstd" else zlib.decompressobj(_GZIP)
+            zstd.ZstdDecompressor() if self._codec == "zstd" else zlib.decompressobj(GZIP)
         )
         self._fed = self._produced = 0
         self._brimming = False

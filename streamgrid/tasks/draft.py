@@ -62,6 +62,11 @@ class Draft:
         self._draft = Path(self._saved.setdefault("draft", str(target.parent / name)))
         return self._draft
 
+    @property
+    def path(self) -> Path:
+        assert self._draft
+        return self._draft
+
     def was_published(self) -> bool:
         with suppress(FileNotFoundError):
             return "sealed" in self._saved and version(self._target.stat()) == self._saved["sealed"]

@@ -1,87 +1,112 @@
-"""`file.read`."""
+"""`file.read`. The keys of its state are a stored format.
+
+ahead      the files still to read, each with its size, the present one last
+done       the bytes on disk of those that are read
+identity   the present file's, when it was opened
+offset     how much of it has been sent
+decoder    what has yet to make a record
+"""
 
 import os
-import stat
-import time
-from typing import Literal
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal
 
-from streamgrid.api import Context, InputPath, task
-from streamgrid.tasks.disk import Disk, version
-from streamgrid.tasks.fixed import keep_fixed
+from streamgrid.api import InputPath, task
+from streamgrid.api.definition import shaped
+from streamgrid.api.records import RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.records.formats.decoding import Decoder
+from streamgrid.records.formats.options import MAX_RECORD, SAMPLE, DecimalMark, Reading, Types
+from streamgrid.tasks import codecs, listing
+from streamgrid.tasks.coding import emit_decoded
+from streamgrid.tasks.common import gather, keep_fixed
+from streamgrid.tasks.disk import Disk
+from streamgrid.tasks.reader import Reader
+from streamgrid.units import Size
 
-_SMALL_BLOCK, _LARGE_BLOCK = 256 * 2**10, 2**20
-_BLOCKS_PER_TRIP = 4
-_STRETCH = 8 * 2**20
-_FAST = 100e6
+
+def _shape(options: Mapping[str, Any]) -> Shape:
+    is_raw = gather(Reading, options).format == "bytes"
+    return Shape(gives="bytes" if is_raw else "records", may_idle=False)
 
 
+@shaped(_shape)
 @task(movable=False, role="source")
-async def read(ctx: Context, path: InputPath, format: Literal["bytes"] = "bytes") -> None:
-    """Sends a file or a block device. Fails if the file changes while it is being read."""
-    keep_fixed(ctx, path=path)
-    with Disk(ctx, path, "read") as disk:
-        # Without O_NONBLOCK, opening a named pipe would hang before we could refuse it.
-        file = await disk.call(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            before = await disk.call(os.fstat, file)
-            if stat.S_ISDIR(before.st_mode):
-                raise disk.failure("it is a folder; name one file, such as a tar of it")
-            if not (stat.S_ISREG(before.st_mode) or stat.S_ISBLK(before.st_mode)):
-                raise disk.failure("it is not a regular file")
-            size = before.st_size
-            if stat.S_ISBLK(before.st_mode):
-                size = await disk.call(os.lseek, file, 0, os.SEEK_END)
-            identity = _identity(before)
-            if ctx.state.setdefault("identity", identity) != identity:
-                raise disk.failure(
-                    "it has changed since the checkpoint, so the rest would not fit what was "
-                    "sent; start the job afresh"
-                )
-            reader = _Reader(file, ctx.state.setdefault("offset", 0))
-            ctx.progress(ctx.state["offset"], size)
-            while blocks := await disk.call(reader.next_blocks):
-                for end, block in blocks:
-                    await ctx.emit(block)
-                    ctx.state["offset"] = end
-                    ctx.progress(end, size)
-                    await ctx.safe_point()
-            if _identity(await disk.call(os.fstat, file)) != identity:
-                raise disk.failure("it changed while it was being read; copy it once it is at rest")
-        finally:
-            await disk.call(os.close, file)
+async def read(
+    ctx: RecordContext,
+    path: InputPath,
+    format: Literal["bytes", "lines", "jsonl", "csv"] = "bytes",
+    encoding: str = "utf-8",
+    max_record: Size = MAX_RECORD,
+    delimiter: str | None = None,
+    decimal: DecimalMark | None = None,
+    header_line: int | None = None,
+    columns: list[str] | None = None,
+    types: Types | None = None,
+    sample: int = SAMPLE,
+) -> None:
+    """Sends a file, a block device or the files of a glob. Fails if one changes while it is read."""
+    reading = Reading(format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample)
+    keep_fixed(ctx, path=path, format=format)
+    state = ctx.state
+    if "ahead" not in state:
+        with Disk(ctx, path, "read") as disk:
+            if not (found := await disk.call(listing.matching, path)):
+                raise disk.failure("no file matches it")
+            own = [each for each in found if listing.reader_of(each, ctx.parallelism) == ctx.index]
+            state.update(ahead=await disk.call(_with_sizes, own[::-1]), done=0)
+    later = sum(size for _, size in state["ahead"])
+    while state["ahead"]:
+        name, size = state["ahead"][-1]
+        later -= size
+        # A later file may go back in time, so only the last can say how far time has come.
+        ctx.trail = None if len(state["ahead"]) > 1 else 0
+        with Disk(ctx, name, "read") as disk:
+            size = await _send(ctx, disk, name, reading, later)
+        state["done"] += size
+        state["ahead"].pop()
+        for key in ("identity", "offset", "decoder"):
+            state.pop(key, None)
+        if state["ahead"]:
+            await ctx.safe_point()
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """With the ctime, since some programs put the mtime back after they write."""
-    return *version(status), status.st_ctime_ns
+async def _send(ctx: RecordContext, disk: Disk, path: str, reading: Reading, later: int) -> int:
+    """Returns the file's size."""
+    state, decoder, codec = ctx.state, None, None
+    if reading.format != "bytes":
+        decoder = Decoder(reading, path, state.setdefault("decoder", {}), ctx.wanted_fields)
+        codec = codecs.codec_of(path)
+    reader = Reader(disk, path, codec, state.setdefault("offset", 0))
+    try:
+        await disk.call(reader.open)
+        identity = await disk.call(reader.identity)
+        if state.setdefault("identity", identity) != identity:
+            raise disk.failure(
+                "it has changed since the checkpoint, so the rest would not fit what was sent; "
+                "start the job afresh"
+            )
+        done, total = state["done"], state["done"] + reader.size + later
+        ctx.progress(done + min(state["offset"], reader.size), total)
+        while blocks := await disk.call(reader.next_blocks):
+            for end, block in blocks:
+                await (emit_decoded(ctx, decoder, block) if decoder else ctx.emit(block))
+                state["offset"] += len(block)
+                ctx.progress(done + end, total)
+                await ctx.safe_point()
+        if await disk.call(reader.identity) != identity:
+            raise disk.failure("it changed while it was being read; copy it once it is at rest")
+        if decoder:
+            await emit_decoded(ctx, decoder, b"", last=True)
+    finally:
+        await disk.call(reader.close)
+    return reader.size
 
 
-class _Reader:
-    """Small blocks keep moves and resends cheap on a wide-area link; large ones save CPU.
-
-    So blocks are large only while the file is being taken at more than _FAST bytes a second.
-    """
-
-    def __init__(self, file: int, offset: int) -> None:
-        self._file = file
-        self._offset = offset
-        self._block = _SMALL_BLOCK
-        self._stretch_began = time.monotonic(), offset
-
-    def next_blocks(self) -> list[tuple[int, bytes]]:
-        """Each with the offset at which it ends."""
-        self._keep_pace()
-        blocks: list[tuple[int, bytes]] = []
-        while len(blocks) < _BLOCKS_PER_TRIP and (
-            block := os.pread(self._file, self._block, self._offset)
-        ):
-            self._offset += len(block)
-            blocks.append((self._offset, block))
-        return blocks
-
-    def _keep_pace(self) -> None:
-        now, (since, start) = time.monotonic(), self._stretch_began
-        if self._offset - start >= _STRETCH:
-            fast = self._offset - start > _FAST * (now - since)
-            self._block = _LARGE_BLOCK if fast else _SMALL_BLOCK
-            self._stretch_began = now, self._offset
+def _with_sizes(paths: list[str]) -> list[tuple[str, int]]:
+    sizes = dict.fromkeys(paths, 0)
+    for path in paths:
+        with suppress(OSError):  # opening it will say why
+            sizes[path] = os.stat(path).st_size
+    return list(sizes.items())

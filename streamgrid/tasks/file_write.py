@@ -1,47 +1,106 @@
 """`file.write`. Data goes to a hidden draft, which gets the file's name last of all."""
 
 import asyncio
-from typing import Literal
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, Literal
 
-from streamgrid.api import Context, OutputPath, StopReason, task
+from streamgrid.api import OutputPath, StopReason, task
+from streamgrid.api.definition import shaped
+from streamgrid.api.records import RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.records.formats.encoding import Writing
+from streamgrid.tasks.coding import encoded
+from streamgrid.tasks.common import expect_bytes, gather, keep_fixed, record_batches
+from streamgrid.tasks.contents import Contents
 from streamgrid.tasks.disk import Disk
 from streamgrid.tasks.draft import Draft, IfExists
-from streamgrid.tasks.fixed import keep_fixed
-from streamgrid.tasks.passing import expect_bytes
 
 
+def _shape(options: Mapping[str, Any]) -> Shape:
+    format = gather(Writing, options).format
+    return Shape("bytes" if format == "bytes" else "records", writes_json=format == "jsonl")
+
+
+@shaped(_shape)
 @task(movable=False, role="sink")
 async def write(
-    ctx: Context, path: OutputPath, format: Literal["bytes"] = "bytes", if_exists: IfExists = "fail"
+    ctx: RecordContext,
+    path: OutputPath,
+    format: Literal["bytes", "lines", "jsonl", "csv"] = "bytes",
+    if_exists: IfExists = "fail",
+    delimiter: str = ",",
+    columns: list[str] | None = None,
+    escape_formulas: bool = True,
 ) -> str:
     """Writes a file, which appears under its name only when complete. Returns its path."""
-    keep_fixed(ctx, appending=if_exists == "append")
-    # Syncs have a thread of their own, so that writing goes on while a checkpoint is made.
-    with Disk(ctx, path, "write") as disk, Disk(ctx, path, "write") as syncer:
+    writing = Writing(format, delimiter, columns, escape_formulas)
+    keep_fixed(ctx, appending=if_exists == "append", format=format, delimiter=delimiter, columns=columns)
+    async with AsyncExitStack() as stack:
+        # Syncs have a thread of their own, so that writing goes on while a checkpoint is made.
+        disk, syncer = (stack.enter_context(Disk(ctx, path, "write")) for _ in range(2))
         draft = Draft(disk, path, if_exists, ctx.state)
+        await stack.enter_async_context(_located(ctx, disk, draft, "first"))
+        if await disk.call(draft.was_published):
+            await disk.call(draft.settle)
+            return path
+        is_new = "length" not in ctx.state
+        await _open(disk, draft)
 
-        async def make_durable() -> None:
+        async def make_durable(draft: Draft = draft) -> None:
             await disk.call(draft.flush)
             await syncer.call(draft.sync)
 
-        try:
-            ctx.temporary_file(await disk.call(draft.locate, f"{ctx.job}/{ctx.name}"))
-            if await disk.call(draft.was_published):
-                await disk.call(draft.settle)
-                return path
-            await disk.call(draft.open)
-            while await disk.call(draft.copy_some_of_original):
-                pass
-            ctx.on_checkpoint(make_durable)
-            async for batch in ctx.input:
-                if draft.gather(expect_bytes(ctx, batch)):
-                    await disk.call(draft.flush)
-            await make_durable()
+        ctx.on_checkpoint(make_durable)
+        contents = None
+        if format != "bytes":
+            contents = Contents(path, writing, ctx.state.setdefault("contents", {}))
+            if is_new and if_exists == "append":
+                draft.gather(await disk.call(contents.follow_on))
+        async for data in _data(ctx, contents):
+            if draft.gather(data):
+                await disk.call(draft.flush)
+        await make_durable()
+        await disk.call(draft.seal)
+        if contents and contents.encoder.has_outgrown_header:
+            # The narrow draft stays until the job is over, since a checkpoint may count on it.
+            saved: dict[str, Any] = {}
+            pieces, draft = contents.widened(draft.path), Draft(disk, path, if_exists, saved)
+            await stack.enter_async_context(_located(ctx, disk, draft, "wide"))
+            await _open(disk, draft)
+            while (piece := await disk.call(next, pieces, None)) is not None:
+                draft.gather(piece)
+                await disk.call(draft.flush)
+            await make_durable(draft)
             await disk.call(draft.seal)
-            await ctx.ready_to_commit()
-            await disk.call(draft.publish)
-        finally:
-            if ctx.stop_reason is StopReason.CANCELLED:
-                await asyncio.to_thread(draft.remove)
-            await disk.call(draft.close)
+            ctx.state.update(saved)
+        await ctx.ready_to_commit()
+        await disk.call(draft.publish)
     return path
+
+
+@asynccontextmanager
+async def _located(ctx: RecordContext, disk: Disk, draft: Draft, use: str) -> AsyncIterator[None]:
+    try:
+        ctx.temporary_file(await disk.call(draft.locate, f"{ctx.job}/{ctx.name}/{use}"))
+        yield
+    finally:
+        if ctx.stop_reason is StopReason.CANCELLED:
+            await asyncio.to_thread(draft.remove)
+        await disk.call(draft.close)
+
+
+async def _open(disk: Disk, draft: Draft) -> None:
+    await disk.call(draft.open)
+    while await disk.call(draft.copy_some_of_original):
+        pass
+
+
+async def _data(ctx: RecordContext, contents: Contents | None) -> AsyncIterator[bytes]:
+    if contents is None:
+        async for batch in ctx.input:
+            yield expect_bytes(ctx, batch)
+        return
+    async for batch in record_batches(ctx):
+        yield contents.pack(await encoded(ctx, contents.encoder, batch))
+    yield contents.pack(contents.encoder.header(), last=True)

@@ -2,16 +2,24 @@
 
 import zlib
 
-from streamgrid.api import Context, TaskError, task
+from streamgrid.api import Context, task
+from streamgrid.api.definition import shaped
+from streamgrid.api.records import RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.records.batch import Records
+from streamgrid.tasks.common import expect_bytes
 
 
+@shaped(lambda _: Shape(passes=True))
 @task(role="transform")
-async def relay(ctx: Context) -> None:
+async def relay(ctx: RecordContext) -> None:
     """Passes everything on. Moving it changes the path that the data takes."""
-    async for batch in ctx.input:
-        await ctx.emit(batch)
+    async for event in ctx.events:
+        if isinstance(event, bytes | Records):
+            await ctx.emit(event)
 
 
+@shaped(lambda _: Shape("bytes", "bytes"))
 @task(role="transform")
 async def checksum(ctx: Context) -> dict[str, int]:
     """Passes bytes on, and returns their CRC-32 and length."""
@@ -21,9 +29,3 @@ async def checksum(ctx: Context) -> dict[str, int]:
         sums["length"] += len(batch)
         await ctx.emit(batch)
     return sums
-
-
-def expect_bytes(ctx: Context, batch: object) -> bytes:
-    if not isinstance(batch, bytes):
-        raise TaskError(f'it takes bytes, but "{ctx.input.origin}" sends records')
-    return batch

@@ -12,7 +12,9 @@ from streamgrid.api import Batch, TaskDefinition
 from streamgrid.api.options import PathUse
 from streamgrid.errors import ConfigError, suggest
 from streamgrid.protocol import values
-from streamgrid.protocol.frames import Kind
+from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.protocol.spec import Wiring
+from streamgrid.records.batch import Records
 from streamgrid.runner import batches
 
 Inputs = Iterable[Batch] | Mapping[str, Iterable[Batch]]
@@ -22,8 +24,7 @@ class Delivery(NamedTuple):
     """A frame on its way to the task."""
 
     origin: str
-    kind: Kind
-    payload: bytes | memoryview = b""
+    frame: Frame
 
 
 class Case:
@@ -44,6 +45,8 @@ class Case:
         self.ends = {delivery.origin: at for at, delivery in enumerate(self.deliveries)}
         """Where in the deliveries each input ends."""
         resolved = {name: self._resolve(name, value) for name, value in options.items()}
+        skips = self._skips(resolved)
+        self.wiring = Wiring(rejects="rejects" if skips else None, trails=dict.fromkeys(inputs, 1))
         self._options = values.encode(resolved, "options")
         self.output_paths = [
             os.path.realpath(path)
@@ -67,6 +70,14 @@ class Case:
             problem = f'got {error["input"]!r:.80} for option "{option}": {error["msg"].lower()}'
         raise ConfigError(f'task "{self.name}" {problem}')
 
+    def _skips(self, options: dict[str, Any]) -> bool:
+        """Takes `on_error` out of the options, unless it is the task's own."""
+        if "on_error" in self.definition.options.defaults:
+            return False
+        if (policy := options.pop("on_error", "fail")) not in ("fail", "skip"):
+            raise ConfigError(f"on_error is fail or skip, not {policy!r}")
+        return bool(policy == "skip")
+
     def _resolve(self, option: str, value: Any) -> Any:
         if self.definition.options.path_use(option) and isinstance(value, str | os.PathLike):
             return os.path.join(os.getcwd(), os.path.expanduser(value))
@@ -81,11 +92,10 @@ class Case:
 
 def _deliveries(origin: str, stream: Iterable[Batch]) -> Iterator[Delivery]:
     for batch in stream:
-        if not isinstance(batch, bytes | bytearray | memoryview | list):
+        if not isinstance(batch, bytes | bytearray | memoryview | list | Records):
             raise ConfigError(
                 f'"{origin}" has {batch!r:.80} for a batch; an input is a list of batches, '
                 'as in [b"some", b"bytes"] or [[record, record], [record]]'
             )
-        kind, payloads = batches.split(batch)
-        yield from (Delivery(origin, kind, payload) for payload in payloads)
-    yield Delivery(origin, Kind.END)
+        yield from (Delivery(origin, frame) for frame in batches.pack(batches.accept(batch)))
+    yield Delivery(origin, Frame(Kind.END))

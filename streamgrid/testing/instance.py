@@ -11,7 +11,7 @@ from streamgrid.concurrency import Signal
 from streamgrid.protocol.frames import Frame
 from streamgrid.protocol.status import Counters
 from streamgrid.protocol.values import UnencodableError
-from streamgrid.runner.context import RunningContext
+from streamgrid.runner.record_context import RunningRecordContext
 from streamgrid.runner.instance import encode_result
 from streamgrid.runner.pieces import Assembler, Encoded
 from streamgrid.runner.streams import Streams
@@ -52,13 +52,13 @@ class Instance:
         case: Case,
         origin: Save | None,
         parks_at: Callable[[Save], bool] | None,
-        on_output: Callable[[Frame], None],
+        on_output: Callable[[Frame, bool], None],
     ) -> None:
         self.changed = Signal()
         self.report_now: Callable[[], None] = lambda: None
         self._lists = ListStreams(case, origin.taken if origin else 0, on_output)
         self.streams: Streams = self._lists
-        self.ctx = RunningContext("test", case.name, "local", self)
+        self.ctx = RunningRecordContext("test", case.name, "local", case.wiring, self)
         if origin:
             self.ctx.restore(origin.decode_state(), origin.counters)
         self.save: Save | None = None

@@ -29,14 +29,20 @@ class Outcome:
     records: list[Any]
     """Its batches of records, joined."""
     result: Any
+    rejects: list[Any]
+    """With `on_error: skip`, the entries of its rejects file."""
+    late: int
+    """How many records came after a window of theirs had closed."""
 
 
 def output_difference(got: Outcome, expected: Outcome) -> str | None:
     if difference := _bytes_difference("its output", got.data, expected.data):
         return difference
-    if (at := _first_mismatch(got.records, expected.records)) is not None:
-        found, wanted = (_record(each.records, at) for each in (got, expected))
-        return f"records[{at}] is {found} instead of {wanted}"
+    for name in ("records", "rejects"):
+        lists = getattr(got, name), getattr(expected, name)
+        if (at := _first_mismatch(*lists)) is not None:
+            found, wanted = (_record(each, at) for each in lists)
+            return f"{name}[{at}] is {found} instead of {wanted}"
     return None
 
 

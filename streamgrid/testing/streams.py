@@ -13,11 +13,14 @@ class ListStreams(Streams):
     """Has only the channel ends, which is all that a context uses.
 
     At most one frame waits at a time, so what the task has taken is a prefix of the deliveries.
+    `on_output` is also told whether a frame holds rejects.
     """
 
-    def __init__(self, case: Case, taken: int, on_output: Callable[[Frame], None]) -> None:
+    def __init__(self, case: Case, taken: int, on_output: Callable[[Frame, bool], None]) -> None:
         self.inputs = {origin: Receiver(_ignore, _ignore) for origin in case.origins}
-        self.outputs = {"output": _Drain(on_output)}
+        self.outputs = {"output": _Drain(lambda frame: on_output(frame, False))}
+        if rejects := case.wiring.rejects:
+            self.outputs[rejects] = _Drain(lambda frame: on_output(frame, True))
         self._deliveries = case.deliveries
         self._delivered = taken
         for origin, receiver in self.inputs.items():
@@ -29,9 +32,9 @@ class ListStreams(Streams):
 
     def deliver(self) -> None:
         if not self._waiting and self._delivered < len(self._deliveries):
-            origin, kind, payload = self._deliveries[self._delivered]
+            origin, frame = self._deliveries[self._delivered]
             inbox = self.inputs[origin].inbox
-            inbox.receive(Frame(kind, inbox.received, payload))
+            inbox.receive(frame._replace(number=inbox.received, trail=0))
             self._delivered += 1
 
     @property
@@ -46,8 +49,9 @@ class _Drain(Sender):
         super().__init__(Window(), _ignore, _ignore)
         self._on_output = on_output
 
-    def put(self, kind: Kind, payload: bytes | memoryview = b"") -> None:
-        self._on_output(Frame(kind, payload=payload))
+    def put(self, frame: Frame) -> None:
+        if frame.kind is not Kind.TICK:
+            self._on_output(frame)
 
 
 def _ignore(*_: object) -> None:

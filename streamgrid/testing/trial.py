@@ -51,7 +51,8 @@ class Trial:
         self._repeats = self._idle_saves = self._excused = 0
         self._data = bytearray()
         self._records: list[Any] = []
-        self._unsaved: list[Frame] = []
+        self._rejects: list[Any] = []
+        self._unsaved: list[tuple[Frame, bool]] = []
         self._temporary_files: set[str] = set()
         self._instance: Instance
 
@@ -75,7 +76,8 @@ class Trial:
                 with suppress(OSError):
                     os.unlink(path)
         result = self._instance.result and values.decode(self._instance.result)
-        return Outcome(data=bytes(self._data), records=self._records, result=result)
+        late = self._instance.ctx.counters.late
+        return Outcome(data=bytes(self._data), records=self._records, result=result, rejects=self._rejects, late=late)
 
     async def _see_it_through(self) -> None:
         while True:
@@ -148,17 +150,18 @@ class Trial:
         self._seen.add(_situation(save))
         self._save = save
 
-    def _take_output(self, frame: Frame) -> None:
-        self._unsaved.append(frame)
+    def _take_output(self, frame: Frame, rejected: bool) -> None:
+        self._unsaved.append((frame, rejected))
         if self._instance.ctx.counters.bytes_out > MAX_OUTPUT:
             self._instance.fail(self._endless(f"within {MAX_OUTPUT // 2**20} MiB of output"))
 
     def _keep_output(self) -> None:
-        for frame in self._unsaved:
+        for frame, rejected in self._unsaved:
             if frame.kind is Kind.BYTES:
                 self._data += frame.payload
             else:
-                self._records += batches.batch_of(frame)
+                kept = self._rejects if rejected else self._records
+                kept += batches.as_given(batches.unpack(frame))
 
     def _has_overrun(self) -> bool:
         if (expected := self._expected) is None:

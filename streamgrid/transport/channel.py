@@ -151,10 +151,10 @@ class Sender(ChannelEnd):
     def has_room(self, overdraft: int = 0) -> bool:
         return self.outbox.held < self._window.size + overdraft
 
-    def put(self, kind: Kind, payload: bytes | memoryview = b"") -> None:
+    def put(self, frame: Frame) -> None:
         if self.released:
             return
-        self.outbox.put(kind, payload)
+        self.outbox.put(frame)
         if not self.has_room():
             self.backed_up.set(True)
         if time.monotonic() - self._last_flush > _IDLE:
@@ -239,7 +239,7 @@ class Receiver(ChannelEnd):
     def _handle(self, wire: Wire, frame: Frame) -> None:
         if frame.kind is Kind.PING:
             wire.send(Frame(Kind.PONG, frame.number))
-        elif frame.kind in (Kind.BYTES, Kind.RECORDS, Kind.BARRIER, Kind.END):
+        elif frame.kind.is_numbered:
             self.inbox.receive(frame)
             self.stocked.set(True)
         else:

@@ -30,7 +30,7 @@ class Outbox:
         self._sent: deque[Frame] = deque()
         self._unsent: deque[Frame] = deque()
         for frame in frames:
-            self.put(frame.kind, frame.payload)
+            self.put(frame)
 
     @property
     def emitted(self) -> int:
@@ -40,8 +40,8 @@ class Outbox:
     def frames(self) -> list[Frame]:
         return [*self._sent, *self._unsent]
 
-    def put(self, kind: Kind, payload: bytes | memoryview = b"") -> None:
-        frame = Frame(kind, self.emitted, payload)
+    def put(self, frame: Frame) -> None:
+        frame = Frame(frame.kind, self.emitted, frame.payload, frame.trail, frame.parsed)
         self._unsent.append(frame)
         self.held += _cost(frame)
 

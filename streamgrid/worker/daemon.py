@@ -39,6 +39,7 @@ from streamgrid.worker import listener, load, probes
 from streamgrid.worker.code import CodeStore
 from streamgrid.worker.config import WorkerConfig
 from streamgrid.worker.roster import Roster
+from streamgrid.worker.runners import LANES, Runners
 from streamgrid.worker.supervisor import Supervisor
 
 
@@ -57,10 +58,8 @@ class Worker:
         self._changed = Signal()
         self._listening_on: Address | None = None
         self._coordinator: ControlConnection | None = None
-        self._has_joined = self._drained = self._stopping = False
-        self._supervisors: dict[str, Supervisor] = {}
-        self._alive: dict[Supervisor, str] = {}
-        """Also holds those that are dismissed but whose runners have not yet gone."""
+        self._has_joined = self._drained = False
+        self._runners = Runners(self._supervisor_for, self._background)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serves until `stop` is set. Then it drains, until done or `stop` is set again."""
@@ -77,13 +76,10 @@ class Worker:
             membership = asyncio.create_task(self._stay_joined())
             membership.add_done_callback(lambda _: stop.set())
             await stop.wait()
-            if self._supervisors and self._coordinator and config.drain_timeout:
+            if self._runners.jobs and self._coordinator and config.drain_timeout:
                 stop.clear()
                 await self._drain(stop)
-            self._stopping = True
-            for job, supervisor in list(self._supervisors.items()):
-                self._assign(Assignment(job, over=True, resumable=supervisor.resumable))
-            await self._changed.until(lambda: not self._alive)
+            await self._runners.stop(self._assign)
             self._send(Leave())
             membership.cancel()
             try:
@@ -136,7 +132,7 @@ class Worker:
         bound = self._listening_on or self._listen(Address(connection.local_host, 0))
         reachable = Address(connection.local_host, bound.port) if bound.is_wildcard else bound
         address = config.advertise or str(reachable)
-        jobs = list(self._supervisors)
+        jobs = self._runners.jobs
         connection.send(
             Join(config.name, self._incarnation, config.labels, address, str(bound), jobs)
         )
@@ -179,23 +175,15 @@ class Worker:
     # Runners.
 
     def _assign(self, assignment: Assignment) -> None:
-        job = assignment.job
-        if supervisor := self._supervisors.get(job):
-            outdated = supervisor.attempt != assignment.attempt
-            supervisor.assign(replace(assignment, orders=()) if outdated else assignment)
-            if supervisor.dismissed:
-                del self._supervisors[job]
-        if assignment.orders and job not in self._supervisors and not self._stopping:
-            supervisor = Supervisor(
-                assignment, self._setup(assignment), self._code, self._roster, self._report
-            )
-            self._supervisors[job], self._alive[supervisor] = supervisor, job
-            self._background.spawn(self._supervise(supervisor, job))
+        self._runners.assign(assignment)
         if assignment.over:
-            self._background.spawn(self._clear(job, assignment.discard))
+            self._background.spawn(self._clear(assignment.job, assignment.discard))
 
-    def _setup(self, assignment: Assignment) -> RunnerSetup:
-        return RunnerSetup(
+    def _supervisor_for(self, lane: int, assignment: Assignment) -> Supervisor:
+        bound = self._listening_on
+        assert bound
+        loopback = Address("::1" if ":" in bound.host else "127.0.0.1", bound.port)
+        setup = RunnerSetup(
             job=assignment.job,
             worker=self._config.name,
             credentials=self._credentials,
@@ -204,28 +192,14 @@ class Worker:
             connect_timeout=self._config.connect_timeout,
             coordinator=self._config.coordinator,
             attempt=assignment.attempt,
+            lane=lane,
+            lanes=LANES,
+            address=str(loopback if bound.is_wildcard else bound),
         )
-
-    async def _supervise(self, supervisor: Supervisor, job: str) -> None:
-        def earlier_attempts_are_gone() -> bool:
-            alive = (each for each, its_job in self._alive.items() if its_job == job)
-            return all(each.attempt >= supervisor.attempt for each in alive)
-
-        try:
-            await supervisor.run(lambda: self._changed.until(earlier_attempts_are_gone))
-        finally:
-            log.info("runner stopped", job=self._alive.pop(supervisor))
-            self._changed.notify()
+        return Supervisor(assignment, setup, self._code, self._roster, self._report)
 
     async def _clear(self, job: str, discard: tuple[str, ...]) -> None:
-        await self._changed.until(lambda: job not in self._alive.values())
-        for path in discard:
-            try:
-                await asyncio.to_thread(os.unlink, path)
-            except FileNotFoundError:
-                pass
-            except (OSError, ValueError) as error:
-                log.warning("cannot remove a temporary file", path=path, cause=cause_of(error))
+        await self._runners.clear(job, discard)
         self._send(Cleared(job, discard))
 
     # Other workers.
@@ -238,10 +212,7 @@ class Worker:
         return self._listening_on
 
     def _handler_for(self, route: bytes) -> listener.Handler | None:
-        if route == DAEMON:
-            return self._adopt
-        routed = (each for job, each in self._supervisors.items() if tag(job) == route)
-        return next((each.sockets.send for each in routed if each.sockets), None)
+        return self._adopt if route == DAEMON else self._runners.handler_for(route)
 
     def _adopt(self, sock: socket.socket, preamble: bytes) -> None:
         async def answer_probe() -> None:

@@ -134,7 +134,7 @@ class Supervisor:
                 InstanceReport(order.task, order.epoch, Phase.FAILED, error=self._death)
                 for order in self._assignment.orders
             )
-            self._report(Report(self._setup.job, tuple(failures)))
+            self._report(Report(self._setup.job, tuple(failures), lane=self._setup.lane))
 
 
 async def _ended_or_frozen(child: Child) -> str:

@@ -87,7 +87,7 @@ class Model:
             time = usage.busy_per_byte
         inputs = [producer for producer in task.inputs if producer in self.placement]
         ratio = usage.ratio if task.inputs else 1.0
-        return Stage(inputs, ratio, usage.cpu_per_byte, 0.0 if computing else time)
+        return Stage(inputs, ratio, usage.cpu_per_byte, 0.0 if computing else time, task.shares)
 
     def _is_computing(self, worker: str, cpu: float, busy: float) -> bool:
         return cpu >= busy * (

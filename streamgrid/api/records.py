@@ -1,0 +1,49 @@
+"""What built-in tasks see beyond the public context. None of it is promised to users."""
+
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from streamgrid.api.context import Batch, Context
+from streamgrid.records.batch import Records, Reject
+from streamgrid.records.watermarks import Tick
+
+
+class Ended(NamedTuple):
+    """An input has. This may be said again after a resume, and may go unsaid of the last."""
+
+    origin: str
+
+
+Event = bytes | Records | Tick | Ended
+
+
+class RecordContext(Context):
+    events: AsyncIterator[Event]
+    """The same stream as `input`, with records left undecoded."""
+    trail: int | None
+    """The latest batch's, which whatever is emitted next takes on. None says nothing of time."""
+    trails: int
+    wanted_fields: Sequence[str]
+    """Those that its consumers will look at."""
+
+    @abstractmethod
+    async def emit(self, batch: Batch | Records) -> None: ...
+
+    @abstractmethod
+    async def reject_all(self, bad: Sequence[Reject]) -> None: ...
+
+    @abstractmethod
+    def top_up(self, latest: Records, size: int) -> Records:
+        """Adds like batches that have already arrived behind it, until it has `size` records."""
+
+    @abstractmethod
+    def tick(self, tick: Tick) -> None:
+        """For a task that begins a trail of its own."""
+
+    @abstractmethod
+    def count_late(self, records: int) -> None: ...
+
+    @abstractmethod
+    def look_for(self, fields: Sequence[str], batch: Records) -> None:
+        """Lets the job warn of a field that no record has, which is likely misspelt."""

@@ -1,0 +1,29 @@
+"""What a built-in task tells the loader about itself, given its options."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+Cargo = Literal["bytes", "records"]
+
+
+class Shape(NamedTuple):
+    """The defaults are what is assumed of a user's task."""
+
+    takes: Cargo | None = None
+    gives: Cargo | None = None
+    passes: bool = False
+    """What it gives is what it took, or some of that."""
+    fields: tuple[str, ...] = ()
+    """Those that it looks at."""
+    groups_by: tuple[str, ...] | None = None
+    """Records that agree in these must reach one instance."""
+    writes_json: bool = False
+    event_time: bool = False
+    """It keeps a watermark."""
+    begins_trail: bool = False
+    may_idle: bool = True
+    """As a source, it may have nothing to send for a while."""
+
+
+Shaper = Callable[[Mapping[str, Any]], Shape]
+"""Is given every option, and raises OptionError if they cannot work."""

@@ -1,0 +1,43 @@
+"""Warnings about records that did not make it into a job's output."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from streamgrid.coordinator.records import JobRecord
+from streamgrid.protocol import values
+from streamgrid.protocol.status import Counters, JobState
+
+
+def about_records(job: JobRecord) -> Iterator[str]:
+    groups, keepers = defaultdict[str, list[Counters]](list), {}
+    for name, task in job.tasks.items():
+        if task.counters.rejected or task.counters.late or task.counters.unseen is not None:
+            wiring = job.spec.tasks[name].wiring
+            groups[wiring.group or name].append(task.counters)
+            keepers[wiring.group or name] = wiring.rejects
+    for name, counters in groups.items():
+        if rejected := sum(each.rejected for each in counters):
+            yield f'task "{name}" skipped {_some(rejected, "bad record")}{_kept(job, keepers[name])}'
+        if late := sum(each.late for each in counters):
+            yield (
+                f'task "{name}" left {_some(late, "late record")} out of windows that had closed; '
+                "raise lateness to wait for such records"
+            )
+        unseen = [set(each.unseen) for each in counters if each.unseen is not None]
+        for field in sorted(set.intersection(*unseen)) if unseen else ():
+            yet = "" if job.state.ended else " yet"
+            yield f'task "{name}" has seen no record with a value for "{field}"{yet}; check the name'
+
+
+def _some(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def _kept(job: JobRecord, keeper: str | None) -> str:
+    if not keeper or (job.state.ended and job.state is not JobState.SUCCEEDED):
+        return ""
+    spec = job.spec.tasks[keeper]
+    worker = f"{spec.worker}:" if spec.worker else ""
+    return f"; see {worker}{values.decode(spec.options)['path']}" + (
+        "" if job.state.ended else " once the job ends"
+    )

@@ -1,0 +1,71 @@
+"""A pipeline's tasks as they were written, before each becomes its instances."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from streamgrid.api.shape import Cargo, Shape
+from streamgrid.errors import listing
+from streamgrid.pipeline.parsing import Place
+from streamgrid.protocol.spec import TaskSpec
+
+
+class Stage(NamedTuple):
+    spec: TaskSpec
+    shape: Shape = Shape()
+    parallelism: int = 1
+    key: tuple[str, ...] = ()
+    rejects: str | None = None
+    """The stage that writes its bad records."""
+
+
+class Misfit(NamedTuple):
+    task: str
+    place: Place
+    problem: str
+
+
+def misfits(stages: Mapping[str, Stage]) -> Iterator[Misfit]:
+    """Edges and instances that cannot work. Producers come before their consumers."""
+    gives: dict[str, Cargo | None] = {}
+    for name, stage in stages.items():
+        given = {gives[source] for source in stage.spec.inputs} - {None}
+        passed = next(iter(given)) if stage.shape.passes and len(given) == 1 else None
+        gives[name] = stage.shape.gives or passed
+        for index, source in enumerate(stage.spec.inputs):
+            if stages[source].rejects != name and (
+                problem := _mismatch(stage, source, stages[source], gives[source])
+            ):
+                yield Misfit(name, ("inputs", index), problem)
+        if stage.parallelism > 1 and (problem := _indivisible(stage, gives[name])):
+            yield Misfit(name, ("parallelism",), problem)
+        for option, source in stage.spec.needs.items():
+            if stages[source].parallelism > 1:
+                problem = f'needs "{source}", whose instances each have a result of their own'
+                yield Misfit(name, ("needs", option), f"{problem}; join them in one more task")
+
+
+def _mismatch(stage: Stage, name: str, source: Stage, given: Cargo | None) -> str | None:
+    if given == "bytes" and (stage.shape.takes == "records" or stage.parallelism > 1):
+        fix = f'set format on "{name}", or ' if source.spec.uses == "file.read" else ""
+        return (
+            f'takes records, but "{name}" sends bytes; {fix}put a decode task between them, '
+            "with format: lines, jsonl or csv"
+        )
+    if given == "records" and stage.shape.takes == "bytes":
+        fix = "set its format, or " if stage.spec.uses == "file.write" else ""
+        return (
+            f'takes bytes, but "{name}" sends records; {fix}put an encode task between them, '
+            "with format: lines, jsonl or csv"
+        )
+    return None
+
+
+def _indivisible(stage: Stage, gives: Cargo | None) -> str | None:
+    by = stage.shape.groups_by
+    if "bytes" in (stage.shape.takes, gives):
+        return "works on a stream of bytes, which instances would jumble; remove parallelism"
+    if by == ():
+        return "has one group, which instances cannot share; set by, or remove parallelism"
+    if by and (strays := [field for field in stage.key if field not in by]):
+        return f"would split its groups by {listing(strays)}; take the key from the fields in by"
+    return None

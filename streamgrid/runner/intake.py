@@ -1,0 +1,86 @@
+"""A task's inputs as one series of events. Nothing here waits."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+
+import msgspec
+
+from streamgrid.api.records import Ended, Event
+from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.records.batch import Records
+from streamgrid.records.watermarks import Tick
+from streamgrid.runner import batches
+from streamgrid.transport.channel import Receiver
+
+
+class Intake:
+    """Each input numbers its own trails from 0. Here they are numbered across all inputs."""
+
+    def __init__(self, inputs: Mapping[str, Receiver], trails: Mapping[str, int]) -> None:
+        self.origin = ""
+        self.trail: int | None = None
+        self.bytes_taken = 0
+        self._inputs = inputs
+        self._turns = deque(inputs)
+        """Those whose end has yet to be told. They take turns, so that none starves."""
+        self._endings = deque[Tick]()
+        self._trails: dict[str, range] = {}
+        first = 0
+        for origin in inputs:
+            self._trails[origin] = range(first, first := first + trails.get(origin, 0))
+
+    @property
+    def ready(self) -> bool:
+        inboxes = (self._inputs[origin].inbox for origin in self._turns)
+        return bool(self._endings) or any(inbox.ready or inbox.ended for inbox in inboxes)
+
+    def take(self) -> Event | None:
+        if self._endings:
+            return self._endings.popleft()
+        for _ in range(len(self._turns)):
+            receiver = self._inputs[origin := self._turns[0]]
+            self._turns.rotate(-1)
+            frame = receiver.take() if receiver.inbox.ready else None
+            if receiver.inbox.ended:
+                return self._end(origin)
+            if frame and frame.kind is Kind.TICK:
+                return self._tick(origin, frame)
+            if frame:
+                self.origin, self.trail = origin, self._trail_of(origin, frame)
+                self.bytes_taken += len(frame.payload)
+                return batches.unpack(frame)
+        return None
+
+    def top_up(self, batch: Records, size: int) -> Records:
+        """The ticks among them are dropped, which only makes a trail seem less idle."""
+        receiver = self._inputs[self.origin]
+        while len(batch) < size and (frame := receiver.inbox.head):
+            if frame.kind in (Kind.RECORDS, Kind.JSON_LINES):
+                more = batches.unpack(frame)
+                same_trail = self._trail_of(self.origin, frame) == self.trail
+                if not (isinstance(more, Records) and same_trail and (both := batch.joined(more))):
+                    break
+                batch = both
+                self.bytes_taken += len(frame.payload)
+            elif frame.kind is not Kind.TICK or _read_tick(0, frame).is_last:
+                break
+            receiver.take()
+        return batch
+
+    def _end(self, origin: str) -> Ended:
+        self._turns.remove(origin)
+        self._endings += (Tick(trail, math.inf) for trail in self._trails[origin])
+        self.trail = None
+        return Ended(origin)
+
+    def _tick(self, origin: str, frame: Frame) -> Tick | None:
+        return None if (trail := self._trail_of(origin, frame)) is None else _read_tick(trail, frame)
+
+    def _trail_of(self, origin: str, frame: Frame) -> int | None:
+        trails = self._trails[origin]
+        return trails[frame.trail] if 0 <= frame.trail < len(trails) else None
+
+
+def _read_tick(trail: int, frame: Frame) -> Tick:
+    return Tick(trail, *msgspec.msgpack.decode(frame.payload, type=tuple[float, float]))

@@ -1,0 +1,80 @@
+"""The part of a running task's context that is about records: bad ones, late ones, and ticks."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from streamgrid.api.records import RecordContext
+from streamgrid.errors import BadRecordError
+from streamgrid.protocol.spec import Wiring
+from streamgrid.records import rejects
+from streamgrid.records.batch import JsonLines, Records, Reject
+from streamgrid.records.watermarks import TICK_EVERY, Tick
+from streamgrid.runner.context import Owner, Pull, RunningContext
+
+T = TypeVar("T")
+
+
+class RunningRecordContext(RunningContext, RecordContext):
+    def __init__(self, job: str, name: str, worker: str, wiring: Wiring, owner: Owner) -> None:
+        super().__init__(job, name, worker, wiring, owner)
+        self.events = Pull(self._next_event)
+        self.trails = sum(wiring.trails.values())
+        self.wanted_fields = wiring.fields
+        self._latest_source = ""
+        self._latest: tuple[Sequence[Any], Sequence[int]] = (), ()
+
+    async def run(self, coroutine: Coroutine[Any, Any, T], *, may_restart: bool) -> T:
+        if self._streams.inputs or not self._wiring.ticks:
+            return await super().run(coroutine, may_restart=may_restart)
+        ticker = asyncio.create_task(self._tick_while_free())
+        try:
+            return await super().run(coroutine, may_restart=may_restart)
+        finally:
+            ticker.cancel()
+
+    def reject(self, record: Any, reason: str) -> Coroutine[Any, Any, None]:
+        return self._expect_awaited(self._reject(record, reason))
+
+    async def reject_all(self, bad: Sequence[Reject]) -> None:
+        if not bad:
+            return
+        if not self._wiring.rejects:
+            raise BadRecordError(rejects.describe(bad[0]))
+        self._check_may_send()
+        await self._send(self._router.pack_rejects(JsonLines([*map(rejects.as_line, bad)])))
+        self._count(rejected=self._other_counts.rejected + len(bad))
+
+    def top_up(self, latest: Records, size: int) -> Records:
+        return self._intake.top_up(latest, size)
+
+    def tick(self, tick: Tick) -> None:
+        self._router.tick(tick)
+
+    def count_late(self, records: int) -> None:
+        self._count(late=self._other_counts.late + records)
+
+    def look_for(self, fields: Sequence[str], batch: Records) -> None:
+        unseen = self._other_counts.unseen
+        if sought := [name for name in fields if unseen is None or name in unseen]:
+            columns = zip(sought, batch.columns(sought), strict=True)
+            absent = (name for name, column in columns if all(value is None for value in column))
+            self._count(unseen=tuple(dict.fromkeys(absent)))
+
+    async def _reject(self, record: Any, reason: str) -> None:
+        line = next((n for each, n in zip(*self._latest, strict=False) if each is record), None)
+        await self.reject_all([Reject(str(reason), record, self._latest_source if line else "", line)])
+
+    def _hand_over(self, batch: bytes | Records) -> Any:
+        given = super()._hand_over(batch)
+        if isinstance(batch, Records) and batch.lines:
+            self._latest_source, self._latest = batch.source, (given.copy(), batch.lines)
+        return given
+
+    async def _tick_while_free(self) -> None:
+        """Time in which a source is held up, or is moving, is not time in which it is idle."""
+        while True:
+            await asyncio.sleep(TICK_EVERY)
+            if not (self._emits or self._overdrawn or self.safe_points.held or self.returned):
+                self.tick(Tick(0, TICK_EVERY, time.time()))

@@ -1,0 +1,184 @@
+"""`aggregate`."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress, islice
+from typing import Any
+
+from streamgrid.api import task
+from streamgrid.api.definition import shaped
+from streamgrid.api.options import Names
+from streamgrid.api.records import RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.errors import OptionError
+from streamgrid.records.batch import Column, Problems, Records
+from streamgrid.records.keys import keys_of
+from streamgrid.records.tallies import Tallies, Tally
+from streamgrid.records.timestamps import SECOND, Timestamps, as_text
+from streamgrid.records.watermarks import Tick, Watermark
+from streamgrid.records.windows import Arrivals, Windows
+from streamgrid.tasks.common import blaming, keep_fixed, record_batches, refuse_bytes
+from streamgrid.tasks.window_options import Window, microseconds
+
+_BOUNDS = ("window_start", "window_end")
+_ROWS_AT_ONCE = 1000
+
+
+def _shape(options: Mapping[str, Any]) -> Shape:
+    by, values, window = tuple(options["by"] or ()), options["values"], options["window"]
+    _check(by, values, window)
+    timed = (window.time_field,) if window and window.time_field else ()
+    fields = (*by, *Tallies(values, {}).fields, *timed)
+    return Shape("records", "records", fields=fields, groups_by=by, event_time=bool(timed), begins_trail=True)
+
+
+@shaped(_shape)
+@task(role="transform")
+async def aggregate(
+    ctx: RecordContext,
+    values: dict[str, str],
+    by: Names | None = None,
+    window: Window | None = None,
+) -> None:
+    """Counts, sums and averages for each group: over the whole input, or in windows of time."""
+    _check(by := by or [], values, window)
+    keep_fixed(ctx, by=by, values=values, window=window and window.essence)
+    groups = _Groups(ctx, by, Tallies(values, ctx.state.setdefault("tallies", {})))
+    if window is None:
+        await _over_all(ctx, groups)
+        return
+    windows = window.open(groups.tallies, ctx.state.setdefault("windows", {}))
+    await (_by_event_time if window.time_field else _by_arrival)(ctx, groups, windows, window)
+    await groups.close(windows, math.inf)
+
+
+class _Groups:
+    """Reads batches into columns, and sends finished groups as rows."""
+
+    def __init__(self, ctx: RecordContext, by: Sequence[str], tallies: Tallies) -> None:
+        self.by, self.tallies = by, tallies
+        self._ctx = ctx
+        self._fields = [*by, *tallies.fields]
+
+    async def read(self, batch: Records, problems: Problems, *extra: Column) -> list[Column]:
+        """The keys, the `extra` columns and the values, without the records that are bad."""
+        self._ctx.look_for(self._fields, batch)
+        batch.columns(self._fields)  # all in one pass
+        keys = keys_of(batch, self.by)
+        if not _is_hashable(tuple(keys)):
+            for row, key in enumerate(keys):
+                if not _is_hashable(key):
+                    problems.setdefault(row, f"a list or a record cannot name a group: {key!r:.80}")
+        columns = [keys, *extra, *self.tallies.read(batch, problems)]
+        if not problems:
+            return columns
+        await self._ctx.reject_all(batch.rejects(problems))
+        good = [row not in problems for row in range(len(batch))]
+        return [list(compress(column, good)) for column in columns]
+
+    def name(self, key: Any) -> dict[str, Any]:
+        return dict(zip(self.by, [key] if len(self.by) == 1 else key, strict=True))
+
+    async def close(self, windows: Windows, watermark: float) -> None:
+        await self.send(
+            dict(zip(_BOUNDS, map(as_text, bounds), strict=True)) | self.name(key) | values
+            for key, *bounds, values in windows.close(watermark)
+        )
+
+    async def send(self, rows: Iterator[dict[str, Any]]) -> None:
+        """Taking a row must remove it from the state."""
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            self._ctx.trail = 0
+            await self._ctx.emit(some)
+            await self._ctx.safe_point()
+
+
+async def _over_all(ctx: RecordContext, groups: _Groups) -> None:
+    tallies = groups.tallies
+    if not (groups.by or ctx.resumed):
+        tallies.rows[()] = 0  # as in SQL, an empty input has a count too
+    async for batch in record_batches(ctx):
+        keys, *values = await groups.read(batch, {})
+        tallies.add(keys, values)
+    await groups.send(groups.name(key) | tallies.pop(key) for key in list(tallies.rows))
+
+
+async def _by_event_time(ctx: RecordContext, groups: _Groups, windows: Windows, window: Window) -> None:
+    assert window.time_field
+    timestamps = Timestamps(window.time_format, window.timezone)
+    saved = ctx.state.setdefault("watermark", {})
+    watermark = Watermark(ctx.trails or 1, microseconds(window.lateness), window.idle_timeout, saved)
+    await groups.close(windows, watermark.time)
+    async for event in ctx.events:
+        refuse_bytes(ctx, event)
+        if isinstance(event, Records):
+            problems: Problems = {}
+            moments = _times(event, window.time_field, timestamps, problems)
+            keys, times, *values = await groups.read(event, problems, moments)
+            late = windows.add(Arrivals(keys, times, watermark.advance(ctx.trail, times), values))
+            ctx.count_late(len(late))
+        elif isinstance(event, Tick):
+            watermark.hear(event, windows.last_end)
+            if watermark.speaks_for_all(event.trail):
+                ctx.tick(event._replace(trail=0))
+        await groups.close(windows, watermark.time)
+
+
+async def _by_arrival(ctx: RecordContext, groups: _Groups, windows: Windows, _: Window) -> None:
+    def now() -> int:
+        """Never earlier than before, whatever the clock of the worker that it has moved to."""
+        moment: int = max(ctx.state.get("clock", 0), microseconds(time.time()))
+        ctx.state["clock"] = moment
+        return moment
+
+    while True:
+        await groups.close(windows, now())
+        left = (windows.first_end - now()) / SECOND
+        try:
+            async with asyncio.timeout(left if math.isfinite(left) else None):
+                event = await anext(ctx.events)
+        except TimeoutError:
+            continue
+        except StopAsyncIteration:
+            return
+        refuse_bytes(ctx, event)
+        if isinstance(event, Records):
+            keys, *values = await groups.read(event, {})
+            times = [now()] * len(keys)
+            windows.add(Arrivals(keys, times, times, values))
+
+
+def _times(batch: Records, field: str, timestamps: Timestamps, problems: Problems) -> Column:
+    times = []
+    for row, value in enumerate(batch.columns([field])[0]):
+        try:
+            times.append(timestamps(value))
+        except ValueError as error:
+            times.append(0)
+            problems[row] = f'its time, in "{field}", cannot be read: {error}'
+    return times
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _check(by: Iterable[str], values: Mapping[str, str], window: Window | None) -> None:
+    if not values:
+        raise OptionError("values", "name at least one, as in {n: count()}")
+    names = [*(_BOUNDS if window else ()), *by, *values]
+    for name in names:
+        if names.count(name) > 1:
+            option = "values" if name in values else "by"
+            raise OptionError(option, f'the output would have two fields called "{name}"')
+    for name, text in values.items():
+        with blaming(f"values.{name}"):
+            Tally(text, {})
+    if window:
+        window.check()

@@ -1,0 +1,73 @@
+"""A user's function, called on records for about one slice of time.
+
+Each way returns the results for the first so many records, in order, with no call left under way.
+"""
+
+import asyncio
+import inspect
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from streamgrid.errors import TaskError
+from streamgrid.records.batch import Problems
+
+Function = Callable[[Any], Any]
+
+SLICE = 0.05
+ASYNC_SLICE = 0.5
+"""Longer, since concurrency falls at the end of each."""
+
+
+def is_async(function: Function) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def call_in_turn(function: Function, records: list[Any], problems: Problems) -> list[Any]:
+    results: list[Any] = []
+    clock = time.monotonic
+    deadline = clock() + SLICE
+    for record in records:
+        try:
+            results.append(function(record))
+        except Exception as error:
+            problems[len(results)] = _explain(error)
+            results.append(None)
+        if clock() > deadline:
+            break
+    return results
+
+
+async def call_together(
+    function: Function, records: list[Any], problems: Problems, concurrency: int
+) -> list[Any]:
+    results: list[Any] = []
+    deadline = time.monotonic() + ASYNC_SLICE
+
+    async def work() -> None:
+        while (row := len(results)) < len(records):
+            results.append(None)
+            try:
+                results[row] = await function(records[row])
+            except Exception as error:
+                problems[row] = _explain(error)
+            if time.monotonic() > deadline:
+                return
+
+    workers = [asyncio.create_task(work()) for _ in range(min(concurrency, len(records)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return results
+
+
+def _explain(error: Exception) -> str:
+    """Raises it again if it is about the task, rather than the record."""
+    if isinstance(error, TaskError | MemoryError):
+        raise error
+    own = traceback.extract_tb(error.__traceback__)[1:2]
+    where = "".join(f" at {each.filename.rpartition('/')[2]}:{each.lineno}" for each in own)
+    return f"the function raised {type(error).__name__}{where}: {error!s:.500}".removesuffix(": ")

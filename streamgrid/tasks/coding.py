@@ -1,0 +1,92 @@
+"""`decode` and `encode`: bytes to records, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from streamgrid.api import task
+from streamgrid.api.definition import shaped
+from streamgrid.api.records import Ended, RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.records.batch import Problems, Records
+from streamgrid.records.formats.decoding import Decoder
+from streamgrid.records.formats.encoding import Encoder, Writing
+from streamgrid.records.formats.options import (
+    MAX_RECORD, SAMPLE, DecimalMark, Format, Reading, Types,
+)
+from streamgrid.tasks.common import expect_bytes, gather, keep_fixed, record_batches
+from streamgrid.units import Size
+
+
+def _decode_shape(options: Mapping[str, Any]) -> Shape:
+    gather(Reading, options)
+    return Shape("bytes", "records")
+
+
+@shaped(_decode_shape)
+@task(role="transform")
+async def decode(
+    ctx: RecordContext,
+    format: Format,
+    encoding: str = "utf-8",
+    max_record: Size = MAX_RECORD,
+    delimiter: str | None = None,
+    decimal: DecimalMark | None = None,
+    header_line: int | None = None,
+    columns: list[str] | None = None,
+    types: Types | None = None,
+    sample: int = SAMPLE,
+) -> None:
+    """Turns the bytes of each input into records."""
+    reading = Reading(format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample)
+    keep_fixed(ctx, format=format)
+    inputs: dict[str, dict[str, Any]] = ctx.state.setdefault("inputs", {})
+
+    def decoder_of(origin: str) -> Decoder:
+        return Decoder(reading, f"<{origin}>", inputs.setdefault(origin, {}), ctx.wanted_fields)
+
+    async def finish(origin: str) -> None:
+        await emit_decoded(ctx, decoder_of(origin), b"", last=True)
+        del inputs[origin]
+
+    async for event in ctx.events:
+        if isinstance(event, bytes | Records):
+            await emit_decoded(ctx, decoder_of(ctx.input.origin), expect_bytes(ctx, event))
+        elif isinstance(event, Ended):
+            await finish(event.origin)
+    for origin in list(inputs):
+        await finish(origin)
+
+
+def _encode_shape(options: Mapping[str, Any]) -> Shape:
+    return Shape("records", "bytes", writes_json=gather(Writing, options).format == "jsonl")
+
+
+@shaped(_encode_shape)
+@task(role="transform")
+async def encode(
+    ctx: RecordContext,
+    format: Format,
+    delimiter: str = ",",
+    columns: list[str] | None = None,
+    escape_formulas: bool = True,
+) -> None:
+    """Turns records into one stream of bytes, in UTF-8."""
+    keep_fixed(ctx, format=format, delimiter=delimiter, columns=columns)
+    writing = Writing(format, delimiter, columns, escape_formulas)
+    encoder = Encoder(writing, ctx.state.setdefault("encoder", {}))
+    async for batch in record_batches(ctx):
+        await ctx.emit(await encoded(ctx, encoder, batch))
+    await ctx.emit(encoder.header())
+
+
+async def emit_decoded(ctx: RecordContext, decoder: Decoder, data: bytes, *, last: bool = False) -> None:
+    batch, rejects = decoder.feed(data, last=last)
+    await ctx.reject_all(rejects)
+    await ctx.emit(batch)
+
+
+async def encoded(ctx: RecordContext, encoder: Encoder, batch: Records) -> bytes:
+    problems: Problems = {}
+    data = encoder.encode(batch, problems)
+    await ctx.reject_all(batch.rejects(problems))
+    return data

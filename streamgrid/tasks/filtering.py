@@ -1,0 +1,27 @@
+"""`filter`."""
+
+from streamgrid.api import task
+from streamgrid.api.definition import shaped
+from streamgrid.api.records import RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.records.batch import Problems
+from streamgrid.records.expressions import Expression
+from streamgrid.tasks.common import blaming, record_batches
+
+
+def _compile(where: str) -> Expression:
+    with blaming("where"):
+        return Expression(where)
+
+
+@shaped(lambda options: Shape("records", "records", True, _compile(options["where"]).fields))
+@task(role="transform")
+async def filter_records(ctx: RecordContext, where: str) -> None:
+    """Passes on the records for which an expression is true."""
+    test = _compile(where)
+    async for batch in record_batches(ctx):
+        problems: Problems = {}
+        verdicts = test(batch, problems)
+        ctx.look_for(test.fields, batch)
+        await ctx.reject_all(batch.rejects(problems))
+        await ctx.emit(batch.select(verdicts))

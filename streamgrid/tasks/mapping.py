@@ -1,0 +1,143 @@
+"""`map`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from streamgrid import plugins
+from streamgrid.api import TaskDefinition, task
+from streamgrid.api.definition import shaped
+from streamgrid.api.records import RecordContext
+from streamgrid.api.shape import Shape
+from streamgrid.errors import ConfigError, OptionError
+from streamgrid.records.batch import JsonLines, Problems, Records, Values
+from streamgrid.records.expressions import Expression
+from streamgrid.tasks import calling
+from streamgrid.tasks.common import blaming, record_batches
+
+MAX_CONCURRENCY = 10_000
+_ROUNDS = 16
+"""How many calls each of an async function's slots should have ahead of it."""
+
+
+def _shape(options: Mapping[str, Any]) -> Shape:
+    work = _prepare(options["set"], options["function"], options["concurrency"])
+    return Shape("records", "records", fields=_fields(work) if isinstance(work, dict) else ())
+
+
+@shaped(_shape)
+@task(role="transform")
+async def map_records(
+    ctx: RecordContext,
+    set: dict[str, str] | None = None,
+    function: str | None = None,
+    concurrency: int = 16,
+) -> None:
+    """Sets fields from expressions, or replaces each record with what a function returns."""
+    work = _prepare(set, function, concurrency)
+    if left := ctx.state.get("left"):
+        ctx.trail = left["trail"]
+        kind = JsonLines if left["json"] else Values
+        await _apply(ctx, work, kind(left["items"], left["source"], left["lines"]), concurrency)
+    is_async = callable(work) and calling.is_async(work)
+    async for batch in record_batches(ctx):
+        await _apply(ctx, work, ctx.top_up(batch, concurrency * _ROUNDS) if is_async else batch, concurrency)
+
+
+Work = dict[str, Expression] | calling.Function
+
+
+async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: int) -> None:
+    """A slow function leaves the rest of the batch in the state, so the task can still move."""
+    records = batch.decoded()
+    while True:
+        problems: Problems = {}
+        if isinstance(work, dict):
+            results = _set_fields(work, batch, records, problems)
+            ctx.look_for(_fields(work), batch)
+        elif calling.is_async(work):
+            results = await calling.call_together(work, records, problems, concurrency)
+        else:
+            results = calling.call_in_turn(work, records, problems)
+        output = _without_gaps(Values(results, batch.source, batch.lines[: len(results)]), problems)
+        await ctx.reject_all(batch.rejects(problems))
+        await ctx.emit(output)
+        if len(results) == len(records):
+            ctx.state.pop("left", None)
+            return
+        batch, records = batch[len(results) :], records[len(results) :]
+        ctx.state["left"] = {
+            "json": isinstance(batch, JsonLines),
+            "items": batch.items,
+            "source": batch.source,
+            "lines": list(batch.lines),
+            "trail": ctx.trail,
+        }
+        await ctx.safe_point()
+
+
+def _set_fields(
+    work: Mapping[str, Expression], batch: Records, records: list[Any], problems: Problems
+) -> list[Any]:
+    batch.columns(tuple(work)[:1] if isinstance(batch, Values) else ())  # refuses all but dicts
+    columns = {name: expression(batch, problems) for name, expression in work.items()}
+    for name, column in columns.items():
+        for record, value in zip(records, column, strict=True):
+            record[name] = value
+    return records
+
+
+def _without_gaps(results: Values, problems: Problems) -> Values:
+    if not problems and {*map(type, results.items)} <= {dict}:
+        return results
+    for row, result in enumerate(results.items):
+        if inspect.iscoroutine(result):
+            result.close()
+            problems[row] = "the function returned a coroutine; await it in an `async def`"
+        elif not (result is None or isinstance(result, dict)):
+            problems[row] = f"the function returned {result!r:.60}; return a dict, or None"
+    rows = enumerate(results.items)
+    return results.select([result is not None and row not in problems for row, result in rows])
+
+
+def _fields(work: Mapping[str, Expression]) -> tuple[str, ...]:
+    return tuple(field for expression in work.values() for field in expression.fields)
+
+
+def _prepare(assignments: dict[str, str] | None, function: str | None, concurrency: int) -> Work:
+    if not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise OptionError("concurrency", f"it must be from 1 to {MAX_CONCURRENCY}")
+    if bool(assignments) == bool(function):
+        raise OptionError("set", "map takes either set, as in {kb: bytes / 1000}, or function")
+    if function:
+        return _load(function)
+    work = {}
+    for name, text in (assignments or {}).items():
+        with blaming(f"set.{name}"):
+            work[name] = Expression(text)
+    return work
+
+
+def _load(reference: str) -> calling.Function:
+    if ":" not in reference:
+        raise OptionError("function", f'write module:name, as in "mine:{reference}" for mine.py')
+    try:
+        function = plugins.load(reference, {}, "function", inspect.isfunction)
+    except ConfigError as error:
+        raise OptionError("function", str(error)) from None
+    if isinstance(function, TaskDefinition):
+        raise OptionError("function", f'"{reference}" is a task; name it in uses, or drop @task')
+    is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    if not callable(function) or is_generator or not _takes_one(function):
+        raise OptionError("function", f'"{reference}" must take a record, and return one or None')
+    return function
+
+
+def _takes_one(function: calling.Function) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # it is written in C, and does not say
+        pass
+    return True
