@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale recovery checkpoints
+BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale recovery checkpoints \
+	records latency growth
 # Outside `make bench`: the first two take long, and the others need ARGS.
 ON_REQUEST := paper soak forecast traces
 BENCH_TARGETS := $(addprefix bench-,$(BENCHMARKS) $(ON_REQUEST))
@@ -45,6 +46,12 @@ bench: $(BENCHMARKS:%=bench-%)
 
 $(BENCH_TARGETS): bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-records: .venv/.peers
+
+.venv/.peers: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[peers]'
+	touch $@
 
 bench-paper-small: $(INSTALLED)
 	$(BIN)/python -m benchmarks.paper --bed emulator --scale 0.1 --seeds 1 2 3 --parallel 3 \

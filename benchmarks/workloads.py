@@ -201,3 +201,24 @@ async def doomed(ctx: Context) -> None:
     """Fails at its first batch."""
     async for _ in ctx.input:
         raise TaskError("it was meant to fail")
+
+
+def add_kb(record: dict) -> dict:
+    record["kb"] = record["bytes"] / 1024
+    return record
+
+
+@task(role="source")
+async def metronome(ctx: Context, rate: int, count: int) -> None:
+    """One record at a time, each with the moment that it was sent."""
+    began = time.monotonic() - ctx.state.setdefault("n", 0) / rate
+    while (n := ctx.state["n"]) < count:
+        await ctx.wait(asyncio.sleep(began + n / rate - time.monotonic()))
+        await ctx.emit([{"n": n, "sent": time.monotonic()}])
+        ctx.state["n"] += 1
+
+
+@task(role="sink", movable=False)
+async def delays(ctx: Context) -> list[float]:
+    """They are not in its state, so that what is measured does not grow as it runs."""
+    return [time.monotonic() - record["sent"] async for batch in ctx.input for record in batch]

@@ -29,7 +29,7 @@ def frames_hold(data):
     if len(rest := data[len(spelt) :]) < HEADER.size:
         assert not refused
     else:
-        kind, _, length = HEADER.unpack_from(rest)
+        kind, _, length, _ = HEADER.unpack_from(rest)
         assert refused == (kind not in set(Kind) or length > MAX_PAYLOAD)
         assert refused or len(rest) < HEADER.size + length
 
@@ -152,7 +152,7 @@ TARGETS = {
     "frames": Target(
         frames_hold,
         [b"".join(frame.header + frame.payload for frame in stream) for stream in _STREAMS],
-        [HEADER.pack(Kind.BYTES, 0, length) for length in (0, MAX_PAYLOAD, MAX_PAYLOAD + 1)],
+        [HEADER.pack(Kind.BYTES, 0, length, 0) for length in (0, MAX_PAYLOAD, MAX_PAYLOAD + 1)],
     ),
     "values": Target(
         values_hold,

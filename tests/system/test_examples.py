@@ -46,6 +46,27 @@ async def test_the_backup_checks_itself(paths):
     assert tasks["write"].bytes_in < tasks["sent"].result["length"]
 
 
+async def test_the_orders_are_priced(out):
+    status = await run_async(CONFIGS / "orders/pipeline.yaml", variables={"OUT": str(out)})
+    assert (out / "priced.csv").read_text().splitlines() == [
+        "order,item,quantity,price,total",
+        '0071,"Cable, 2 m",3,4.5,13.5',
+        "0072,Switch,1,129.9,129.9",
+        "0075,Fibre module,12,17.25,207.0",
+    ]
+    assert '"line":6' in (out / "priced.csv.price.rejects").read_text()
+    assert status.tasks["price"].rejected == 1
+
+
+async def test_the_errors_of_three_sites_are_counted(out):
+    await run_async(CONFIGS / "errors/pipeline.yaml", variables={"OUT": str(out)})
+    assert sorted((out / "errors.csv").read_text().splitlines()[1:]) == [
+        "2026-03-01T12:00:00Z,2026-03-01T12:01:00Z,login,2,1800",
+        "2026-03-01T12:00:00Z,2026-03-01T12:01:00Z,search,1,120",
+        "2026-03-01T12:01:00Z,2026-03-01T12:02:00Z,search,2,410",
+    ]
+
+
 async def test_the_documented_pipeline_scenario_and_scheduler(write, paths):
     write("widest.py", *examples("docs/scheduling.md", "python"))
     status = await run_async(

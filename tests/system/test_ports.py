@@ -76,8 +76,8 @@ async def send_bad_openings(knock, doors, tls):
 
 
 async def send_bad_frames(address, route, tls):
-    cut_off = HEADER.pack(Kind.MESSAGE, 0, 1000) + b"cut off"
-    for data in (GARBAGE, HEADER.pack(Kind.BYTES, 0, MAX_PAYLOAD + 1), cut_off):
+    cut_off = HEADER.pack(Kind.MESSAGE, 0, 1000, 0) + b"cut off"
+    for data in (GARBAGE, HEADER.pack(Kind.BYTES, 0, MAX_PAYLOAD + 1, 0), cut_off):
         wire = await dialling.dial(tls, "x", "b", address, route)
         wire._sock.send(data)
         if data is not cut_off:

@@ -185,3 +185,40 @@ class Faulty(Scheduler):
             {"raise": lambda: 1 / 0, "die": lambda: os._exit(7), "hang": lambda: time.sleep(99)}[
                 self.fault
             ]()
+
+
+@task(role="source")
+async def script(ctx: Context, steps: list[list[dict] | str]) -> None:
+    """Sends each batch, and waits for each file."""
+    while (at := ctx.state.setdefault("at", 0)) < len(steps):
+        await (ctx.wait(exists(steps[at])) if isinstance(steps[at], str) else ctx.emit(steps[at]))
+        ctx.state["at"] += 1
+
+
+@task(role="source")
+async def clock(ctx: Context, key: str, gate: str) -> int:
+    """A record for each second of event time, a hundred times as fast."""
+    while not os.path.exists(gate):
+        await ctx.emit([{"k": key, "t": ctx.state.setdefault("t", 0)}])
+        ctx.state["t"] += 1
+        await ctx.wait(asyncio.sleep(0.01))
+    return ctx.state["t"]
+
+
+@task(role="transform")
+async def meter(ctx: Context, gate: str) -> None:
+    """Passes a few records at a time, until the gate opens."""
+    rest = ctx.state.setdefault("rest", [])
+    while True:
+        if not rest:
+            rest += await anext(ctx.input, [])
+        if not rest:
+            return
+        count = len(rest) if os.path.exists(gate) else 20
+        await ctx.emit(rest[:count])
+        del rest[:count]
+        await ctx.wait(asyncio.sleep(0.02))
+
+
+async def whereabouts(record: dict) -> dict:
+    return record | {"pid": os.getpid()}

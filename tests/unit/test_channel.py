@@ -23,7 +23,7 @@ def test_nothing_is_lost_or_repeated_through_drops_and_moves(seed):
             [20, 20, 20, 20, 20, 1, 1, 1],
         )[0]
         if event == "emit" and unsent and outbox.held < window:
-            outbox.put(Kind.BYTES, unsent.popleft())
+            outbox.put(Frame(Kind.BYTES, payload=unsent.popleft()))
         elif event == "send" and (frame := outbox.next_to_send(window)):
             forward.append(frame)
         elif event == "arrive" and forward:
@@ -48,8 +48,8 @@ def test_nothing_is_lost_or_repeated_through_drops_and_moves(seed):
 def test_an_empty_window_admits_one_frame_and_the_end_needs_no_credit():
     outbox = Outbox()
     for _ in range(2):
-        outbox.put(Kind.BYTES, bytes(1000))
-    outbox.put(Kind.END)
+        outbox.put(Frame(Kind.BYTES, payload=bytes(1000)))
+    outbox.put(Frame(Kind.END))
     assert [outbox.next_to_send(1).number, outbox.next_to_send(1)] == [0, None]
     outbox.acknowledge(1)
     assert [outbox.next_to_send(1).kind for _ in range(2)] == [Kind.BYTES, Kind.END]

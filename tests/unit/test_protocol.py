@@ -35,8 +35,8 @@ def test_frames_are_the_same_however_the_stream_is_cut(sent, read_size):
 @pytest.mark.parametrize(
     ("header", "complaint"),
     [
-        (HEADER.pack(200, 0, 0), "unknown kind"),
-        (HEADER.pack(1, 0, MAX_PAYLOAD + 1), "over the limit"),
+        (HEADER.pack(200, 0, 0, 0), "unknown kind"),
+        (HEADER.pack(1, 0, MAX_PAYLOAD + 1, 0), "over the limit"),
     ],
 )
 def test_a_bad_header_is_refused_before_its_payload(header, complaint):

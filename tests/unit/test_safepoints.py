@@ -56,19 +56,19 @@ def test_an_aborted_move_leaves_no_request_behind(points):
 
 def test_oversized_emits_are_split_and_join_up_again():
     for batch in (bytes(range(256)) * 20_000, [{"n": n, "text": "x" * 90} for n in range(9000)]):
-        kind, payloads = batches.split(batch)
-        assert len(payloads) > 1
-        assert max(map(len, payloads)) <= PIECE
-        parts = [batches.batch_of(Frame(kind, 0, payload)) for payload in payloads]
+        frames = batches.pack(batches.accept(batch))
+        assert len(frames) > 1
+        assert max(len(frame.payload) for frame in frames) <= PIECE
+        parts = [batches.as_given(batches.unpack(frame)) for frame in frames]
         assert [item for part in parts for item in part] == list(batch)
 
 
 def test_changing_a_buffer_after_emitting_it_changes_nothing():
-    _, [payload] = batches.split(buffer := bytearray(b"abc"))
+    [frame] = batches.pack(batches.accept(buffer := bytearray(b"abc")))
     buffer[0] = 0
-    assert payload == b"abc"
+    assert frame.payload == b"abc"
 
 
 def test_text_is_not_a_batch():
     with pytest.raises(TaskError, match="not str; encode text"):
-        batches.split("hello")
+        batches.accept("hello")

@@ -1,0 +1,97 @@
+"""Two jobs on JSON lines: ordinary pipelines beside Bytewax and a plain loop, taking turns.
+
+A keeps the errors and adds a field with a Python function. B sums bytes for each host.
+Start-up is the time that the same job takes on 100 lines. Every output is checked.
+"""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+from statistics import median
+
+from benchmarks.harness import main
+from benchmarks.records import workload
+from benchmarks.testbed import STREAMGRID, Bed
+
+
+async def run_all(*commands):
+    processes = [await asyncio.create_subprocess_exec(*map(str, each), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) for each in commands]
+    for process in processes:
+        _, errors = await process.communicate()
+        assert process.returncode == 0, errors.decode()
+
+
+async def plain_loop(job, source, output):
+    await run_all([sys.executable, "-m", "benchmarks.records.by_hand", job, source, output])
+
+
+async def bytewax(style, processes, job, source, output):
+    flow = f"benchmarks.records.flows:{style}({job!r}, '{source}', '{output}')"
+    command = [sys.executable, "-m", "bytewax.run", flow]
+    if processes == 1:
+        await run_all(command)
+        return
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        addresses = ";".join(f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two))
+    await run_all(*([*command, "-i", index, "-a", addresses] for index in range(processes)))
+
+
+async def submitted(bed, processes, job, source, output):
+    status = await bed.client.wait(await bed.submit(workload.pipeline(job, source, output, processes)))
+    assert status.state == "succeeded", status.error
+
+
+async def run_command(bed, job, source, output):
+    path = bed.write("run.yaml", {"tasks": workload.pipeline(job, source, output)})
+    await run_all([*STREAMGRID, "run", path])
+
+
+async def timed(contender, job, source, output, answer):
+    began = time.monotonic()
+    await contender(job, source, output)
+    seconds = time.monotonic() - began
+    assert workload.digest(workload.read(output)) == answer, f"{contender} is wrong on {job}"
+    (output / "out.jsonl").unlink()
+    return seconds
+
+
+async def benchmark(options, folder, targets):
+    sources = workload.generate(folder / "few", 100), workload.generate(folder / "all", options.lines)
+    (output := folder / "output").mkdir()
+    async with Bed(folder, {"a": {}}) as bed:
+        contenders = {
+            "plain loop": plain_loop,
+            "Bytewax, stock": partial(bytewax, "stock", 1),
+            "Bytewax, tuned, 1": partial(bytewax, "tuned", 1),
+            "Bytewax, tuned, 2": partial(bytewax, "tuned", 2),
+            "streamgrid, 1": partial(submitted, bed, 1),
+            "streamgrid, 2": partial(submitted, bed, 2),
+            "streamgrid run, 1": partial(run_command, bed),
+        }
+        for job in "AB":
+            answers = {source: workload.right_answer(job, source) for source in sources}
+            times = {name: {source: [] for source in sources} for name in contenders}
+            for _ in range(options.runs):
+                for name, contender in contenders.items():
+                    for source, answer in answers.items():
+                        times[name][source].append(await timed(contender, job, source, output, answer))
+            report(job, times, options.lines, targets)
+
+
+def report(job, times, lines, targets):
+    print(f"{job}, by processes{'start-up':>15}{'k records/s without':>22}{'with':>8}")
+    rates = {}
+    for name, each in times.items():
+        start_up, whole = map(median, each.values())
+        rates[name] = lines / (whole - start_up) / 1000
+        print(f"{name:<20}{start_up:8.2f} s{rates[name]:22,.0f}{lines / whole / 1000:8,.0f}")
+    for processes in (1, 2):
+        ratio = rates[f"streamgrid, {processes}"] / rates[f"Bytewax, tuned, {processes}"]
+        targets.check(ratio >= 1, f"{job} in {processes}: {ratio:.2f} times tuned Bytewax", "at least 1")
+
+
+if __name__ == "__main__":
+    main(benchmark, __doc__, lines=2_000_000, runs=5)

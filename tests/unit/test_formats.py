@@ -1,0 +1,239 @@
+"""Files as people save them, through the tasks that read and write records."""
+
+import base64
+import codecs
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamgrid import TaskError
+from streamgrid.records.formats.decoding import Decoder
+from streamgrid.records.formats.options import Reading
+from streamgrid.tasks.codecs import zstd
+from streamgrid.testing import run_task
+
+CORPUS = Path(__file__).parents[3] / "shared/data/inputs"
+needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the public inputs are not here")
+
+CLEAN = "name,status,ratio\nZoë,404,1.5\nBo,200,-0.25\n"
+RECORDS = [{"name": "Zoë", "status": 404, "ratio": 1.5}, {"name": "Bo", "status": 200, "ratio": -0.25}]
+UNPACK = {"": bytes, ".gz": gzip.decompress, ".zst": zstd.decompress}
+
+
+def decode(data, format="csv", step=None, **options):
+    data = data.encode() if isinstance(data, str) else data
+    step = step or len(data) or 1
+    batches = [data[at : at + step] for at in range(0, len(data), step)]
+    return run_task("decode", batches, options={"format": format, **options})
+
+
+def read(path, format, **options):
+    return run_task("file.read", options={"path": path, "format": format, **options}).records
+
+
+def write_records(path, batches, format, **options):
+    return run_task("file.write", batches, options={"path": path, "format": format, **options})
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
+        codecs.BOM_UTF16_BE + CLEAN.replace(",", "\t").encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ", "),
+        "sep=|\n" + CLEAN.replace(",", "|"),
+        CLEAN.replace("\n", "\n\n,,\n"),
+        "Requests in March\n\n" + CLEAN,
+        "Requests in March,,\n" + CLEAN,
+        CLEAN.rstrip(),
+    ],
+)
+@pytest.mark.parametrize("step", [None, 3])
+def test_a_csv_gives_the_same_records_however_it_was_saved_or_cut(saved, step):
+    assert repr(decode(saved, step=step).records) == repr(RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["007", "12"], ["007", "12"]),
+        (["1" * 30, "2"], ["1" * 30, "2"]),
+        (["+4915112345678", "5"], ["+4915112345678", "5"]),
+        (["1", "", "3"], [1, None, 3]),
+        (["1", "n/a", "3"], [1, "n/a", 3]),
+        (['"two\r\nlines"', '"a ""b"""'], ["two\r\nlines", 'a "b"']),
+        (["x" * 200_000], ["x" * 200_000]),
+    ],
+)
+def test_a_cell_becomes_a_number_only_if_nothing_is_lost(cells, values):
+    text = "k,v\n" + "".join(f"k,{cell}\n" for cell in cells)
+    assert [record["v"] for record in decode(text).records] == values
+
+
+def test_zeros_are_kept_even_after_the_sample():
+    assert decode("k,v\nk,1\nk,2\nk,007\n", sample=3).records[-1]["v"] == "007"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message", "way_out", "first"),
+    [
+        ("a,b\nZoë,1\n".encode("cp1252"), "set encoding", {"encoding": "cp1252"}, {"a": "Zoë", "b": 1}),
+        ("a,b\nx,1\n".encode("utf-16-le"), "encoding: utf-16-le", {"encoding": "utf-16-le"}, {"a": "x", "b": 1}),
+        ("a,b;c\n1,2;3\n", "set delimiter", {"delimiter": ";", "types": "text"}, {"a,b": "1,2", "c": "3"}),
+        ("a;b\nx;1,234\n", "set decimal", {"decimal": ","}, {"a": "x", "b": 1.234}),
+        ("1,2\n3,4\n", "name the columns", {"columns": ["a", "b"]}, {"a": 1, "b": 2}),
+        ("a,a\n1,2\n", "twice", {"columns": ["a", "b"], "header_line": 1}, {"a": 1, "b": 2}),
+    ],
+)
+def test_a_doubt_names_the_option_that_settles_it(saved, message, way_out, first):
+    with pytest.raises(TaskError, match=message):
+        decode(saved)
+    assert decode(saved, **way_out).records[0] == first
+
+
+@pytest.mark.parametrize("row", ["1,2,3", "1", '"1"x,2', '"1,2'])
+def test_a_row_that_does_not_fit_is_rejected_and_the_rest_is_read(row):
+    outcome = decode(f"a,b\n5,6\n{row}\n7,8\n9,10\n", on_error="skip")
+    assert [record["a"] for record in outcome.records] == [5, 7, 9]
+    assert [(each["line"], each["record"]) for each in outcome.rejects] == [(3, row)]
+
+
+def test_lines_end_only_at_newlines():
+    lines = decode("a\u2028b\r\n\nc\rd", "lines", step=2).records
+    assert lines == [{"line": "a\u2028b"}, {"line": ""}, {"line": "c\rd"}]
+
+
+def test_a_bad_line_fails_with_its_place_or_is_kept_whole(write):
+    path = write("in.jsonl", b'{"n": 1}\n{bad\n{"n": "\xff"}\n[1]\n{"n": 2}')
+    with pytest.raises(TaskError, match=r"(?s)in.jsonl:2: it is not valid JSON.*the record: \{bad"):
+        read(path, "jsonl")
+    outcome = run_task("file.read", options={"path": path, "format": "jsonl", "on_error": "skip"})
+    assert outcome.records == [{"n": 1}, {"n": 2}]
+    assert [each["line"] for each in outcome.rejects] == [2, 3, 4]
+    assert base64.b64decode(outcome.rejects[1]["base64"]) == b'{"n": "\xff"}\n'
+
+
+def test_an_endless_line_is_refused_without_being_held():
+    decoder, block = Decoder(Reading("jsonl"), "in", {}), b"x" * 2**20
+    tracemalloc.start()
+    try:
+        rejects = [reject for _ in range(100) for reject in decoder.feed(block)[1]]
+        batch, more = decoder.feed(b'\n{"n": 1}\n')
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * 2**20
+    assert [(each.line, "max_record" in each.reason) for each in rejects + more] == [(1, True)]
+    assert (batch.decoded(), list(batch.lines)) == ([{"n": 1}], [2])
+
+
+def test_a_glob_reads_each_file_by_its_own_header_and_codec(write, tmp_path):
+    write("in [1]/a.csv", "x,y\n1,2")
+    write("in [1]/b.csv.gz", gzip.compress(b"y;x\n4;3\n") + gzip.compress(b"6;5\n"))
+    write("in [1]/deep/c.csv.zst", zstd.compress(b"x,y\n7,8\n"))
+    assert [each["x"] for each in read(tmp_path / "in [1]/**/*.csv*", "csv")] == [1, 3, 5, 7]
+    with pytest.raises(TaskError, match="no file matches"):
+        read(tmp_path / "*.tsv", "csv")
+
+
+def test_a_compressed_file_resumes_anywhere_and_as_bytes_is_left_alone(write):
+    packed = gzip.compress("".join(f"{n:0200}\n" for n in range(5000)).encode())
+    path = write("in.gz", packed)
+    assert [int(each["line"]) for each in read(path, "lines")] == list(range(5000))
+    assert run_task("file.read", options={"path": path}).data == packed
+
+
+@pytest.mark.parametrize("content", [gzip.compress(b"a\nb\n")[:-4], b"a\nb\n", b""])
+def test_a_damaged_compressed_file_is_refused(write, content):
+    with pytest.raises(TaskError, match=r"cannot read .*in\.gz"):
+        read(write("in.gz", content), "lines")
+
+
+@pytest.mark.parametrize("suffix", UNPACK)
+def test_a_column_that_appears_late_is_written(tmp_path, suffix):
+    path = tmp_path / "out" / f"o.csv{suffix}"
+    path.parent.mkdir()
+    write_records(path, [[{"a": "x\ny"}], [{"b": 2, "a": 3}], [{"c": [4]}]], "csv")
+    assert UNPACK[suffix](path.read_bytes()) == b'a,b,c\r\n"x\ny",,\r\n3,2,\r\n,,[4]\r\n'
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_stream_cannot_take_a_late_column_and_says_so():
+    with pytest.raises(TaskError, match='has no column "b"; list the columns'):
+        run_task("encode", [[{"a": 1}], [{"b": 2}]], options={"format": "csv"})
+
+
+def test_formulas_stay_text_and_negative_numbers_stay_numbers():
+    def cells(**options):
+        record = dict(enumerate(["=1+1", "@x", "-2+3", "+A1", "\t=1", "-5", -5, -0.5]))
+        data = run_task("encode", [[record]], options={"format": "csv", **options}).data
+        return list(csv.reader(io.StringIO(data.decode())))[1]
+
+    assert cells() == ["'=1+1", "'@x", "'-2+3", "'+A1", "'\t=1", "-5", "-5", "-0.5"]
+    assert cells(escape_formulas=False)[0] == "=1+1"
+
+
+@pytest.mark.parametrize("suffix", UNPACK)
+def test_appending_follows_the_header_that_is_there(write, suffix):
+    pack = {"": bytes, ".gz": gzip.compress, ".zst": zstd.compress}[suffix]
+    path = write(f"o.csv{suffix}", pack(b"b;a\n1;2"))
+    write_records(path, [[{"a": 4, "b": 3}]], "csv", if_exists="append")
+    assert UNPACK[suffix](path.read_bytes()) == b"b;a\n1;2\n3;4\r\n"
+
+
+@pytest.mark.parametrize("suffix", UNPACK)
+def test_no_records_make_a_valid_empty_file(tmp_path, suffix):
+    write_records(path := tmp_path / f"o.jsonl{suffix}", [], "jsonl")
+    assert read(path, "jsonl") == []
+
+
+@given(st.lists(st.fixed_dictionaries({"a": st.text(), "b": st.text().map("x{}".format)}), max_size=5))
+def test_text_survives_a_csv(records):
+    written = run_task("encode", [records], options={"format": "csv", "escape_formulas": False})
+    assert decode(written.data, types="text").records == records
+
+
+@needs_corpus
+def test_csv_spectrum():
+    paths = list((CORPUS / "csv-spectrum/csvs").iterdir())
+    assert paths
+    for path in paths:
+        expected = json.loads((CORPUS / f"csv-spectrum/json/{path.stem}.json").read_bytes())
+        assert read(path, "csv", types="text") == expected, path
+        spelt = [{k: "" if v is None else str(v) for k, v in row.items()} for row in read(path, "csv")]
+        assert spelt == expected, path
+
+
+@needs_corpus
+def test_every_valid_json_document_as_a_field(write, tmp_path):
+    documents = [path.read_bytes() for path in (CORPUS / "json-valid").glob("*.json")]
+    text = b"".join(b'{"v":%b}\n' % each.replace(b"\n", b" ") for each in documents)
+    records = read(write("in.jsonl", text), "jsonl")
+    assert records == [{"v": json.loads(each)} for each in documents] != []
+    write_records(tmp_path / "out.jsonl", [records], "jsonl")
+    assert read(tmp_path / "out.jsonl", "jsonl") == records
+
+
+@needs_corpus
+def test_real_logs():
+    paths = [*CORPUS.glob("logs-*/*.log"), *CORPUS.glob("logs-*/*.gz")]
+    assert paths
+    for path in paths:
+        text = UNPACK[".gz" if path.suffix == ".gz" else ""](path.read_bytes()).decode()
+        lines = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+        assert [each["line"] for each in read(path, "lines")] == lines
+        if ".json" in path.suffixes:
+            assert read(path, "jsonl") == [*map(json.loads, lines)]

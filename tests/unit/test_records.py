@@ -1,0 +1,246 @@
+"""Expressions, `filter` and `map`, keys, and the fast paths against the plain ones."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from datetime import date
+from enum import IntEnum
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from streamgrid import TaskError, TransientError, task
+from streamgrid.protocol import values
+from streamgrid.records import jsontext
+from streamgrid.records.batch import JsonLines, Values
+from streamgrid.records.expressions import Expression
+from streamgrid.records.formats.decoding import Decoder
+from streamgrid.records.formats.encoding import Encoder, Writing
+from streamgrid.records.formats.options import Reading
+from streamgrid.records.keys import Partition
+from streamgrid.runner import batches
+from streamgrid.tasks import calling
+from streamgrid.testing import run_task
+
+RECORD = {"status": 404, "user": {"name": "Ada", "tags": ["x"]}, "a.b": 1, "user agent": "curl/8"}
+
+
+@pytest.fixture
+def mapped(monkeypatch):
+    def mapped(function, batches, **options):
+        monkeypatch.setattr(calling, "under_test", function, raising=False)
+        options["function"] = f"{calling.__name__}:under_test"
+        return run_task("map", batches, options=options)
+
+    return mapped
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("400 <= status < 500", True),
+        ("user.name.upper()", "ADA"),
+        ('user["tags"][0]', "x"),
+        ("user.age.years", None),
+        ("user.tags[5]", None),
+        ("absent is None and absent != 1", True),
+        ("a.b", 1),
+        ('extract(field("user agent"), r"/(\\d+)")', "8"),
+        ("[tag + user.name for tag in user.tags]", ["xAda"]),
+        ('f"{status}!"', "404!"),
+        ('timestamp("2026-03-01 12:30:00").hour', 12),
+        ("status.__class__", None),
+    ],
+)
+def test_expressions(text, value):
+    assert Expression(text)(Values([RECORD]), problems := {}) == [value]
+    assert not problems
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("status = 404", "compare with =="),
+        ("a && b", 'write "and"'),
+        ("lenn(a)", 'did you mean "len"'),
+        ('open("x")', 'no function "open"'),
+        ("tags.pop()", 'no method "pop"'),
+        ('matches(a, "(")', "not a regular expression"),
+        ("(" * 500 + ")" * 500, "not a Python expression"),
+    ],
+)
+def test_expressions_that_are_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        Expression(text)
+
+
+def test_a_missing_field_in_a_comparison_makes_a_bad_record():
+    batch, options = [{"n": 5}, {}, {"n": "7"}, {"n": 0}], {"where": "n > 1"}
+    with pytest.raises(TaskError, match="n is missing"):
+        run_task("filter", [batch], options=options)
+    outcome = run_task("filter", [batch], options=options | {"on_error": "skip"})
+    assert outcome.records == [{"n": 5}]
+    assert [each["record"] for each in outcome.rejects] == [{}, {"n": "7"}]
+
+
+def test_set_sees_the_record_as_it_came():
+    outcome = run_task("map", [[{"a": 1, "b": 2}]], options={"set": {"a": "b", "b": "a", "c": "a / b"}})
+    assert outcome.records == [{"a": 2, "b": 1, "c": 0.5}]
+
+
+def test_a_function_replaces_drops_or_rejects(mapped):
+    def judge(record):
+        n = record.pop("n")
+        return [{"ok": True}, None, "text"][n]
+
+    outcome = mapped(judge, [[{"n": n} for n in range(4)]], on_error="skip")
+    assert outcome.records == [{"ok": True}]
+    assert [each["record"] for each in outcome.rejects] == [{"n": 2}, {"n": 3}]
+    assert "IndexError at test_records.py" in outcome.rejects[1]["reason"]
+
+
+def test_trouble_that_should_pass_is_not_a_bad_record(mapped):
+    def unlucky(record):
+        raise TransientError("the service is down")
+
+    with pytest.raises(TransientError):
+        mapped(unlucky, [[{}]], on_error="skip")
+
+
+def test_a_slow_function_can_be_saved_within_a_batch(mapped, monkeypatch):
+    monkeypatch.setattr(calling, "SLICE", -1)
+    monkeypatch.setattr(calling, "ASYNC_SLICE", -1)
+
+    async def later(record):
+        return {"n": record["n"] + 1}
+
+    for function in (later, lambda record: {"n": record["n"] + 1}):
+        outcome = mapped(function, [[{"n": n} for n in range(9)]], concurrency=2)
+        assert outcome.records == [{"n": n + 1} for n in range(9)]
+
+
+def test_async_calls_overlap_up_to_the_limit_and_keep_their_order(mapped):
+    under_way, most = set(), []
+
+    async def lookup(record):
+        under_way.add(record["n"])
+        most.append(len(under_way))
+        try:
+            for _ in range(7 - record["n"] % 7):
+                await asyncio.sleep(0)
+        finally:
+            under_way.remove(record["n"])
+        return record
+
+    records = [{"n": n} for n in range(50)]
+    assert mapped(lookup, [records], concurrency=4).records == records
+    assert max(most) == 4
+
+
+def test_a_users_task_can_reject_a_record_by_its_line():
+    @task
+    async def picky(ctx):
+        async for batch in ctx.input:
+            await ctx.reject(batch.pop(), "no")
+
+    with pytest.raises(TaskError, match=r"in\.jsonl:8: no"):
+        run_task(picky, [JsonLines([b"{}\n", b"{}\n"], "in.jsonl", [3, 8])])
+
+
+def test_equal_keys_meet_in_every_process():
+    keys = ["a", None, 1, 1.0, True, 0.5, ("a", 1), "\ud800"]
+    program = (
+        "from streamgrid.records.keys import Partition\n"
+        f"print([Partition([], 251).index_of(key) for key in {keys!r}])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "7"})
+    indices = [Partition([], 251).index_of(key) for key in keys]
+    assert json.loads(printed) == indices == []
+    assert indices[2] == indices[3] == indices[4]
+
+
+NAMES = st.sampled_from(["a", "b", "a.b", "é", 'q"', ""])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+DOCUMENTS = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2), max_leaves=4)
+SPELLINGS = DOCUMENTS.map(json.dumps) | st.sampled_from(
+    ["1e999", "-0", "01", "1.", "9" * 5000, '"\\ud800"', '"\\x"', '"\t"', "[1,]", "tru", "{", "}", '{"b":1,"b":2}']
+)
+PAIRS = st.builds("{}:{}".format, NAMES.map(json.dumps) | st.just('"\\u0061"'), SPELLINGS)
+OBJECTS = st.lists(PAIRS, max_size=4).map(lambda pairs: "{" + ",".join(pairs) + "}")
+LINES = st.one_of(OBJECTS, OBJECTS, OBJECTS, SPELLINGS, st.builds("{} {}".format, OBJECTS, OBJECTS))
+
+
+@settings(max_examples=300)
+@given(st.lists(LINES, max_size=5), st.lists(NAMES, max_size=3), st.integers(1, 200))
+@example(['{"a":1} {"a":2}', '{"a":', "3}"], ["a"], 200)
+@example(['{"a":1}{"a":[{}', ",{}]}"], ["a"], 200)
+def test_decoding_some_fields_equals_decoding_all(lines, fields, step):
+    plain = {}
+    for number, line in enumerate(lines, 1):
+        with suppress(*jsontext.UNREADABLE):
+            if isinstance(record := jsontext.read(line.encode()), dict):
+                plain[number] = record
+    data, decoder = "\n".join(lines).encode(), Decoder(Reading("jsonl"), "in", {}, fields)
+    parts = [decoder.feed(data[at : at + step]) for at in range(0, len(data), step)]
+    parts.append(decoder.feed(b"", last=True))
+
+    assert [number for batch, _ in parts for number in batch.lines] == list(plain)
+    assert sum(len(rejects) for _, rejects in parts) == len(lines) - len(plain)
+    for batch, _ in parts:
+        expected = Values([plain[number] for number in batch.lines])
+        sent = [batches.unpack(frame._replace(parsed=None)) for frame in batches.pack(batch)]
+        for fast in (batch, *sent):
+            assert repr(fast.columns([*fields, "b"])) == repr(expected.columns([*fields, "b"]))
+            assert repr(fast.decoded()) == repr(expected.items)
+            shares = ([list(part.lines) for part in Partition(["a"], 3).split(each)] for each in (fast, Values(expected.items, "", batch.lines)))
+            assert next(shares) == next(shares)
+
+
+@pytest.mark.parametrize(
+    ("uses", "options"),
+    [
+        ("filter", {"where": "a.b or b > 0"}),
+        ("map", {"set": {"c": "a + b"}}),
+        ("aggregate", {"by": "a", "values": {"n": "count(b)", "sum": "sum(b)", "top": "max(a.b)"}}),
+    ],
+)
+@settings(max_examples=40)
+@given(st.lists(st.dictionaries(NAMES, DOCUMENTS), max_size=6))
+def test_a_task_gives_the_same_for_lines_as_for_dicts(uses, options, records):
+    lines = JsonLines([json.dumps(record).encode() + b"\n" for record in records])
+    fast, plain = (run_task(uses, [batch], options=options | {"on_error": "skip"}) for batch in (lines, records))
+    assert repr(fast) == repr(plain)
+
+
+class Level(IntEnum):
+    HIGH = 1
+
+
+class Text(str):
+    pass
+
+
+ODD = st.sampled_from([(1,), {2}, b"x", bytearray(1), date(2026, 1, 1), "\ud800", Level.HIGH, Text("x"), 2**70])
+ODD_RECORDS = st.dictionaries(NAMES | st.sampled_from([1, None, (1,), Text("k"), Level.HIGH]), DOCUMENTS | ODD, max_size=3)
+
+
+@given(st.lists(ODD_RECORDS, min_size=1, max_size=3))
+def test_packing_quickly_equals_the_value_codec(records):
+    def written(batch):
+        return Encoder(Writing("jsonl"), {}).encode(batch, problems := {}), problems
+
+    try:
+        plain = values.decode(values.encode(records))
+    except values.UnencodableError:
+        for as_json in (False, True):
+            with pytest.raises(values.UnencodableError):
+                batches.pack(Values(records), as_json=as_json)
+        return
+    [frame], [early] = batches.pack(Values(records)), batches.pack(Values(records), as_json=True)
+    assert repr(batches.unpack(frame).items) == repr(plain)
+    assert written(batches.unpack(early)) == written(Values(plain))
