@@ -19,7 +19,11 @@ async def measure(bed, job, source, output):
 
 
 async def benchmark(options, folder, targets):
-    small, large, output = workload.generate(folder / "1", options.lines), folder / "10", folder / "out"
+    small, large, output = (
+        workload.generate(folder / "1", options.lines),
+        folder / "10",
+        folder / "out",
+    )
     large.mkdir()
     output.mkdir()
     for copy in range(10):
@@ -30,8 +34,14 @@ async def benchmark(options, folder, targets):
             short, least, volume = await measure(bed, job, small, output)
             long, most, tenfold = await measure(bed, job, large, output)
             assert tenfold == 10 * volume
-            targets.check(long <= 11 * short, f"{job}: {short:.1f} s, then {long:.1f} s", "11 times at most")
-            targets.check(most <= 1.2 * least, f"{job}: {least:.0f} MB, then {most:.0f} MB", "20% more at most")
+            targets.check(
+                long <= 11 * short, f"{job}: {short:.1f} s, then {long:.1f} s", "11 times at most"
+            )
+            targets.check(
+                most <= 1.2 * least,
+                f"{job}: {least:.0f} MB, then {most:.0f} MB",
+                "20% more at most",
+            )
 
 
 if __name__ == "__main__":

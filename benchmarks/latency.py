@@ -9,7 +9,12 @@ async def benchmark(options, folder, targets):
     tasks = {
         "send": {"uses": "workloads:metronome", "with": source, "worker": "a"},
         "keep": {"uses": "filter", "with": {"where": "n >= 0"}, "inputs": ["send"], "worker": "b"},
-        "add": {"uses": "map", "with": {"set": {"twice": "n * 2"}}, "inputs": ["keep"], "worker": "b"},
+        "add": {
+            "uses": "map",
+            "with": {"set": {"twice": "n * 2"}},
+            "inputs": ["keep"],
+            "worker": "b",
+        },
         "time": {"uses": "workloads:delays", "inputs": ["add"], "worker": "c"},
     }
     async with Bed(folder, {"a": {}, "b": {}, "c": {}}) as bed:
@@ -19,7 +24,9 @@ async def benchmark(options, folder, targets):
     assert len(delays) == source["count"]
     steady = sorted(delays[options.rate :])  # the first second's may wait for a runner to start
     middle, p99, worst = (steady[int(share * (len(steady) - 1))] * 1000 for share in (0.5, 0.99, 1))
-    targets.check(p99 <= 5, f"p99 {p99:.2f} ms, median {middle:.2f}, worst {worst:.1f}", "5 ms at most")
+    targets.check(
+        p99 <= 5, f"p99 {p99:.2f} ms, median {middle:.2f}, worst {worst:.1f}", "5 ms at most"
+    )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,12 @@ from benchmarks.testbed import STREAMGRID, Bed
 
 
 async def run_all(*commands):
-    processes = [await asyncio.create_subprocess_exec(*map(str, each), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) for each in commands]
+    processes = [
+        await asyncio.create_subprocess_exec(
+            *map(str, each), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL
+        )
+        for each in commands
+    ]
     for process in processes:
         _, errors = await process.communicate()
         assert process.returncode == 0, errors.decode()
@@ -34,13 +39,18 @@ async def bytewax(style, processes, job, source, output):
     if processes == 1:
         await run_all(command)
         return
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
         addresses = ";".join(f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two))
     await run_all(*([*command, "-i", index, "-a", addresses] for index in range(processes)))
 
 
 async def submitted(bed, processes, job, source, output):
-    status = await bed.client.wait(await bed.submit(workload.pipeline(job, source, output, processes)))
+    status = await bed.client.wait(
+        await bed.submit(workload.pipeline(job, source, output, processes))
+    )
     assert status.state == "succeeded", status.error
 
 
@@ -59,7 +69,10 @@ async def timed(contender, job, source, output, answer):
 
 
 async def benchmark(options, folder, targets):
-    sources = workload.generate(folder / "few", 100), workload.generate(folder / "all", options.lines)
+    sources = (
+        workload.generate(folder / "few", 100),
+        workload.generate(folder / "all", options.lines),
+    )
     (output := folder / "output").mkdir()
     async with Bed(folder, {"a": {}}) as bed:
         contenders = {
@@ -77,7 +90,9 @@ async def benchmark(options, folder, targets):
             for _ in range(options.runs):
                 for name, contender in contenders.items():
                     for source, answer in answers.items():
-                        times[name][source].append(await timed(contender, job, source, output, answer))
+                        times[name][source].append(
+                            await timed(contender, job, source, output, answer)
+                        )
             report(job, times, options.lines, targets)
 
 
@@ -90,7 +105,9 @@ def report(job, times, lines, targets):
         print(f"{name:<20}{start_up:8.2f} s{rates[name]:22,.0f}{lines / whole / 1000:8,.0f}")
     for processes in (1, 2):
         ratio = rates[f"streamgrid, {processes}"] / rates[f"Bytewax, tuned, {processes}"]
-        targets.check(ratio >= 1, f"{job} in {processes}: {ratio:.2f} times tuned Bytewax", "at least 1")
+        targets.check(
+            ratio >= 1, f"{job} in {processes}: {ratio:.2f} times tuned Bytewax", "at least 1"
+        )
 
 
 if __name__ == "__main__":

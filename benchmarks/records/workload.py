@@ -40,18 +40,32 @@ def pipeline(job: str, source: Path, output: Path, processes: int = 1) -> dict:
     read = {"path": source / "*.jsonl", "format": "jsonl"}
     tasks = {"read": {"uses": "file.read", "with": read, **many}}
     if job == "A":
-        tasks["errors"] = {"uses": "filter", "with": {"where": "status >= 400"}, "inputs": ["read"], **many}
-        tasks["last"] = {"uses": "map", "with": {"function": "workloads:add_kb"}, "inputs": ["errors"], **many}
+        tasks["errors"] = {
+            "uses": "filter",
+            "with": {"where": "status >= 400"},
+            "inputs": ["read"],
+            **many,
+        }
+        tasks["last"] = {
+            "uses": "map",
+            "with": {"function": "workloads:add_kb"},
+            "inputs": ["errors"],
+            **many,
+        }
     else:
         options = {"by": "host", "values": {"bytes": "sum(bytes)"}}
         tasks["last"] = {"uses": "aggregate", "with": options, "inputs": ["read"], **many}
     write = {"path": output / "out.jsonl", "format": "jsonl"}
-    return tasks | {"write": {"uses": "file.write", "with": write, "inputs": ["last"], "worker": "a"}}
+    return tasks | {
+        "write": {"uses": "file.write", "with": write, "inputs": ["last"], "worker": "a"}
+    }
 
 
 def right_answer(job: str, source: Path) -> tuple[int, int]:
     if job == "A":
-        return digest(r | {"kb": r["bytes"] / 1024} for r in read(source, json.loads) if r["status"] >= 400)
+        return digest(
+            r | {"kb": r["bytes"] / 1024} for r in read(source, json.loads) if r["status"] >= 400
+        )
     totals = Counter()
     for record in read(source, json.loads):
         totals[record["host"]] += record["bytes"]

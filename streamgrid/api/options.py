@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cached_property
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from streamgrid.units import Parsed
 
@@ -27,7 +36,9 @@ OutputPath = Annotated[str, PathUse.WRITE]
 
 Names = Annotated[
     list[str],
-    Parsed("names", lambda value: [value] if isinstance(value, str) else value, ("string", "array")),
+    Parsed(
+        "names", lambda value: [value] if isinstance(value, str) else value, ("string", "array")
+    ),
 ]
 """An option that is a list of names, or just one."""
 

@@ -16,9 +16,7 @@ _MOST_PLACEMENTS = 2000
 class Physics:
     def __init__(self, spec: JobSpec, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.fluid = Fluid(
-            {name: self._stage(name, task) for name, task in spec.tasks.items()}
-        )
+        self.fluid = Fluid({name: self._stage(name, task) for name, task in spec.tasks.items()})
 
     def flows(self, placement: Placement, halted: Collection[str], time: float) -> Flows:
         return self.fluid.flows(placement, lambda resource: self.capacity(resource, halted, time))

@@ -76,7 +76,9 @@ class _Expansion:
             shares=shares,
             fields=self._wanted[name],
             as_json=self._as_json[name],
-            trails={each: self._trails[each] for each in inputs if carries_trails or shape.event_time},
+            trails={
+                each: self._trails[each] for each in inputs if carries_trails or shape.event_time
+            },
             ticks=carries_trails and shape.may_idle,
         )
         return replace(stage.spec, inputs=tuple(inputs), wiring=wiring)

@@ -15,13 +15,13 @@ from streamgrid.api.options import Options
 from streamgrid.api.shape import Shape
 from streamgrid.errors import ConfigError, OptionError, suggest
 from streamgrid.pipeline import admission, graph, rejects
-from streamgrid.pipeline.expansion import expand
-from streamgrid.pipeline.stages import Stage, misfits
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.pipeline.document import Document
+from streamgrid.pipeline.expansion import expand
 from streamgrid.pipeline.model import PipelineModel, PluginModel, TaskModel
 from streamgrid.pipeline.parsing import Place
 from streamgrid.pipeline.paths import Paths
+from streamgrid.pipeline.stages import Stage, misfits
 from streamgrid.protocol import values
 from streamgrid.protocol.spec import JobSpec, RecoverySpec, SchedulerSpec, TaskSpec
 
@@ -61,8 +61,13 @@ def load(
     if chosen is None or scheduler not in (None, chosen.uses):
         chosen = PluginModel.model_validate({"uses": scheduler or registry.default_scheduler})
 
-    functions = (task.options.get("function") for task in model.tasks.values() if task.uses == "map")
-    references = (*(plugin.uses for plugin in (chosen, *model.tasks.values())), *map(str, functions))
+    functions = (
+        task.options.get("function") for task in model.tasks.values() if task.uses == "map"
+    )
+    references = (
+        *(plugin.uses for plugin in (chosen, *model.tasks.values())),
+        *map(str, functions),
+    )
     bundle = Bundle.collect(folder, {each.partition(":")[0] for each in references if ":" in each})
     checker = _Checker(document, model, registry, Paths(document, folder if local else None))
     with ExitStack() as stack:
@@ -192,7 +197,9 @@ class _Checker:
             self._complain(own_name, (), f'has the name of the rejects of "{name}"; rename it')
         worker, labels, options = rejects.keeper_for(name, self.model.tasks)
         options["path"] = self.paths.resolve_rejects(name, worker, options["path"])
-        return Stage(TaskSpec("file.write", values.encode(options), (name,), {}, worker, labels, False))
+        return Stage(
+            TaskSpec("file.write", values.encode(options), (name,), {}, worker, labels, False)
+        )
 
     def _check_edges(self, name: str, task: TaskModel) -> None:
         known = self.model.tasks

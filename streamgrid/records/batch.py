@@ -49,7 +49,11 @@ class Records(ABC):
 
     def joined(self, other: "Records") -> Self | None:
         """None unless they are of one kind and source."""
-        if (type(other), other.source, not other.lines) != (type(self), self.source, not self.lines):
+        if (type(other), other.source, not other.lines) != (
+            type(self),
+            self.source,
+            not self.lines,
+        ):
             return None
         return type(self)(self.items + other.items, self.source, [*self.lines, *other.lines])
 
@@ -67,7 +71,9 @@ class Records(ABC):
 
     def rejects(self, problems: Problems) -> list[Reject]:
         return [
-            Reject(reason, self[row : row + 1].decoded()[0], self.source, *self.lines[row : row + 1])
+            Reject(
+                reason, self[row : row + 1].decoded()[0], self.source, *self.lines[row : row + 1]
+            )
             for row, reason in sorted(problems.items())
         ]
 

@@ -58,7 +58,9 @@ class Expression:
             f"{name} is missing" if value is None else f"{name} is {value!r:.60}"
             for name, value in known.items()
         )
-        explanation = f"`{self.text}` failed where {listing(facts, 5) or 'it has no fields'}: {error}"
+        explanation = (
+            f"`{self.text}` failed where {listing(facts, 5) or 'it has no fields'}: {error}"
+        )
         if missing := [name for name, value in known.items() if value is None]:
             return f"{explanation}; test `{missing[0]} is not None` first"
         if isinstance(error, TypeError) and str in map(type, given):

@@ -104,7 +104,9 @@ class Tallies:
         self.rows: Counter[Hashable] = saved.setdefault("rows", Counter())
         """How many records each group has, oldest group first."""
         own = saved.setdefault("values", {})
-        self._tallies = {name: Tally(text, own.setdefault(name, {})) for name, text in texts.items()}
+        self._tallies = {
+            name: Tally(text, own.setdefault(name, {})) for name, text in texts.items()
+        }
 
     @property
     def fields(self) -> list[str]:

@@ -91,7 +91,9 @@ class Timestamps:
         for fold in (0, 1):
             if (local := moment.replace(tzinfo=self._zone, fold=fold)).tzname() == name:
                 return local
-        raise ValueError(f'"{name}" is not a name of {self._zone}; set timezone, as in Europe/Paris')
+        raise ValueError(
+            f'"{name}" is not a name of {self._zone}; set timezone, as in Europe/Paris'
+        )
 
 
 def as_datetime(moment: int) -> datetime:

@@ -131,7 +131,9 @@ class Sessions(Windows):
             own = self._open.get(key, [])
             first = bisect_right(own, time, key=_end_of)
             met = own[first : bisect_left(own, time + self._gap, key=_start_of)]
-            if time < watermark and not (met and met[0][_START] <= time and watermark < met[0][_END]):
+            if time < watermark and not (
+                met and met[0][_START] <= time and watermark < met[0][_END]
+            ):
                 late.add(row)
                 continue
             session = met[0] if met else self._begin(key, time, first)

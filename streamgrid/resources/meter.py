@@ -144,7 +144,9 @@ class Meter:
             return True
         return report.seconds_here >= instance.readings[-1].seconds + _SHORTEST
 
-    def _share_out_cpu(self, runner: tuple[str, int], total: float, reports: list[InstanceReport]) -> None:
+    def _share_out_cpu(
+        self, runner: tuple[str, int], total: float, reports: list[InstanceReport]
+    ) -> None:
         """A runner's CPU time goes to its tasks by how busy each has been."""
         used = max(0.0, total - self._runner_cpu.get(runner, total))
         self._runner_cpu[runner] = total

@@ -11,15 +11,15 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from msgspec.structs import replace
 
 from streamgrid.api import Batch, Context, Input, TaskError
-from streamgrid.concurrency import Signal
 from streamgrid.api.records import Event
+from streamgrid.concurrency import Signal
 from streamgrid.protocol.spec import Wiring
+from streamgrid.protocol.status import Counters, Progress
 from streamgrid.records.batch import Records
 from streamgrid.records.watermarks import Tick
+from streamgrid.runner import batches
 from streamgrid.runner.intake import Intake
 from streamgrid.runner.routing import Router, Shipment
-from streamgrid.protocol.status import Counters, Progress
-from streamgrid.runner import batches
 from streamgrid.runner.safepoints import SafePoints
 from streamgrid.runner.streams import Streams
 from streamgrid.transport.stopwatch import Stopwatch
@@ -81,7 +81,9 @@ class RunningContext(Context):
 
     @property
     def counters(self) -> Counters:
-        return replace(self._other_counts, bytes_in=self._intake.bytes_taken, bytes_out=self._bytes_out)
+        return replace(
+            self._other_counts, bytes_in=self._intake.bytes_taken, bytes_out=self._bytes_out
+        )
 
     @property
     def unsafe_for(self) -> float:

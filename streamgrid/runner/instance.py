@@ -30,10 +30,10 @@ from streamgrid.protocol.orders import (
 from streamgrid.runner import failures, handover
 from streamgrid.runner.arguments import arguments_for, files_in_use
 from streamgrid.runner.barriers import Barriers
-from streamgrid.runner.record_context import RunningRecordContext
 from streamgrid.runner.depot import Depot
 from streamgrid.runner.handover import Snapshot
 from streamgrid.runner.pieces import Encoded
+from streamgrid.runner.record_context import RunningRecordContext
 from streamgrid.runner.streams import Dial, Streams
 from streamgrid.runner.weighing import weigh
 from streamgrid.transport.dialling import UnreachableError
@@ -69,7 +69,9 @@ class Instance:
         self.changed = Signal()
         self._background = Background(self.fail)
         self.streams = Streams(order, setup, dial, self.changed, self.mind_barriers, self.fail)
-        self._ctx = RunningRecordContext(setup.job, order.task, setup.worker, order.spec.wiring, self)
+        self._ctx = RunningRecordContext(
+            setup.job, order.task, setup.worker, order.spec.wiring, self
+        )
         self._barriers: Barriers = Barriers(self, self._ctx, depot)
         self._barriers.learn(order.round)
         self._files: list[FileInUse] = []

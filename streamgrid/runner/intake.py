@@ -75,7 +75,9 @@ class Intake:
         return Ended(origin)
 
     def _tick(self, origin: str, frame: Frame) -> Tick | None:
-        return None if (trail := self._trail_of(origin, frame)) is None else _read_tick(trail, frame)
+        return (
+            None if (trail := self._trail_of(origin, frame)) is None else _read_tick(trail, frame)
+        )
 
     def _trail_of(self, origin: str, frame: Frame) -> int | None:
         trails = self._trails[origin]

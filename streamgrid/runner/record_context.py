@@ -64,7 +64,9 @@ class RunningRecordContext(RunningContext, RecordContext):
 
     async def _reject(self, record: Any, reason: str) -> None:
         line = next((n for each, n in zip(*self._latest, strict=False) if each is record), None)
-        await self.reject_all([Reject(str(reason), record, self._latest_source if line else "", line)])
+        await self.reject_all(
+            [Reject(str(reason), record, self._latest_source if line else "", line)]
+        )
 
     def _hand_over(self, batch: bytes | Records) -> Any:
         given = super()._hand_over(batch)

@@ -37,7 +37,12 @@ class Router:
         self._consumers = [sender for name, sender in outputs.items() if name != wiring.rejects]
         shared = {name for route in wiring.routes for name in route.instances} | {wiring.rejects}
         self._whole = [sender for name, sender in outputs.items() if name not in shared]
-        keyed = (sender for split in self._splits if split.partition is not None for sender in split.senders)
+        keyed = (
+            sender
+            for split in self._splits
+            if split.partition is not None
+            for sender in split.senders
+        )
         self._needed = [*self._whole, *self._rejects, *keyed]
         self._pools = [split.senders for split in self._splits if split.partition is None]
         self._turns = Counter[Sender]()

@@ -122,4 +122,6 @@ class Runner:
             self._report_due = False
             if not self._daemon.congested:
                 reports = tuple(instance.report() for instance in self._instances.values())
-                self._daemon.send(Report(self._setup.job, reports, time.process_time(), lag, self._setup.lane))
+                self._daemon.send(
+                    Report(self._setup.job, reports, time.process_time(), lag, self._setup.lane)
+                )

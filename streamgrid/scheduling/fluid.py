@@ -107,9 +107,7 @@ class Fluid:
                 loads[name] = {}
             for producer in stage.inputs:
                 if placement[producer] != worker:
-                    add(
-                        producer, ("link", placement[producer], worker), self.sent(producer, name)
-                    )
+                    add(producer, ("link", placement[producer], worker), self.sent(producer, name))
             if stage.cpu:
                 add(name, ("cpu", worker, ""), stage.cpu)
             if stage.time:

@@ -31,7 +31,9 @@ def _shape(options: Mapping[str, Any]) -> Shape:
     _check(by, values, window)
     timed = (window.time_field,) if window and window.time_field else ()
     fields = (*by, *Tallies(values, {}).fields, *timed)
-    return Shape("records", "records", fields=fields, groups_by=by, event_time=bool(timed), begins_trail=True)
+    return Shape(
+        "records", "records", fields=fields, groups_by=by, event_time=bool(timed), begins_trail=True
+    )
 
 
 @shaped(_shape)
@@ -105,11 +107,15 @@ async def _over_all(ctx: RecordContext, groups: _Groups) -> None:
     await groups.send(groups.name(key) | tallies.pop(key) for key in list(tallies.rows))
 
 
-async def _by_event_time(ctx: RecordContext, groups: _Groups, windows: Windows, window: Window) -> None:
+async def _by_event_time(
+    ctx: RecordContext, groups: _Groups, windows: Windows, window: Window
+) -> None:
     assert window.time_field
     timestamps = Timestamps(window.time_format, window.timezone)
     saved = ctx.state.setdefault("watermark", {})
-    watermark = Watermark(ctx.trails or 1, microseconds(window.lateness), window.idle_timeout, saved)
+    watermark = Watermark(
+        ctx.trails or 1, microseconds(window.lateness), window.idle_timeout, saved
+    )
     await groups.close(windows, watermark.time)
     async for event in ctx.events:
         refuse_bytes(ctx, event)

@@ -31,7 +31,9 @@ def make_frame(codec: Codec, data: bytes, level: int | None = None) -> bytes:
     if codec == "gzip":
         return zlib.compress(data, level, GZIP)
     parameter = zstd.CompressionParameter
-    return zstd.compress(data, options={parameter.compression_level: level, parameter.checksum_flag: 1})
+    return zstd.compress(
+        data, options={parameter.compression_level: level, parameter.checksum_flag: 1}
+    )
 
 
 def unpacked(codec: Codec | None, file: IO[bytes]) -> IO[bytes]:

@@ -11,7 +11,12 @@ from streamgrid.records.batch import Problems, Records
 from streamgrid.records.formats.decoding import Decoder
 from streamgrid.records.formats.encoding import Encoder, Writing
 from streamgrid.records.formats.options import (
-    MAX_RECORD, SAMPLE, DecimalMark, Format, Reading, Types,
+    MAX_RECORD,
+    SAMPLE,
+    DecimalMark,
+    Format,
+    Reading,
+    Types,
 )
 from streamgrid.tasks.common import expect_bytes, gather, keep_fixed, record_batches
 from streamgrid.units import Size
@@ -37,7 +42,9 @@ async def decode(
     sample: int = SAMPLE,
 ) -> None:
     """Turns the bytes of each input into records."""
-    reading = Reading(format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample)
+    reading = Reading(
+        format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample
+    )
     keep_fixed(ctx, format=format)
     inputs: dict[str, dict[str, Any]] = ctx.state.setdefault("inputs", {})
 
@@ -79,7 +86,9 @@ async def encode(
     await ctx.emit(encoder.header())
 
 
-async def emit_decoded(ctx: RecordContext, decoder: Decoder, data: bytes, *, last: bool = False) -> None:
+async def emit_decoded(
+    ctx: RecordContext, decoder: Decoder, data: bytes, *, last: bool = False
+) -> None:
     batch, rejects = decoder.feed(data, last=last)
     await ctx.reject_all(rejects)
     await ctx.emit(batch)

@@ -5,11 +5,9 @@ and `decompress` saves the input of the frame that it is in.
 """
 
 import asyncio
-import sys
 import zlib
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from annotated_types import Ge, Le
 

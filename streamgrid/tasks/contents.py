@@ -56,7 +56,9 @@ class Contents:
         except FileNotFoundError:
             return b""
         except codecs.DAMAGE as error:
-            raise self._refusal(f"it is cut short, damaged, or not {self._codec} ({error})") from None
+            raise self._refusal(
+                f"it is cut short, damaged, or not {self._codec} ({error})"
+            ) from None
         if head.startswith(_WIDE_MARKS):
             raise self._refusal("it is in UTF-16, and records are written in UTF-8")
         if head and self._writing.format == "csv":

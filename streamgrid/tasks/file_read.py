@@ -47,7 +47,9 @@ async def read(
     sample: int = SAMPLE,
 ) -> None:
     """Sends a file, a block device or the files of a glob. Fails if one changes while it is read."""
-    reading = Reading(format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample)
+    reading = Reading(
+        format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample
+    )
     keep_fixed(ctx, path=path, format=format)
     state = ctx.state
     if "ahead" not in state:

@@ -35,7 +35,9 @@ async def write(
 ) -> str:
     """Writes a file, which appears under its name only when complete. Returns its path."""
     writing = Writing(format, delimiter, columns, escape_formulas)
-    keep_fixed(ctx, appending=if_exists == "append", format=format, delimiter=delimiter, columns=columns)
+    keep_fixed(
+        ctx, appending=if_exists == "append", format=format, delimiter=delimiter, columns=columns
+    )
     async with AsyncExitStack() as stack:
         # Syncs have a thread of their own, so that writing goes on while a checkpoint is made.
         disk, syncer = (stack.enter_context(Disk(ctx, path, "write")) for _ in range(2))

@@ -41,7 +41,9 @@ async def map_records(
         await _apply(ctx, work, kind(left["items"], left["source"], left["lines"]), concurrency)
     is_async = callable(work) and calling.is_async(work)
     async for batch in record_batches(ctx):
-        await _apply(ctx, work, ctx.top_up(batch, concurrency * _ROUNDS) if is_async else batch, concurrency)
+        await _apply(
+            ctx, work, ctx.top_up(batch, concurrency * _ROUNDS) if is_async else batch, concurrency
+        )
 
 
 Work = dict[str, Expression] | calling.Function

@@ -34,7 +34,9 @@ class Reader:
 
     def open(self) -> None:
         if os.path.isdir(self._path):
-            raise self._disk.failure("it is a folder; name one file, such as a tar of it, or a glob")
+            raise self._disk.failure(
+                "it is a folder; name one file, such as a tar of it, or a glob"
+            )
         # Without O_NONBLOCK, opening a named pipe would hang before we could refuse it.
         file = self._file = open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
         status = os.fstat(file.fileno())

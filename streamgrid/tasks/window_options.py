@@ -36,7 +36,9 @@ class Window:
             raise OptionError("window", "give size, size and slide, or gap for sessions")
         if self.size and self.slide and not self.size / MAX_OVERLAP <= self.slide <= self.size:
             raise OptionError("window.slide", f"it must be from 1/{MAX_OVERLAP} of size up to size")
-        for name in () if self.time_field else ("time_format", "timezone", "lateness", "idle_timeout"):
+        for name in (
+            () if self.time_field else ("time_format", "timezone", "lateness", "idle_timeout")
+        ):
             if getattr(self, name) != getattr(Window, name):
                 raise OptionError(f"window.{name}", "it is for event time; set time_field too")
         with blaming("window.timezone"):
@@ -54,7 +56,9 @@ class Window:
         if self.gap:
             return Sessions(microseconds(self.gap), tallies, saved)
         assert self.size
-        return Sliding(microseconds(self.size), microseconds(self.slide or self.size), tallies, saved)
+        return Sliding(
+            microseconds(self.size), microseconds(self.slide or self.size), tallies, saved
+        )
 
 
 def microseconds(seconds: float) -> int:

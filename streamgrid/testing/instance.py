@@ -11,9 +11,9 @@ from streamgrid.concurrency import Signal
 from streamgrid.protocol.frames import Frame
 from streamgrid.protocol.status import Counters
 from streamgrid.protocol.values import UnencodableError
-from streamgrid.runner.record_context import RunningRecordContext
 from streamgrid.runner.instance import encode_result
 from streamgrid.runner.pieces import Assembler, Encoded
+from streamgrid.runner.record_context import RunningRecordContext
 from streamgrid.runner.streams import Streams
 from streamgrid.testing.case import Case
 from streamgrid.testing.outcome import CheckError

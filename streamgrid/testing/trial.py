@@ -77,7 +77,13 @@ class Trial:
                     os.unlink(path)
         result = self._instance.result and values.decode(self._instance.result)
         late = self._instance.ctx.counters.late
-        return Outcome(data=bytes(self._data), records=self._records, result=result, rejects=self._rejects, late=late)
+        return Outcome(
+            data=bytes(self._data),
+            records=self._records,
+            result=result,
+            rejects=self._rejects,
+            late=late,
+        )
 
     async def _see_it_through(self) -> None:
         while True:

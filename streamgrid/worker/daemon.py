@@ -1,16 +1,13 @@
 """Joins the coordinator, stays joined, and does as it says."""
 
 import asyncio
-import os
 import secrets
 import socket
 from contextlib import ExitStack, suppress
 
-from msgspec.structs import replace
-
 from streamgrid import statedir
 from streamgrid.concurrency import Background, Backoff, Signal
-from streamgrid.errors import ConnectError, ProtocolError, RejectedError, cause_of
+from streamgrid.errors import ConnectError, ProtocolError, RejectedError
 from streamgrid.logs import log, log_crash
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import (
@@ -29,7 +26,7 @@ from streamgrid.protocol.messages import (
     RunnerSetup,
 )
 from streamgrid.protocol.orders import Assignment, Cleared, Report
-from streamgrid.protocol.preamble import DAEMON, tag
+from streamgrid.protocol.preamble import DAEMON
 from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address, listen
 from streamgrid.transport.control import ControlConnection, dial_coordinator

@@ -12,7 +12,11 @@ from streamgrid import RequestError
 
 
 def reading(path, worker="a", **options):
-    return {"uses": "file.read", "with": {"path": path, "format": "jsonl", **options}, "worker": worker}
+    return {
+        "uses": "file.read",
+        "with": {"path": path, "format": "jsonl", **options},
+        "worker": worker,
+    }
 
 
 def writing(path, source, format="jsonl", **options):
@@ -41,14 +45,32 @@ async def succeeded(bed, job):
 
 async def test_keyed_windows_through_moves_and_kills_equal_sqlite(bed, write, out, tmp_path):
     dice, gate = random.Random(5), tmp_path / "gate"
-    rows = [(n // 20 + dice.randrange(5), f"h{dice.randrange(30)}", dice.choice([None, *range(50)])) for n in range(60_000)]
+    rows = [
+        (n // 20 + dice.randrange(5), f"h{dice.randrange(30)}", dice.choice([None, *range(50)]))
+        for n in range(60_000)
+    ]
     tasks = {}
     for site, own in (("a", rows[::2]), ("b", rows[1::2])):
         path = write(f"{site}.jsonl", jsonl({"t": t, "host": host, "x": x} for t, host, x in own))
         tasks[f"read-{site}"] = reading(path, site)
-        tasks[site] = {"uses": "usertasks:meter", "with": {"gate": gate}, "inputs": [f"read-{site}"], "worker": site}
-    tallies = {"n": "count()", "total": "sum(x)", "low": "min(x)", "high": "max(x)", "mean": "mean(x)"}
-    options = {"by": "host", "values": tallies, "window": {"size": 10, "time_field": "t", "lateness": 5}}
+        tasks[site] = {
+            "uses": "usertasks:meter",
+            "with": {"gate": gate},
+            "inputs": [f"read-{site}"],
+            "worker": site,
+        }
+    tallies = {
+        "n": "count()",
+        "total": "sum(x)",
+        "low": "min(x)",
+        "high": "max(x)",
+        "mean": "mean(x)",
+    }
+    options = {
+        "by": "host",
+        "values": tallies,
+        "window": {"size": 10, "time_field": "t", "lateness": 5},
+    }
     spread = {"parallelism": 2, "labels": {"role": "relay"}}
     tasks["keep"] = {"uses": "filter", "with": {"where": "x != 7"}, "inputs": ["a", "b"], **spread}
     tasks["sum"] = {"uses": "aggregate", "with": options, "inputs": ["keep"], **spread}
@@ -56,14 +78,23 @@ async def test_keyed_windows_through_moves_and_kills_equal_sqlite(bed, write, ou
     job = await bed.submit(tasks, scheduler="static", recovery={"checkpoint_every": 0.1})
 
     for restarts, name in enumerate(["sum.0", "keep.1"]):
+
         def is_under_way(status, restarts=restarts):
-            running = all(status.tasks[each].state == "running" for each in ("sum.0", "sum.1", "keep.0", "keep.1"))
+            running = all(
+                status.tasks[each].state == "running"
+                for each in ("sum.0", "sum.1", "keep.0", "keep.1")
+            )
             return running and status.restarts >= restarts and status.tasks["write"].bytes_in
 
         status = await bed.until(job, is_under_way)
-        await bed.client.migrate(job, name, target := {"r1": "r2", "r2": "r1"}[status.tasks[name].worker])
+        await bed.client.migrate(
+            job, name, target := {"r1": "r2", "r2": "r1"}[status.tasks[name].worker]
+        )
         moved = await bed.client.status(job)
-        await bed.until(job, lambda status, moved=moved: status.checkpoint and status.checkpoint.at > moved.elapsed)
+        await bed.until(
+            job,
+            lambda status, moved=moved: status.checkpoint and status.checkpoint.at > moved.elapsed,
+        )
         bed.workers[target].runners()[-1].kill()
     await bed.until(job, lambda status: status.restarts >= 2)
     gate.touch()
@@ -78,7 +109,9 @@ async def test_keyed_windows_through_moves_and_kills_equal_sqlite(bed, write, ou
         ).fetchall()
     with (out / "table.csv").open() as file:
         table = [[start, *rest] for start, _, *rest in csv.reader(file)][1:]
-    assert sorted(table) == sorted(["" if cell is None else str(cell) for cell in row] for row in expected)
+    assert sorted(table) == sorted(
+        ["" if cell is None else str(cell) for cell in row] for row in expected
+    )
     assert (len(status.migrations), status.warnings) == (2, [])
 
 
@@ -88,7 +121,14 @@ async def test_instances_run_in_their_own_processes_and_equal_keys_meet(make_bed
         source = write(f"in/{part}.jsonl", jsonl({"k": key} for key in keys))
     tasks = {
         "read": reading(source.parent / "*.jsonl") | {"parallelism": 2},
-        "tag": {"uses": "map", "with": {"function": "usertasks:whereabouts"}, "inputs": ["read"], "parallelism": 3, "key": "k", "worker": "a"},
+        "tag": {
+            "uses": "map",
+            "with": {"function": "usertasks:whereabouts"},
+            "inputs": ["read"],
+            "parallelism": 3,
+            "key": "k",
+            "worker": "a",
+        },
         "write": writing(out / "o", "tag"),
     }
     await succeeded(bed, await bed.submit(tasks))
@@ -102,13 +142,23 @@ async def test_instances_run_in_their_own_processes_and_equal_keys_meet(make_bed
 
 async def test_windows_close_when_one_input_is_silent_and_then_all(make_bed, out, tmp_path):
     bed, more, end = await make_bed("a", "b"), tmp_path / "more", tmp_path / "end"
-    steps = [[{"k": "x", "t": 1}, {"k": "x", "t": 15}], more, [{"k": "x", "t": 2}, {"k": "x", "t": 25}], end]
+    steps = [
+        [{"k": "x", "t": 1}, {"k": "x", "t": 15}],
+        more,
+        [{"k": "x", "t": 2}, {"k": "x", "t": 25}],
+        end,
+    ]
     tasks = {
         "busy": {"uses": "usertasks:script", "with": {"steps": steps}, "worker": "a"},
         "mute": {"uses": "usertasks:script", "with": {"steps": [end]}, "worker": "a"},
         "both": {"uses": "relay", "inputs": ["busy", "mute"]},
         "count": counting("both", size=10, time_field="t", idle_timeout=0.3),
-        "lines": {"uses": "map", "with": {"set": {"line": "str(n)"}}, "inputs": ["count"], "worker": "b"},
+        "lines": {
+            "uses": "map",
+            "with": {"set": {"line": "str(n)"}},
+            "inputs": ["count"],
+            "worker": "b",
+        },
         "text": {"uses": "encode", "with": {"format": "lines"}, "inputs": ["lines"], "worker": "b"},
         "write": writing(out / "o", "text", "bytes"),
     }
@@ -125,7 +175,8 @@ async def test_windows_close_when_one_input_is_silent_and_then_all(make_bed, out
 async def test_a_stalled_link_makes_nothing_late(make_bed, out, tmp_path):
     bed, gate = await make_bed("a", "b", rate=1e7), tmp_path / "gate"
     tasks = {
-        site: {"uses": "usertasks:clock", "with": {"key": site, "gate": gate}, "worker": site} for site in "ab"
+        site: {"uses": "usertasks:clock", "with": {"key": site, "gate": gate}, "worker": site}
+        for site in "ab"
     }
     tasks["count"] = counting("a", "b", size=10, time_field="t", idle_timeout=0.5) | {"worker": "b"}
     job = await bed.submit(tasks | {"write": writing(out / "o", "count")}, scheduler="static")
@@ -135,7 +186,9 @@ async def test_a_stalled_link_makes_nothing_late(make_bed, out, tmp_path):
     gate.touch()
     status = await succeeded(bed, job)
     assert status.tasks["count"].late == 0
-    assert sum(row["n"] for row in lines_of(out / "o")) == sum(status.tasks[site].result for site in "ab")
+    assert sum(row["n"] for row in lines_of(out / "o")) == sum(
+        status.tasks[site].result for site in "ab"
+    )
 
 
 async def test_windows_of_arrival_time_close_while_nothing_arrives(make_bed, out, tmp_path):
@@ -158,7 +211,11 @@ async def test_a_bad_record_fails_with_its_line_or_is_set_aside(make_bed, write,
     def pipeline(**options):
         return {
             "read": reading(source),
-            "invert": {"uses": "map", "with": {"set": {"line": "str(1 / n)"}, **options}, "inputs": ["read"]},
+            "invert": {
+                "uses": "map",
+                "with": {"set": {"line": "str(1 / n)"}, **options},
+                "inputs": ["read"],
+            },
             "write": writing(out / "o", "invert"),
         }
 
@@ -173,7 +230,9 @@ async def test_a_bad_record_fails_with_its_line_or_is_set_aside(make_bed, write,
     assert len(list(out.iterdir())) == 2
 
 
-async def test_a_writer_keeps_its_own_rejects_and_a_misspelt_field_is_pointed_out(make_bed, write, out):
+async def test_a_writer_keeps_its_own_rejects_and_a_misspelt_field_is_pointed_out(
+    make_bed, write, out
+):
     bed = await make_bed("a", "b")
     tasks = {
         "read": reading(write("in.jsonl", jsonl([{"line": "a"}, {"line": 2}]))),
@@ -196,7 +255,9 @@ async def test_state_is_not_shared_out_anew_by_a_resume(make_bed, out, tmp_path)
             "write": writing(out / "o", "count"),
         }
 
-    await bed.until(job := await bed.submit(pipeline(2)), lambda status: status.tasks["write"].bytes_in)
+    await bed.until(
+        job := await bed.submit(pipeline(2)), lambda status: status.tasks["write"].bytes_in
+    )
     await bed.client.stop(job)
     with pytest.raises(RequestError, match=r"another parallelism or key.*--drop-state count "):
         await bed.client.submit(bed.write("job.yaml", {"tasks": pipeline(3)}), resume=job)

@@ -23,7 +23,10 @@ CORPUS = Path(__file__).parents[3] / "shared/data/inputs"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the public inputs are not here")
 
 CLEAN = "name,status,ratio\nZoë,404,1.5\nBo,200,-0.25\n"
-RECORDS = [{"name": "Zoë", "status": 404, "ratio": 1.5}, {"name": "Bo", "status": 200, "ratio": -0.25}]
+RECORDS = [
+    {"name": "Zoë", "status": 404, "ratio": 1.5},
+    {"name": "Bo", "status": 200, "ratio": -0.25},
+]
 UNPACK = {"": bytes, ".gz": gzip.decompress, ".zst": zstd.decompress}
 
 
@@ -90,9 +93,24 @@ def test_zeros_are_kept_even_after_the_sample():
 @pytest.mark.parametrize(
     ("saved", "message", "way_out", "first"),
     [
-        ("a,b\nZoë,1\n".encode("cp1252"), "set encoding", {"encoding": "cp1252"}, {"a": "Zoë", "b": 1}),
-        ("a,b\nx,1\n".encode("utf-16-le"), "encoding: utf-16-le", {"encoding": "utf-16-le"}, {"a": "x", "b": 1}),
-        ("a,b;c\n1,2;3\n", "set delimiter", {"delimiter": ";", "types": "text"}, {"a,b": "1,2", "c": "3"}),
+        (
+            "a,b\nZoë,1\n".encode("cp1252"),
+            "set encoding",
+            {"encoding": "cp1252"},
+            {"a": "Zoë", "b": 1},
+        ),
+        (
+            "a,b\nx,1\n".encode("utf-16-le"),
+            "encoding: utf-16-le",
+            {"encoding": "utf-16-le"},
+            {"a": "x", "b": 1},
+        ),
+        (
+            "a,b;c\n1,2;3\n",
+            "set delimiter",
+            {"delimiter": ";", "types": "text"},
+            {"a,b": "1,2", "c": "3"},
+        ),
         ("a;b\nx;1,234\n", "set decimal", {"decimal": ","}, {"a": "x", "b": 1.234}),
         ("1,2\n3,4\n", "name the columns", {"columns": ["a", "b"]}, {"a": 1, "b": 2}),
         ("a,a\n1,2\n", "twice", {"columns": ["a", "b"], "header_line": 1}, {"a": 1, "b": 2}),
@@ -200,7 +218,9 @@ def test_no_records_make_a_valid_empty_file(tmp_path, suffix):
     assert read(path, "jsonl") == []
 
 
-@given(st.lists(st.fixed_dictionaries({"a": st.text(), "b": st.text().map("x{}".format)}), max_size=5))
+@given(
+    st.lists(st.fixed_dictionaries({"a": st.text(), "b": st.text().map("x{}".format)}), max_size=5)
+)
 def test_text_survives_a_csv(records):
     written = run_task("encode", [records], options={"format": "csv", "escape_formulas": False})
     assert decode(written.data, types="text").records == records
@@ -213,7 +233,9 @@ def test_csv_spectrum():
     for path in paths:
         expected = json.loads((CORPUS / f"csv-spectrum/json/{path.stem}.json").read_bytes())
         assert read(path, "csv", types="text") == expected, path
-        spelt = [{k: "" if v is None else str(v) for k, v in row.items()} for row in read(path, "csv")]
+        spelt = [
+            {k: "" if v is None else str(v) for k, v in row.items()} for row in read(path, "csv")
+        ]
         assert spelt == expected, path
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from datetime import date
 from enum import IntEnum
@@ -89,7 +88,9 @@ def test_a_missing_field_in_a_comparison_makes_a_bad_record():
 
 
 def test_set_sees_the_record_as_it_came():
-    outcome = run_task("map", [[{"a": 1, "b": 2}]], options={"set": {"a": "b", "b": "a", "c": "a / b"}})
+    outcome = run_task(
+        "map", [[{"a": 1, "b": 2}]], options={"set": {"a": "b", "b": "a", "c": "a / b"}}
+    )
     assert outcome.records == [{"a": 2, "b": 1, "c": 0.5}]
 
 
@@ -158,7 +159,9 @@ def test_equal_keys_meet_in_every_process():
         "from streamgrid.records.keys import Partition\n"
         f"print([Partition([], 251).index_of(key) for key in {keys!r}])"
     )
-    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "7"})
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "7"}
+    )
     indices = [Partition([], 251).index_of(key) for key in keys]
     assert json.loads(printed) == indices == []
     assert indices[2] == indices[3] == indices[4]
@@ -166,9 +169,27 @@ def test_equal_keys_meet_in_every_process():
 
 NAMES = st.sampled_from(["a", "b", "a.b", "é", 'q"', ""])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
-DOCUMENTS = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2), max_leaves=4)
+DOCUMENTS = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2),
+    max_leaves=4,
+)
 SPELLINGS = DOCUMENTS.map(json.dumps) | st.sampled_from(
-    ["1e999", "-0", "01", "1.", "9" * 5000, '"\\ud800"', '"\\x"', '"\t"', "[1,]", "tru", "{", "}", '{"b":1,"b":2}']
+    [
+        "1e999",
+        "-0",
+        "01",
+        "1.",
+        "9" * 5000,
+        '"\\ud800"',
+        '"\\x"',
+        '"\t"',
+        "[1,]",
+        "tru",
+        "{",
+        "}",
+        '{"b":1,"b":2}',
+    ]
 )
 PAIRS = st.builds("{}:{}".format, NAMES.map(json.dumps) | st.just('"\\u0061"'), SPELLINGS)
 OBJECTS = st.lists(PAIRS, max_size=4).map(lambda pairs: "{" + ",".join(pairs) + "}")
@@ -197,7 +218,10 @@ def test_decoding_some_fields_equals_decoding_all(lines, fields, step):
         for fast in (batch, *sent):
             assert repr(fast.columns([*fields, "b"])) == repr(expected.columns([*fields, "b"]))
             assert repr(fast.decoded()) == repr(expected.items)
-            shares = ([list(part.lines) for part in Partition(["a"], 3).split(each)] for each in (fast, Values(expected.items, "", batch.lines)))
+            shares = (
+                [list(part.lines) for part in Partition(["a"], 3).split(each)]
+                for each in (fast, Values(expected.items, "", batch.lines))
+            )
             assert next(shares) == next(shares)
 
 
@@ -213,7 +237,10 @@ def test_decoding_some_fields_equals_decoding_all(lines, fields, step):
 @given(st.lists(st.dictionaries(NAMES, DOCUMENTS), max_size=6))
 def test_a_task_gives_the_same_for_lines_as_for_dicts(uses, options, records):
     lines = JsonLines([json.dumps(record).encode() + b"\n" for record in records])
-    fast, plain = (run_task(uses, [batch], options=options | {"on_error": "skip"}) for batch in (lines, records))
+    fast, plain = (
+        run_task(uses, [batch], options=options | {"on_error": "skip"})
+        for batch in (lines, records)
+    )
     assert repr(fast) == repr(plain)
 
 
@@ -225,8 +252,12 @@ class Text(str):
     pass
 
 
-ODD = st.sampled_from([(1,), {2}, b"x", bytearray(1), date(2026, 1, 1), "\ud800", Level.HIGH, Text("x"), 2**70])
-ODD_RECORDS = st.dictionaries(NAMES | st.sampled_from([1, None, (1,), Text("k"), Level.HIGH]), DOCUMENTS | ODD, max_size=3)
+ODD = st.sampled_from(
+    [(1,), {2}, b"x", bytearray(1), date(2026, 1, 1), "\ud800", Level.HIGH, Text("x"), 2**70]
+)
+ODD_RECORDS = st.dictionaries(
+    NAMES | st.sampled_from([1, None, (1,), Text("k"), Level.HIGH]), DOCUMENTS | ODD, max_size=3
+)
 
 
 @given(st.lists(ODD_RECORDS, min_size=1, max_size=3))

@@ -3,7 +3,7 @@ from concurrent.futures import Future
 import pytest
 
 from streamgrid.errors import TaskError
-from streamgrid.protocol.frames import PIECE, Frame
+from streamgrid.protocol.frames import PIECE
 from streamgrid.runner import batches
 from streamgrid.runner.safepoints import SafePoints
 

@@ -12,7 +12,14 @@ from streamgrid.records.timestamps import SECOND, Timestamps
 from streamgrid.records.watermarks import Tick, Watermark
 from streamgrid.testing import run_task
 
-ALL = {"rows": "count()", "n": "count(x)", "sum": "sum(x)", "min": "min(x)", "max": "max(x)", "mean": "mean(x)"}
+ALL = {
+    "rows": "count()",
+    "n": "count(x)",
+    "sum": "sum(x)",
+    "min": "min(x)",
+    "max": "max(x)",
+    "mean": "mean(x)",
+}
 EVENTS = st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 60)), max_size=12)
 NOON = 1772366400 * SECOND
 
@@ -29,7 +36,10 @@ def in_batches(events, size):
 def windows_of(inputs, **window):
     outcome = aggregate(inputs, by="k", window={"time_field": "t", **window})
     seconds = lambda text: Timestamps()(text) // SECOND  # noqa: E731
-    rows = [(r["k"], seconds(r["window_start"]), seconds(r["window_end"]), r["n"]) for r in outcome.records]
+    rows = [
+        (r["k"], seconds(r["window_start"]), seconds(r["window_end"]), r["n"])
+        for r in outcome.records
+    ]
     return sorted(rows), outcome.late
 
 
@@ -55,7 +65,9 @@ def test_a_bad_record_counts_towards_nothing():
 def test_many_groups_are_sent_in_parts_that_survive_a_move():
     records = [{"k": n, "t": 0} for n in range(2500)]
     for window in (None, {"size": 1, "time_field": "t"}, {"gap": 1, "time_field": "t"}):
-        assert [r["k"] for r in aggregate([records], by="k", window=window).records] == list(range(2500))
+        assert [r["k"] for r in aggregate([records], by="k", window=window).records] == list(
+            range(2500)
+        )
 
 
 @settings(max_examples=60)
@@ -68,7 +80,10 @@ def test_sliding_windows_equal_a_record_by_record_model(events, shape, lateness,
         counts.update((key, start, start + size) for start in still_open)
         late, latest = late + (still_open != starts), max(latest, time)
     expected = sorted((*window, n) for window, n in counts.items())
-    assert windows_of(in_batches(events, batch), size=size, slide=slide, lateness=lateness) == (expected, late)
+    assert windows_of(in_batches(events, batch), size=size, slide=slide, lateness=lateness) == (
+        expected,
+        late,
+    )
 
 
 @settings(max_examples=60)
@@ -87,18 +102,31 @@ def test_sessions_in_any_order_equal_those_of_the_sorted_input(events, gap, batc
 @settings(max_examples=60)
 @given(EVENTS, st.integers(0, 20))
 def test_how_records_are_batched_changes_no_session(events, lateness):
-    one_by_one, together = (windows_of(in_batches(events, n), gap=7, lateness=lateness) for n in (1, 99))
+    one_by_one, together = (
+        windows_of(in_batches(events, n), gap=7, lateness=lateness) for n in (1, 99)
+    )
     assert one_by_one == together
     assert sum(row[-1] for row in together[0]) + together[1] == len(events)
 
 
 def test_an_input_that_is_behind_is_not_late():
-    inputs = {"ahead": in_batches([("a", 500), ("a", 900)], 1), "behind": in_batches([("b", t) for t in range(5)], 1)}
-    assert windows_of(inputs, size=10) == ([("a", 500, 510, 1), ("a", 900, 910, 1), ("b", 0, 10, 5)], 0)
+    inputs = {
+        "ahead": in_batches([("a", 500), ("a", 900)], 1),
+        "behind": in_batches([("b", t) for t in range(5)], 1),
+    }
+    assert windows_of(inputs, size=10) == (
+        [("a", 500, 510, 1), ("a", 900, 910, 1), ("b", 0, 10, 5)],
+        0,
+    )
 
 
 def test_arrival_time_needs_no_field():
-    outcome = run_task("aggregate", [[{}], [{}]], options={"values": {"n": "count()"}, "window": {"gap": "1h"}}, compare=False)
+    outcome = run_task(
+        "aggregate",
+        [[{}], [{}]],
+        options={"values": {"n": "count()"}, "window": {"gap": "1h"}},
+        compare=False,
+    )
     assert [row["n"] for row in outcome.records] == [2]
 
 
@@ -141,7 +169,14 @@ def test_spellings_of_noon(value, options):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [("01/03/2026", "time_format"), (20260301, "time_format"), ("2026-03-01 12:00 IST", "timezone"), (None, "missing"), (True, "not a time"), (math.nan, "not a time")],
+    [
+        ("01/03/2026", "time_format"),
+        (20260301, "time_format"),
+        ("2026-03-01 12:00 IST", "timezone"),
+        (None, "missing"),
+        (True, "not a time"),
+        (math.nan, "not a time"),
+    ],
 )
 def test_a_time_in_doubt_is_a_bad_record(value, message):
     with pytest.raises(TaskError, match=message):

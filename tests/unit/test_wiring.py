@@ -45,8 +45,14 @@ def tasks_of(write):
         (COUNT + ", rejects: /bad}", "add on_error: skip"),
         ("uses: relay, inputs: [raw], parallelism: 2", "sends bytes"),
         ("uses: decode, with: {format: jsonl, delimiter: ;}, inputs: [raw]", "no use for it"),
-        ("uses: file.write, with: {path: /o, format: csv}, inputs: [read], worker: a, parallelism: 2", "writes one file"),
-        ("uses: file.write, with: {path: /logs/o.jsonl, format: jsonl}, inputs: [read], worker: a", "narrow the glob"),
+        (
+            "uses: file.write, with: {path: /o, format: csv}, inputs: [read], worker: a, parallelism: 2",
+            "writes one file",
+        ),
+        (
+            "uses: file.write, with: {path: /logs/o.jsonl, format: jsonl}, inputs: [read], worker: a",
+            "narrow the glob",
+        ),
     ],
 )
 def test_refusals(tasks_of, task, message):
@@ -56,7 +62,9 @@ def test_refusals(tasks_of, task, message):
 
 def test_a_relay_does_not_hide_what_it_carries(tasks_of):
     with pytest.raises(ConfigError, match='"r" sends bytes'):
-        tasks_of("r: {uses: relay, inputs: [raw]}", "t: {uses: filter, with: {where: x}, inputs: [r]}")
+        tasks_of(
+            "r: {uses: relay, inputs: [raw]}", "t: {uses: filter, with: {where: x}, inputs: [r]}"
+        )
 
 
 def test_instances_are_wired_for_their_place(tasks_of):
@@ -81,4 +89,7 @@ def test_instances_are_wired_for_their_place(tasks_of):
 
 def test_too_many_instances_are_refused_before_they_are_built(tasks_of):
     with pytest.raises(ConfigError, match="lower the parallelism"):
-        tasks_of("t: {uses: relay, inputs: [read], parallelism: 256}", "u: {uses: relay, inputs: [t], parallelism: 256, key: k}")
+        tasks_of(
+            "t: {uses: relay, inputs: [read], parallelism: 256}",
+            "u: {uses: relay, inputs: [t], parallelism: 256, key: k}",
+        )

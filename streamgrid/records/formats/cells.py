@@ -62,7 +62,9 @@ class Cells(NamedTuple):
             return self._forced(text)
         if self.kind == "int" and number != int(number):
             raise ValueError("is not a whole number; change types")
-        return int(number) if self.kind == "int" else float(number) if self.kind == "float" else number
+        return (
+            int(number) if self.kind == "int" else float(number) if self.kind == "float" else number
+        )
 
     def _forced(self, text: str) -> int | float:
         try:

@@ -57,7 +57,9 @@ class Decoder:
         return Values([{"line": text} for text in texts[:-1]], self._source, lines.numbers)
 
     def _as_objects(self, lines: Lines) -> Records:
-        items = lines.items if lines.plain else [item.rstrip(b"\r\n") + b"\n" for item in lines.items]
+        items = (
+            lines.items if lines.plain else [item.rstrip(b"\r\n") + b"\n" for item in lines.items]
+        )
         batch = JsonLines.checked(items, self._source, lines.numbers, self._fields)
         return batch or self._sift(lines)
 

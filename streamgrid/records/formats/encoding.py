@@ -27,7 +27,10 @@ class Writing:
 
     def __post_init__(self) -> None:
         if self.format != "csv":
-            given = {"delimiter": self.delimiter != ",", "escape_formulas": not self.escape_formulas}
+            given = {
+                "delimiter": self.delimiter != ",",
+                "escape_formulas": not self.escape_formulas,
+            }
             refuse_unused(self.format, given | {"columns": self.columns})
         check_table(self.delimiter, self.columns)
 
@@ -90,7 +93,9 @@ class Encoder:
                 f'the header, which is already written, has no column "{new[0]}"; '
                 "list the columns to write in columns"
             )
-        columns = [*self._columns, *(name for name in record if name in new)] if new else self._columns
+        columns = (
+            [*self._columns, *(name for name in record if name in new)] if new else self._columns
+        )
         row = [self._cell(record.get(name)) for name in columns]
         if new:
             for name in new:
@@ -109,7 +114,9 @@ class Encoder:
             spelt = jsontext.write(value)
             value = jsontext.read(spelt) if spelt.startswith(b'"') else spelt.decode()
         text: str = value if value.isascii() else value.encode().decode()
-        risky = self._writing.escape_formulas and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+        risky = (
+            self._writing.escape_formulas and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+        )
         return f"'{text}" if risky else text
 
 

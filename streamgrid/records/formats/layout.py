@@ -55,7 +55,9 @@ def work_out(lines: Sequence[str], reading: Reading, source: str) -> Layout | No
         names, skip = list(reading.columns or _names(rows[0], source)), rows[0].end
     body = [row.cells for row in rows if row.end > skip and row.cells != names]
     samples = [[cells[at] for cells in body if at < len(cells)] for at in range(len(names))]
-    return Layout(delimiter, spaced, skip, names, _cells(names, samples, delimiter, reading, source))
+    return Layout(
+        delimiter, spaced, skip, names, _cells(names, samples, delimiter, reading, source)
+    )
 
 
 def _table(
@@ -71,7 +73,9 @@ def _table(
         return rows
     titles = next((at for at, row in enumerate(rows) if row.width > 1), 0)
     below = Counter(len(row.cells) > 1 for row in rows[titles:])
-    return rows[titles:] if below[True] > below[False] and len(rows) - titles > titles // 2 else rows
+    return (
+        rows[titles:] if below[True] > below[False] and len(rows) - titles > titles // 2 else rows
+    )
 
 
 def _guess_delimiter(lines: Sequence[str], start: int, reading: Reading, source: str) -> str:
@@ -116,7 +120,9 @@ def _cells(
     types = dict.fromkeys(names, reading.types) if reading.types == "text" else reading.types or {}
     for name in types.keys() - set(names):
         raise TaskError(f'{source} has no column "{name}" for types; {suggest(name, names)}')
-    kinds = [types.get(name) or kind_of(sample) for name, sample in zip(names, samples, strict=True)]
+    kinds = [
+        types.get(name) or kind_of(sample) for name, sample in zip(names, samples, strict=True)
+    ]
     if reading.decimal:
         return [Cells(kind, reading.decimal, sure=True) for kind in kinds]
     proofs = [

@@ -35,7 +35,9 @@ class Reading:
         csv_only = ("delimiter", "decimal", "header_line", "columns", "types", "sample")
         unused = {"csv": (), "bytes": ("encoding", "max_record", *csv_only)}
         changed = {name: getattr(self, name) != getattr(Reading, name) for name in unused["bytes"]}
-        refuse_unused(self.format, {name: changed[name] for name in unused.get(self.format, csv_only)})
+        refuse_unused(
+            self.format, {name: changed[name] for name in unused.get(self.format, csv_only)}
+        )
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except (LookupError, ValueError):

@@ -123,8 +123,11 @@ def _records(rows: Sequence[list[str]], layout: Layout, problems: Problems) -> l
 
 def _repeats(names: Sequence[str], cells: list[str]) -> bool:
     """As where files were joined."""
-    return len(names) > 1 and cells[-1] == names[-1] and cells[1:] == names[1:] and (
-        cells[0].lstrip("\ufeff") == names[0]
+    return (
+        len(names) > 1
+        and cells[-1] == names[-1]
+        and cells[1:] == names[1:]
+        and (cells[0].lstrip("\ufeff") == names[0])
     )
 
 
