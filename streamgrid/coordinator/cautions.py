@@ -17,7 +17,8 @@ def about_records(job: JobRecord) -> Iterator[str]:
             keepers[wiring.group or name] = wiring.rejects
     for name, counters in groups.items():
         if rejected := sum(each.rejected for each in counters):
-            yield f'task "{name}" skipped {_some(rejected, "bad record")}{_kept(job, keepers[name])}'
+            where = _kept(job, keepers[name])
+            yield f'task "{name}" skipped {_some(rejected, "bad record")}{where}'
         if late := sum(each.late for each in counters):
             yield (
                 f'task "{name}" left {_some(late, "late record")} out of windows that had closed; '
@@ -25,8 +26,7 @@ def about_records(job: JobRecord) -> Iterator[str]:
             )
         unseen = [set(each.unseen) for each in counters if each.unseen is not None]
         for field in sorted(set.intersection(*unseen)) if unseen else ():
-            yet = "" if job.state.ended else " yet"
-            yield f'task "{name}" has seen no record with a value for "{field}"{yet}; check the name'
+            yield f'task "{name}" saw no record with a value for "{field}"; check the name'
 
 
 def _some(count: int, thing: str) -> str:

@@ -45,7 +45,7 @@ class Paths:
             if task.parallelism > 1 and use is PathUse.WRITE and task.uses == "file.write":
                 self._document.complain(
                     ("tasks", name, "parallelism"),
-                    f'task "{name}" writes one file, which instances cannot share; remove parallelism',
+                    f'task "{name}" writes one file, so it has one instance; remove parallelism',
                 )
             if isinstance(path := task.options.get(option), str):
                 task.options[option] = self._admit(_File(name, option, use, task.worker, path))
@@ -94,7 +94,7 @@ class Paths:
                     if file.worker == glob.worker and _matches(file.path, glob.path):
                         self._complain(
                             file,
-                            f'would write {file.path}, which matches the input of task "{glob.task}"'
+                            f'would write {file.path}, which matches the glob of task "{glob.task}"'
                             "; write it elsewhere, or narrow the glob",
                         )
 

@@ -220,7 +220,7 @@ class RunningContext(Context):
         if self._unstarted_emits():
             await asyncio.sleep(0)  # one that was given to a subtask starts now
             for forgotten in self._unstarted_emits():
-                call = f"ctx.{forgotten.__name__.lstrip('_')}"
+                call = f"ctx.{getattr(forgotten, '__name__', '').lstrip('_')}"
                 raise TaskError(f"it calls {call}() without awaiting it; write `await {call}(...)`")
 
     async def _next_batch(self) -> Any:

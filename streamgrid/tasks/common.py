@@ -25,7 +25,7 @@ def expect_bytes(ctx: Context, batch: object) -> bytes:
 def refuse_bytes(ctx: Context, event: object) -> None:
     if isinstance(event, bytes):
         raise TaskError(
-            f'it takes records, but "{ctx.input.origin}" sends bytes; put a decode task between them'
+            f'it takes records, but "{ctx.input.origin}" sends bytes; put a decode task before it'
         )
 
 

@@ -46,7 +46,7 @@ async def read(
     types: Types | None = None,
     sample: int = SAMPLE,
 ) -> None:
-    """Sends a file, a block device or the files of a glob. Fails if one changes while it is read."""
+    """Sends a file, a block device or the files of a glob. Fails if one changes meanwhile."""
     reading = Reading(
         format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample
     )

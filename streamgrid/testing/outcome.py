@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamgrid.protocol import values
@@ -29,9 +29,9 @@ class Outcome:
     records: list[Any]
     """Its batches of records, joined."""
     result: Any
-    rejects: list[Any]
+    rejects: list[Any] = field(default_factory=list)
     """With `on_error: skip`, the entries of its rejects file."""
-    late: int
+    late: int = 0
     """How many records came after a window of theirs had closed."""
 
 

@@ -52,13 +52,10 @@ async def test_keyed_windows_through_moves_and_kills_equal_sqlite(bed, write, ou
     tasks = {}
     for site, own in (("a", rows[::2]), ("b", rows[1::2])):
         path = write(f"{site}.jsonl", jsonl({"t": t, "host": host, "x": x} for t, host, x in own))
-        tasks[f"read-{site}"] = reading(path, site)
-        tasks[site] = {
-            "uses": "usertasks:meter",
-            "with": {"gate": gate},
-            "inputs": [f"read-{site}"],
-            "worker": site,
-        }
+        source = {"uses": "usertasks:trickle", "with": {"path": path, "gate": gate}}
+        tasks[f"read-{site}"] = source | {"worker": site}
+        parse = {"uses": "decode", "with": {"format": "jsonl"}, "inputs": [f"read-{site}"]}
+        tasks[site] = parse | {"worker": site}
     tallies = {
         "n": "count()",
         "total": "sum(x)",

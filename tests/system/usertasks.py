@@ -205,19 +205,16 @@ async def clock(ctx: Context, key: str, gate: str) -> int:
     return ctx.state["t"]
 
 
-@task(role="transform")
-async def meter(ctx: Context, gate: str) -> None:
-    """Passes a few records at a time, until the gate opens."""
-    rest = ctx.state.setdefault("rest", [])
-    while True:
-        if not rest:
-            rest += await anext(ctx.input, [])
-        if not rest:
-            return
-        count = len(rest) if os.path.exists(gate) else 20
-        await ctx.emit(rest[:count])
-        del rest[:count]
-        await ctx.wait(asyncio.sleep(0.02))
+@task(role="source")
+async def trickle(ctx: Context, path: str, gate: str) -> None:
+    """Sends up to half of a file slowly, and the rest once the gate opens."""
+    data = Path(path).read_bytes()
+    while (at := ctx.state.setdefault("at", 0)) < len(data) // 2 and not os.path.exists(gate):
+        await ctx.emit(data[at : at + 1000])
+        ctx.state["at"] += 1000
+        await ctx.wait(asyncio.sleep(0.03))
+    await ctx.wait(exists(gate))
+    await ctx.emit(data[at:])
 
 
 async def whereabouts(record: dict) -> dict:

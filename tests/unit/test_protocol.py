@@ -13,6 +13,8 @@ frames = st.builds(
     st.sampled_from(Kind),
     st.integers(0, 2**64 - 1),
     st.builds(bytes.__mul__, st.binary(max_size=40), st.sampled_from([1, 1000])),
+    st.integers(-1, 2**15 - 1),
+    st.none(),
 )
 
 

@@ -163,7 +163,9 @@ def test_equal_keys_meet_in_every_process():
         [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "7"}
     )
     indices = [Partition([], 251).index_of(key) for key in keys]
-    assert json.loads(printed) == indices == []
+    assert (
+        json.loads(printed) == indices == [150, 60, 40, 40, 40, 61, 197, 247]
+    )  # saved state depends on these
     assert indices[2] == indices[3] == indices[4]
 
 

@@ -53,6 +53,34 @@ def test_every_built_in_is_covered():
     assert BUILTINS.keys() == COVERED
 
 
+@covers("decode")
+def test_decode_with_two_inputs(uses):
+    inputs = {"one": cut(b"a,b\n1,2\n3,4", 3), "other": cut(b"b;a\n6;5", 2)}
+    records = run_task(uses, inputs, options={"format": "csv"}).records
+    assert sorted(record["a"] for record in records) == [1, 3, 5]
+
+
+@covers("encode")
+def test_encode(uses):
+    outcome = run_task(uses, [[{"a": 1}], [{"a": 2}]], options={"format": "csv"})
+    assert outcome.data == b"a\r\n1\r\n2\r\n"
+
+
+@covers("filter")
+def test_filter(uses):
+    assert run_task(uses, [[{"a": 1}], [{"a": 0}]], options={"where": "a"}).records == [{"a": 1}]
+
+
+@covers("map")
+def test_map(uses):
+    assert run_task(uses, [[{}], [{}]], options={"set": {"a": "1"}}).records == [{"a": 1}] * 2
+
+
+@covers("aggregate")
+def test_aggregate(uses):
+    assert run_task(uses, [[{}], [{}]], options={"values": {"n": "count()"}}).records == [{"n": 2}]
+
+
 @covers("file.read")
 @pytest.mark.parametrize("size", [0, len(DATA)])
 def test_file_read(uses, size, write):

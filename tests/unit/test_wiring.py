@@ -46,11 +46,11 @@ def tasks_of(write):
         ("uses: relay, inputs: [raw], parallelism: 2", "sends bytes"),
         ("uses: decode, with: {format: jsonl, delimiter: ;}, inputs: [raw]", "no use for it"),
         (
-            "uses: file.write, with: {path: /o, format: csv}, inputs: [read], worker: a, parallelism: 2",
+            "uses: file.write, with: {path: /o}, inputs: [raw], worker: a, parallelism: 2",
             "writes one file",
         ),
         (
-            "uses: file.write, with: {path: /logs/o.jsonl, format: jsonl}, inputs: [read], worker: a",
+            "uses: file.write, with: {path: /logs/o.jsonl}, inputs: [raw], worker: a",
             "narrow the glob",
         ),
     ],

@@ -110,9 +110,10 @@ def _readings(text: str) -> dict[str, _Reading]:
                 continue
             if not (fraction or exponent):
                 readings[mark] = _Reading(int(sign + digits), digits == whole)
+            elif not fraction and exponent[1:].isdigit():
+                continue  # 12e3 is more likely hexadecimal
             elif abs(number := float(f"{sign}{digits}.{fraction}{exponent}")) < float("inf"):
-                if fraction or not exponent[1:].isdigit():  # 12e3 is more likely hexadecimal
-                    readings[mark] = _Reading(number, True)
+                readings[mark] = _Reading(number, True)
     return readings
 
 

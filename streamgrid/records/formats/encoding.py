@@ -51,7 +51,8 @@ class Encoder:
 
     @property
     def has_outgrown_header(self) -> bool:
-        return len(self._columns) > self._saved.get("headed", len(self._columns))
+        headed: int = self._saved.get("headed", len(self._columns))
+        return len(self._columns) > headed
 
     def continue_table(self, delimiter: str, columns: Sequence[str]) -> None:
         self._columns[:] = columns

@@ -109,7 +109,7 @@ class Splitter:
         if "decoder" in saved:
             decoder.setstate(saved["decoder"])
         try:
-            text = decoder.decode(data, last)
+            text: str = decoder.decode(data, last)
         except UnicodeError as error:
             raise TaskError(f"{self._source}: {error}; check encoding") from None
         saved["decoder"] = decoder.getstate()
