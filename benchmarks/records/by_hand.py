@@ -44,6 +44,14 @@ def errors(block):
     return encode_lines([add_kb(each) for each in _requests(block) if each.status >= 400])
 
 
+def errors_in(some_blocks):
+    return [each for block in some_blocks for each in _requests(block) if each.status >= 400]
+
+
+def transfers_in(some_blocks):
+    return [(each.host, each.bytes) for block in some_blocks for each in _transfers(block)]
+
+
 def totals(some_blocks):
     sums = defaultdict(int)
     for block in some_blocks:

@@ -30,8 +30,23 @@ def stock(job, source, output):
 
 
 def tuned(job, source, output):
-    """Whole blocks are passed on, and sums are taken within a block before any exchange."""
+    """Blocks of 1 MiB are decoded to Structs, which then pass through its operators."""
     flow = Dataflow("tuned")
+    blocks = op.input("read", flow, _Folder(source))
+    if job == "A":
+        errors = op.flat_map_batch("errors", blocks, by_hand.errors_in)
+        added = op.map("add", errors, by_hand.add_kb)
+        text = op.flat_map_batch("spell", added, lambda some: [by_hand.encode_lines(some)])
+    else:
+        pairs = op.flat_map_batch("pair", blocks, by_hand.transfers_in)
+        text = op.map("spell", op.reduce_final("sum", pairs, operator.add), by_hand.as_line)
+    op.output("write", op.key_on("gather", text, lambda _: ""), _Output(output))
+    return flow
+
+
+def fused(job, source, output):
+    """The plain loop as one step, so that Bytewax handles only blocks and their sums."""
+    flow = Dataflow("fused")
     blocks = op.input("read", flow, _Folder(source))
     if job == "A":
         text = op.flat_map_batch("errors", blocks, lambda some: map(by_hand.errors, some))

@@ -17,6 +17,8 @@ class Shape(NamedTuple):
     """Those that it looks at."""
     groups_by: tuple[str, ...] | None = None
     """Records that agree in these must reach one instance."""
+    combiner: str | None = None
+    """A task with the same options, which shrinks its input before that is shared out."""
     writes_json: bool = False
     event_time: bool = False
     """It keeps a watermark."""

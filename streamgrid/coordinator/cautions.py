@@ -14,7 +14,7 @@ def about_records(job: JobRecord) -> Iterator[str]:
         if task.counters.rejected or task.counters.late or task.counters.unseen is not None:
             wiring = job.spec.tasks[name].wiring
             groups[wiring.group or name].append(task.counters)
-            keepers[wiring.group or name] = wiring.rejects
+            keepers[wiring.group or name] = wiring.rejects  # a combiner, without one, comes first
     for name, counters in groups.items():
         if rejected := sum(each.rejected for each in counters):
             where = _kept(job, keepers[name])

@@ -1,12 +1,13 @@
 """Turns stages into the tasks that run, each wired for its place in the pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from streamgrid.api.shape import Shape
 from streamgrid.pipeline.admission import MAX_EDGES, MAX_TASKS
 from streamgrid.pipeline.stages import Stage
-from streamgrid.protocol.spec import Route, TaskSpec, Wiring
+from streamgrid.protocol.spec import NAME, Route, TaskSpec, Wiring
 
 MAX_TRAILS = 10_000
 _MAX_FIELDS = 100
@@ -15,7 +16,23 @@ _MAX_FIELDS = 100
 
 def expand(stages: Mapping[str, Stage]) -> dict[str, TaskSpec]:
     """Producers come before their consumers. Raises ValueError."""
-    return _Expansion(stages).tasks()
+    return _Expansion(dict(_with_combiners(stages))).tasks()
+
+
+def _with_combiners(stages: Mapping[str, Stage]) -> Iterator[tuple[str, Stage]]:
+    """One goes where it can follow each instance of the inputs, and so needs no exchange itself."""
+    for name, stage in stages.items():
+        counts = {stages[source].parallelism for source in stage.spec.inputs}
+        partial, uses = f"{name}.partial", stage.shape.combiner
+        is_free = partial not in stages and NAME.fullmatch(f"{partial}.{stage.parallelism}")
+        if uses and is_free and stage.parallelism > 1 and counts == {stage.parallelism}:
+            shape = Shape("records", "records", fields=stage.shape.fields)
+            yield (
+                partial,
+                Stage(replace(stage.spec, uses=uses), shape, stage.parallelism, serves=name),
+            )
+            stage = stage._replace(spec=replace(stage.spec, inputs=(partial,)))
+        yield name, stage
 
 
 class _Expansion:
@@ -67,10 +84,10 @@ class _Expansion:
                 shares |= dict.fromkeys(feeders, 1 / stage.parallelism)
         carries_trails = name in self._timed and not shape.begins_trail
         wiring = Wiring(
-            group=name if stage.parallelism > 1 else None,
+            group=(stage.serves or name) if stage.parallelism > 1 else None,
             index=index,
             parallelism=stage.parallelism,
-            key=stage.key,
+            key=self._stages[stage.serves or name].key,
             routes=routes,
             rejects=stage.rejects,
             shares=shares,

@@ -16,6 +16,8 @@ class Stage(NamedTuple):
     key: tuple[str, ...] = ()
     rejects: str | None = None
     """The stage that writes its bad records."""
+    serves: str | None = None
+    """The stage for which this one is the combiner."""
 
 
 class Misfit(NamedTuple):

@@ -126,6 +126,8 @@ _TYPES: dict[type, _Type] = {
 }
 _BY_CODE = {each.code: each for each in _TYPES.values()}
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
+_SCALARS = _PLAIN | {int}
+_PLAIN_OR_NESTED = _SCALARS | {dict, list}
 
 
 def encode(value: Any, name: str = "the value") -> bytes:
@@ -148,10 +150,10 @@ def is_plain(value: Any) -> bool:
     """
     level = [value]
     for _ in range(MAX_DEPTH):
-        if not (kinds := set(map(type, level))) <= _PLAIN | {int, dict, list}:
-            return False
-        if kinds.isdisjoint((dict, list)):
+        if _SCALARS.issuperset(map(type, level)):
             return True
+        if not _PLAIN_OR_NESTED.issuperset(map(type, level)):
+            return False
         level = gc.get_referents(*level)
     return False
 

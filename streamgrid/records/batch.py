@@ -6,7 +6,10 @@ Invariant: `JsonLines` answers every question just as `Values` would of the deco
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import date, time, timedelta
+from functools import cached_property
+from io import BytesIO
 from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 from streamgrid.errors import TaskError
@@ -43,8 +46,15 @@ class Records(ABC):
         return part
 
     def select(self, mask: Sequence[object]) -> Self:
-        part = type(self)([*compress(self.items, mask)], self.source, [*compress(self.lines, mask)])
-        part._columns = {name: [*compress(column, mask)] for name, column in self._columns.items()}
+        rows = [*compress(range(len(self)), mask)]
+        if len(rows) == len(self):
+            return self
+
+        def pick(column: Sequence[Any]) -> Column:
+            return [*itemgetter(*rows)(column)] if len(rows) > 1 else [column[row] for row in rows]
+
+        part = type(self)(pick(self.items), self.source, self.lines and pick(self.lines))
+        part._columns = {name: pick(column) for name, column in self._columns.items()}
         return part
 
     def joined(self, other: "Records") -> Self | None:
@@ -111,18 +121,24 @@ class JsonLines(Records):
     """Each item is a JSON object in UTF-8, with a newline at its end and nowhere else."""
 
     @classmethod
-    def checked(
-        cls, items: list[bytes], source: str, lines: Sequence[int], fields: Iterable[str]
-    ) -> Self | None:
-        """None unless all are plainly objects. The one pass also gets the columns of `fields`."""
-        if (columns := jsontext.read_fields(items, top_level(fields))) is None:
-            return None
-        batch = cls(items, source, lines)
-        batch._columns = columns
+    def of(cls, text: bytes) -> Self:
+        batch = cls(BytesIO(text).readlines())
+        batch.text = text
         return batch
 
+    @cached_property
+    def text(self) -> bytes:
+        """Whoever has it already may set it."""
+        return b"".join(self.items)
+
+    def check(self, fields: Iterable[str]) -> bool:
+        """Whether all are plainly objects. The one pass also gets the columns of `fields`."""
+        columns = jsontext.read_fields(self.items, top_level(fields))
+        self._columns |= columns or {}
+        return columns is not None
+
     def decoded(self) -> list[Any]:
-        return jsontext.read_all(self.items)
+        return jsontext.read_all(self.text)
 
     def _extract(self, names: tuple[str, ...]) -> dict[str, Column]:
         return jsontext.read_fields(self.items, names) or Values(self.decoded())._extract(names)

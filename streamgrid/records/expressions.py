@@ -36,10 +36,13 @@ class Expression:
         except (SyntaxError, RecursionError, MemoryError) as error:
             raise ValueError(f"`{text:.80}` cannot be compiled: {error}") from None
         self.fields = tuple(binder.variables)
+        self._is_field = body == row
 
     def __call__(self, batch: Records, problems: Problems) -> Column:
         """Its value for each record. Where it fails that is None, and the cause is noted."""
         columns = batch.columns(self.fields) or [batch.items]
+        if self._is_field:
+            return columns[0]
         try:
             values: Column = self._of_all(columns)
         except Exception:

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache
-from operator import attrgetter
+from functools import cache, lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -25,7 +24,7 @@ def _simplify(value: object) -> object:
     raise TypeError(f"JSON has no form for {type(value).__name__}")
 
 
-_decode = msgspec.json.Decoder().decode
+_decoder = msgspec.json.Decoder()
 _encoder = msgspec.json.Encoder(enc_hook=_simplify, decimal_format="number")
 write_lines = _encoder.encode_lines
 
@@ -33,16 +32,17 @@ write_lines = _encoder.encode_lines
 def read(line: bytes) -> Any:
     """Also takes NaN, lone surrogates, and numbers of any size. Raises one of UNREADABLE."""
     try:
-        return _decode(line)
+        return _decoder.decode(line)
     except msgspec.DecodeError:
         return json.loads(line.decode(), parse_float=_float, parse_int=_int)
 
 
-def read_all(lines: Sequence[bytes]) -> list[Any]:
+def read_all(text: bytes) -> list[Any]:
+    """Of lines that are known to hold one value each."""
     try:
-        return list(map(_decode, lines))
+        return _decoder.decode_lines(text)
     except msgspec.DecodeError:
-        return list(map(read, lines))
+        return list(map(read, text.split(b"\n")[:-1]))
 
 
 def read_fields(lines: Sequence[bytes], names: tuple[str, ...]) -> dict[str, list[Any]] | None:
@@ -51,7 +51,7 @@ def read_fields(lines: Sequence[bytes], names: tuple[str, ...]) -> dict[str, lis
         rows = list(map(_projection(names), lines))
     except UNREADABLE:
         return None
-    return {name: list(map(attrgetter(f"f{at}"), rows)) for at, name in enumerate(names)}
+    return {name: _column_getter(at)(rows) for at, name in enumerate(names)}
 
 
 def write(value: object) -> bytes:
@@ -67,6 +67,13 @@ def _projection(names: tuple[str, ...]) -> Callable[[bytes], Any]:
     renames = {f"f{at}": name for at, name in enumerate(names)}
     fields = [(field, Any, None) for field in renames]
     return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=renames, gc=False)).decode
+
+
+@cache
+def _column_getter(at: int) -> Callable[[list[Any]], list[Any]]:
+    """Twice as fast as `attrgetter`, since the interpreter specialises the lookup."""
+    getter: Callable[[list[Any]], list[Any]] = eval(f"lambda rows: [row.f{at} for row in rows]")
+    return getter
 
 
 def _float(text: str) -> float | Decimal:

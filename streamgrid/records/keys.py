@@ -7,21 +7,43 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import UTC, datetime
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from streamgrid.records.batch import Column, Records
+from streamgrid.records.columns import types_in, without_nan
 
 _REMEMBERED = 2**14
+_SIMPLE = {str, int, float, bool, NoneType}
 
 
-def keys_of(batch: Records, fields: Sequence[str]) -> Column:
-    """The one field's values, or else tuples. NaN, which equals nothing, counts as missing."""
-    columns = [without_nan(column) for column in batch.columns(fields)]
+class Keys(NamedTuple):
+    values: Column
+    """The one field's, or else tuples. NaN, which equals nothing, counts as missing."""
+    unfit: list[int]
+    """The rows whose key cannot be hashed, such as a list."""
+
+
+def keys_of(batch: Records, fields: Sequence[str]) -> Keys:
+    columns, simple = [], True
+    for column in batch.columns(fields):
+        types = types_in(column)
+        columns.append(without_nan(column) if float in types else column)
+        simple &= types <= _SIMPLE
     if len(columns) == 1:
-        return columns[0]
-    return list(zip(*columns, strict=True)) if columns else [()] * len(batch)
+        [keys] = columns
+    else:
+        keys = list(zip(*columns, strict=True)) if columns else [()] * len(batch)
+    return Keys(
+        keys, [] if simple else [row for row, key in enumerate(keys) if not _is_hashable(key)]
+    )
+
+
+def fields_of(key: Any, fields: Sequence[str]) -> dict[str, Any]:
+    """The inverse of `keys_of`."""
+    return dict(zip(fields, [key] if len(fields) == 1 else key, strict=True))
 
 
 class Partition(dict[Any, int]):
@@ -40,19 +62,18 @@ class Partition(dict[Any, int]):
         return xxh3_64_intdigest(_spell(key)) % self._count
 
     def split(self, batch: Records) -> list[Records]:
-        keys = keys_of(batch, self._fields)
-        try:
-            indices = bytes(map(self.__getitem__, keys))
-        except TypeError:  # a list or a dict
-            indices = bytes(map(self.index_of, keys))
+        keys, unfit = keys_of(batch, self._fields)
+        indices = bytes(map(self.index_of if unfit else self.__getitem__, keys))
         only = (bytes(index) + b"\1" + bytes(255 - index) for index in range(self._count))
         return [batch.select(indices.translate(table)) for table in only]
 
 
-def without_nan(column: Column) -> Column:
-    if float not in set(map(type, column)):
-        return column
-    return [value if value == value else None for value in column]
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _spell(key: Any) -> bytes:

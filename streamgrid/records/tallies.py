@@ -4,13 +4,14 @@ import ast
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 from streamgrid.errors import suggest
 from streamgrid.records.batch import Column, Problems, Records
+from streamgrid.records.columns import types_in, without_nan
 from streamgrid.records.expressions import Expression, parse
-from streamgrid.records.keys import without_nan
 
 Table = dict[Hashable, Any]
 
@@ -18,6 +19,8 @@ _NUMBERS = ({"bool", "int", "float"}, {"bool", "int", "Decimal"})
 _ORDERED = (*_NUMBERS, {"str"}, {"datetime"}, {"date"}, {"timedelta"})
 _MIXTURES = {"count": (), "sum": _NUMBERS, "mean": _NUMBERS, "min": _ORDERED, "max": _ORDERED}
 """The sets of types that each function can combine."""
+_INTEGERS = {bool, int, NoneType}
+_WHOLE = {"count": {*_INTEGERS, str}, "sum": _INTEGERS, "mean": _INTEGERS}
 _TABLES = {"mean": ("sum", "count")}
 _MERGES: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max}
 
@@ -28,9 +31,9 @@ class Tally:
     def __init__(self, text: str, saved: dict[str, Any]) -> None:
         match parse(re.sub(r"^\s*count\(\s*\*\s*\)\s*$", "count()", text)):
             case ast.Call(ast.Name("count"), [], []):
-                self._function, self.argument = "count", None
+                self.function, self.argument = "count", None
             case ast.Call(ast.Name(name), [argument], []) if name in _MIXTURES:
-                self._function, self.argument = name, Expression(ast.unparse(argument))
+                self.function, self.argument = name, Expression(ast.unparse(argument))
             case ast.Call(ast.Name(name)) if name not in _MIXTURES:
                 known = "mean" if name in ("avg", "average") else name
                 raise ValueError(f'there is no aggregate "{name}"; {suggest(known, _MIXTURES)}')
@@ -41,7 +44,7 @@ class Tally:
                 )
         self._text = text
         self._types: set[str] = saved.setdefault("types", set())
-        names = _TABLES.get(self._function, (self._function,)) if self.argument else ()
+        names = _TABLES.get(self.function, (self.function,)) if self.argument else ()
         self._tables: dict[str, Table] = {name: saved.setdefault(name, {}) for name in names}
 
     def read(self, batch: Records, problems: Problems) -> Column:
@@ -49,45 +52,56 @@ class Tally:
         values = self.argument(batch, problems) if self.argument else batch.items
         if not self._tables:
             return values
-        if float in (kinds := set(map(type, values))):
+        if float in (kinds := types_in(values)):
             values = without_nan(values)
-        if self._function != "count" and not self._admits(*kinds):
+        if self.function != "count" and not self._admits(*kinds):
             for row, value in enumerate(values):
                 if row not in problems and not self._admits(type(value)):
                     problems[row] = self._explain(value)
         return values
 
-    def add(self, groups: Sequence[Hashable], values: Column) -> None:
+    def read_whole(self, batch: Records, problems: Problems) -> Column:
+        """Like `read`, but any value that cannot be summed exactly is a problem."""
+        values = self.argument(batch, problems) if self.argument else batch.items
+        if self._tables and not types_in(values) <= _WHOLE[self.function]:
+            problems[0] = "not whole"
+        return values
+
+    def add(self, groups: Sequence[Hashable], values: Column) -> bool:
+        """True says that it had surely met all of these groups before."""
+        all_known = False
         for name, table in self._tables.items():
-            get, pairs = table.get, zip(groups, values, strict=True)
+            pairs = zip(groups, values, strict=True)
             if name == "sum":
-                for group, value in pairs:
-                    if value is not None:
-                        table[group] = get(group, 0) + value
+                all_known = _add_up(table, pairs)
             elif name == "count":
                 for group, value in pairs:
-                    table[group] = get(group, 0) + (value is not None)
+                    table[group] = table.get(group, 0) + (value is not None)
             else:
                 beats = operator.lt if name == "min" else operator.gt
                 for group, value in pairs:
                     if value is not None and (group not in table or beats(value, table[group])):
                         table[group] = value
+        return all_known
 
-    def merge(self, group: Hashable, into: Hashable) -> None:
-        for name, table in self._tables.items():
-            if (value := table.pop(group, None)) is not None:
+    def take_parts(self, group: Hashable) -> list[Any]:
+        return [table.pop(group, None) for table in self._tables.values()]
+
+    def absorb(self, group: Hashable, parts: Sequence[Any]) -> None:
+        for (name, table), value in zip(self._tables.items(), parts, strict=True):
+            if value is not None:
                 merge = _MERGES.get(name, operator.add)
-                table[into] = merge(table[into], value) if into in table else value
+                table[group] = merge(table[group], value) if group in table else value
 
     def pop(self, group: Hashable, rows: int) -> Any:
-        found = {name: table.pop(group, None) for name, table in self._tables.items()}
-        if self._function == "mean":
+        found = dict(zip(self._tables, self.take_parts(group), strict=True))
+        if self.function == "mean":
             return found["sum"] / found["count"] if found["count"] else None
-        return found.get("count", rows) or 0 if self._function == "count" else found[self._function]
+        return found.get("count", rows) or 0 if self.function == "count" else found[self.function]
 
     def _admits(self, *kinds: type) -> bool:
-        types = self._types | {kind.__name__ for kind in kinds if kind is not type(None)}
-        if admitted := any(types <= mixture for mixture in _MIXTURES[self._function]):
+        types = self._types | {kind.__name__ for kind in kinds if kind is not NoneType}
+        if admitted := any(types <= mixture for mixture in _MIXTURES[self.function]):
             self._types |= types
         return admitted
 
@@ -97,12 +111,25 @@ class Tally:
         return f"`{self._text}` cannot take {value!r:.60}{after}{hint}"
 
 
+def _add_up(table: Table, pairs: Iterable[tuple[Hashable, Any]]) -> bool:
+    """False if it met a new group or a missing value."""
+    plain = True
+    for group, value in pairs:
+        try:
+            table[group] += value
+        except (KeyError, TypeError):
+            plain = False
+            if value is not None:
+                table[group] = 0 + value  # which makes a number of True
+    return plain
+
+
 class Tallies:
     """A row of named tallies for each group."""
 
     def __init__(self, texts: Mapping[str, str], saved: dict[str, Any]) -> None:
         self.rows: Counter[Hashable] = saved.setdefault("rows", Counter())
-        """How many records each group has, oldest group first."""
+        """Every group, oldest first. Its number of records is kept up only for a `count()`."""
         own = saved.setdefault("values", {})
         self._tallies = {
             name: Tally(text, own.setdefault(name, {})) for name, text in texts.items()
@@ -116,15 +143,33 @@ class Tallies:
     def read(self, batch: Records, problems: Problems) -> list[Column]:
         return [tally.read(batch, problems) for tally in self._tallies.values()]
 
-    def add(self, groups: Sequence[Hashable], columns: Sequence[Column]) -> None:
-        self.rows.update(groups)
-        for tally, column in zip(self._tallies.values(), columns, strict=True):
-            tally.add(groups, column)
+    @property
+    def are_additive(self) -> bool:
+        return all(tally.function in _WHOLE for tally in self._tallies.values())
 
-    def merge(self, group: Hashable, into: Hashable) -> None:
-        self.rows[into] += self.rows.pop(group, 0)
-        for tally in self._tallies.values():
-            tally.merge(group, into)
+    def read_whole(self, batch: Records) -> list[Column] | None:
+        """None unless they add up to the very same in any order, and no record can be bad."""
+        problems: Problems = {}
+        columns = [tally.read_whole(batch, problems) for tally in self._tallies.values()]
+        return None if problems else columns
+
+    def add(self, groups: Sequence[Hashable], columns: Sequence[Column]) -> None:
+        tallies = self._tallies.values()
+        known = [tally.add(groups, column) for tally, column in zip(tallies, columns, strict=True)]
+        if not (any(known) and all(tally.argument for tally in tallies)):
+            self.rows.update(groups)
+
+    def take_parts(self, group: Hashable) -> list[Any]:
+        """All that is known of a group, for `absorb` here or elsewhere."""
+        return [
+            self.rows.pop(group, 0),
+            *(each.take_parts(group) for each in self._tallies.values()),
+        ]
+
+    def absorb(self, group: Hashable, parts: Sequence[Any]) -> None:
+        self.rows[group] += parts[0]
+        for tally, own in zip(self._tallies.values(), parts[1:], strict=True):
+            tally.absorb(group, own)
 
     def pop(self, group: Hashable) -> dict[str, Any]:
         rows = self.rows.pop(group)

@@ -146,7 +146,7 @@ class Sessions(Windows):
             groups.append(session[_NUMBER])
         self._tally(arrivals, rows, groups)
         for group, into in merges:
-            self._tallies.merge(group, into)
+            self._tallies.absorb(into, self._tallies.take_parts(group))
         return late
 
     def close(self, watermark: float) -> Iterator[Closed]:

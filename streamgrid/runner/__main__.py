@@ -1,5 +1,6 @@
 """A runner's process. The worker daemon starts it with the descriptors of two sockets."""
 
+import gc
 import socket
 import sys
 
@@ -11,6 +12,9 @@ from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.runner.service import Runner
 from streamgrid.transport.control import ControlConnection
 from streamgrid.transport.courier import receive_sockets
+
+_YOUNG_OBJECTS = 20_000
+"""More than a batch has records, so that most are gone before the collector looks."""
 
 
 async def serve(control: socket.socket, chute: socket.socket) -> None:
@@ -26,6 +30,8 @@ async def serve(control: socket.socket, chute: socket.socket) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     with guarded() as sockets:
         # Not uvloop.run(), which would go on to wait for whatever a task left behind.
         uvloop.new_event_loop().run_until_complete(serve(*sockets))

@@ -5,7 +5,6 @@ A payload of records opens with where they came from: a length, then the source 
 
 import struct
 from collections.abc import Callable, Sequence
-from io import BytesIO
 from typing import Any
 
 import msgspec
@@ -55,9 +54,7 @@ def unpack(frame: Frame) -> bytes | Records:
     start = _LENGTH.size + _LENGTH.unpack_from(frame.payload)[0]
     name, lines = _read_origin(frame.payload[_LENGTH.size : start])
     if frame.kind is Kind.JSON_LINES:
-        text = BytesIO(frame.payload)
-        text.seek(start)
-        batch: Records = JsonLines(text.readlines())
+        batch: Records = JsonLines.of(bytes(frame.payload[start:]))
     else:
         batch = Values(values.decode(memoryview(frame.payload)[start:]))
     batch.source = name.decode(errors="surrogatepass")
@@ -86,7 +83,7 @@ def _pack_records(batch: Records, as_json: bool) -> list[Frame]:
 
 def _body_of(batch: Records, as_json: bool) -> tuple[Kind, bytes]:
     if isinstance(batch, JsonLines):
-        return Kind.JSON_LINES, b"".join(batch.items)
+        return Kind.JSON_LINES, batch.text
     if as_json and (text := _if_plain(jsontext.write_lines, batch.items)):
         return Kind.JSON_LINES, text
     return Kind.RECORDS, _if_plain(_write, batch.items) or values.encode(batch.items, "batch")

@@ -14,11 +14,12 @@ from streamgrid.api.records import RecordContext
 from streamgrid.api.shape import Shape
 from streamgrid.errors import OptionError
 from streamgrid.records.batch import Column, Problems, Records
-from streamgrid.records.keys import keys_of
+from streamgrid.records.keys import fields_of, keys_of
 from streamgrid.records.tallies import Tallies, Tally
 from streamgrid.records.timestamps import SECOND, Timestamps, as_text
 from streamgrid.records.watermarks import Tick, Watermark
 from streamgrid.records.windows import Arrivals, Windows
+from streamgrid.tasks import combining
 from streamgrid.tasks.common import blaming, keep_fixed, record_batches, refuse_bytes
 from streamgrid.tasks.window_options import Window, microseconds
 
@@ -30,9 +31,17 @@ def _shape(options: Mapping[str, Any]) -> Shape:
     by, values, window = tuple(options["by"] or ()), options["values"], options["window"]
     _check(by, values, window)
     timed = (window.time_field,) if window and window.time_field else ()
-    fields = (*by, *Tallies(values, {}).fields, *timed)
+    tallies = Tallies(values, {})
+    fields = (*by, *tallies.fields, *timed)
+    combiner = f"{combining.__name__}:combine" if tallies.are_additive and not window else None
     return Shape(
-        "records", "records", fields=fields, groups_by=by, event_time=bool(timed), begins_trail=True
+        "records",
+        "records",
+        fields=fields,
+        groups_by=by,
+        event_time=bool(timed),
+        begins_trail=True,
+        combiner=combiner,
     )
 
 
@@ -66,13 +75,11 @@ class _Groups:
 
     async def read(self, batch: Records, problems: Problems, *extra: Column) -> list[Column]:
         """The keys, the `extra` columns and the values, without the records that are bad."""
-        self._ctx.look_for(self._fields, batch)
         batch.columns(self._fields)  # all in one pass
-        keys = keys_of(batch, self.by)
-        if not _is_hashable(tuple(keys)):
-            for row, key in enumerate(keys):
-                if not _is_hashable(key):
-                    problems.setdefault(row, f"a list or a record cannot name a group: {key!r:.80}")
+        self._ctx.look_for(self._fields, batch)
+        keys, unfit = keys_of(batch, self.by)
+        for row in unfit:
+            problems.setdefault(row, f"a list or a record cannot name a group: {keys[row]!r:.80}")
         columns = [keys, *extra, *self.tallies.read(batch, problems)]
         if not problems:
             return columns
@@ -80,12 +87,9 @@ class _Groups:
         good = [row not in problems for row in range(len(batch))]
         return [list(compress(column, good)) for column in columns]
 
-    def name(self, key: Any) -> dict[str, Any]:
-        return dict(zip(self.by, [key] if len(self.by) == 1 else key, strict=True))
-
     async def close(self, windows: Windows, watermark: float) -> None:
         await self.send(
-            dict(zip(_BOUNDS, map(as_text, bounds), strict=True)) | self.name(key) | values
+            dict(zip(_BOUNDS, map(as_text, bounds), strict=True)) | fields_of(key, self.by) | values
             for key, *bounds, values in windows.close(watermark)
         )
 
@@ -102,9 +106,12 @@ async def _over_all(ctx: RecordContext, groups: _Groups) -> None:
     if not (groups.by or ctx.resumed):
         tallies.rows[()] = 0  # as in SQL, an empty input has a count too
     async for batch in record_batches(ctx):
-        keys, *values = await groups.read(batch, {})
-        tallies.add(keys, values)
-    await groups.send(groups.name(key) | tallies.pop(key) for key in list(tallies.rows))
+        if batch.source == combining.PARTIAL:
+            combining.absorb(tallies, groups.by, batch)
+        else:
+            keys, *values = await groups.read(batch, {})
+            tallies.add(keys, values)
+    await groups.send(fields_of(key, groups.by) | tallies.pop(key) for key in list(tallies.rows))
 
 
 async def _by_event_time(
@@ -165,14 +172,6 @@ def _times(batch: Records, field: str, timestamps: Timestamps, problems: Problem
             times.append(0)
             problems[row] = f'its time, in "{field}", cannot be read: {error}'
     return times
-
-
-def _is_hashable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def _check(by: Iterable[str], values: Mapping[str, str], window: Window | None) -> None:

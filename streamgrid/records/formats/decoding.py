@@ -41,7 +41,7 @@ class Decoder:
         return batch, sorted(lines.rejects, key=attrgetter("line"))
 
     def _only_text(self, lines: Lines) -> Lines:
-        if lines.plain or _is_utf8(b"".join(lines.items)):
+        if _is_utf8(lines.text or b"".join(lines.items)):
             return lines
         items, numbers = [], []
         for number, item in zip(lines.numbers, lines.items, strict=True):
@@ -53,15 +53,17 @@ class Decoder:
         return Lines(items, numbers, lines.rejects)
 
     def _as_lines(self, lines: Lines) -> Records:
-        texts = b"".join(lines.items).decode().replace("\r\n", "\n").split("\n")
+        texts = (lines.text or b"".join(lines.items)).decode().replace("\r\n", "\n").split("\n")
         return Values([{"line": text} for text in texts[:-1]], self._source, lines.numbers)
 
     def _as_objects(self, lines: Lines) -> Records:
         items = (
-            lines.items if lines.plain else [item.rstrip(b"\r\n") + b"\n" for item in lines.items]
+            lines.items if lines.text else [item.rstrip(b"\r\n") + b"\n" for item in lines.items]
         )
-        batch = JsonLines.checked(items, self._source, lines.numbers, self._fields)
-        return batch or self._sift(lines)
+        batch = JsonLines(items, self._source, lines.numbers)
+        if lines.text:
+            batch.text = lines.text
+        return batch if batch.check(self._fields) else self._sift(lines)
 
     def _sift(self, lines: Lines) -> Records:
         items, numbers = [], []

@@ -66,7 +66,7 @@ class Encoder:
         if self._writing.format == "lines":
             return b"".join(_each(_line, batch.decoded(), problems))
         if isinstance(batch, JsonLines):
-            return b"".join(batch.items)
+            return batch.text
         try:
             return jsontext.write_lines(batch.items)
         except jsontext.UNWRITABLE:

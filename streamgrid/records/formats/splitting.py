@@ -28,8 +28,8 @@ class Lines(NamedTuple):
     """With their ends; the last line of all is given one."""
     numbers: Sequence[int]
     rejects: list[Reject]
-    plain: bool = False
-    """They are known to be ASCII, with no carriage return."""
+    text: bytes | None = None
+    """All of them, joined, if they have no carriage return."""
 
 
 class Splitter:
@@ -72,8 +72,10 @@ class Splitter:
         saved["line"] += len(items)
         if first == 1 and items:
             self._refuse_wide_text(items[0])
-        plain = not has_return and data.isascii() and rest.isascii()
-        lines = Lines(items, range(first, saved["line"]), [], plain)
+        text = None
+        if len(items) > 1 and not (has_return or last):  # far quicker than joining them
+            text = rest + memoryview(data)[: len(data) - len(saved["rest"])]
+        lines = Lines(items, range(first, saved["line"]), [], text)
         if saved.get("overlong") or len(rest) + len(data) > self._limit:
             return self._without_overlong(lines)
         return lines
