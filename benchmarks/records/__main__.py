@@ -16,6 +16,10 @@ from benchmarks.harness import main
 from benchmarks.records import workload
 from benchmarks.testbed import STREAMGRID, Bed
 
+STOCK = "Bytewax, stock"
+"""It is run once, being ten times slower than the rest."""
+RIVALS = {"streamgrid, 1": "Bytewax, tuned, 1", "streamgrid, 2": "Bytewax, fused, 2"}
+
 
 async def run_all(*commands):
     processes = [
@@ -77,9 +81,10 @@ async def benchmark(options, folder, targets):
     async with Bed(folder, {"a": {}}) as bed:
         contenders = {
             "plain loop": plain_loop,
-            "Bytewax, stock": partial(bytewax, "stock", 1),
+            STOCK: partial(bytewax, "stock", 1),
             "Bytewax, tuned, 1": partial(bytewax, "tuned", 1),
-            "Bytewax, tuned, 2": partial(bytewax, "tuned", 2),
+            "Bytewax, fused, 1": partial(bytewax, "fused", 1),
+            "Bytewax, fused, 2": partial(bytewax, "fused", 2),
             "streamgrid, 1": partial(submitted, bed, 1),
             "streamgrid, 2": partial(submitted, bed, 2),
             "streamgrid run, 1": partial(run_command, bed),
@@ -87,8 +92,10 @@ async def benchmark(options, folder, targets):
         for job in "AB":
             answers = {source: workload.right_answer(job, source) for source in sources}
             times = {name: {source: [] for source in sources} for name in contenders}
-            for _ in range(options.runs):
+            for run in range(options.runs):
                 for name, contender in contenders.items():
+                    if run and name == STOCK:
+                        continue
                     for source, answer in answers.items():
                         times[name][source].append(
                             await timed(contender, job, source, output, answer)
@@ -103,11 +110,9 @@ def report(job, times, lines, targets):
         start_up, whole = map(median, each.values())
         rates[name] = lines / (whole - start_up) / 1000
         print(f"{name:<20}{start_up:8.2f} s{rates[name]:22,.0f}{lines / whole / 1000:8,.0f}")
-    for processes in (1, 2):
-        ratio = rates[f"streamgrid, {processes}"] / rates[f"Bytewax, tuned, {processes}"]
-        targets.check(
-            ratio >= 1, f"{job} in {processes}: {ratio:.2f} times tuned Bytewax", "at least 1"
-        )
+    for ours, rival in RIVALS.items():
+        ratio = rates[ours] / rates[rival]
+        targets.check(ratio >= 1, f"{job}: {ours} is {ratio:.2f} times {rival}", "at least 1")
 
 
 if __name__ == "__main__":
