@@ -12,7 +12,9 @@ import time
 from functools import partial
 from statistics import median
 
-from benchmarks.harness import main
+import psutil
+
+from benchmarks.harness import main, within
 from benchmarks.records import workload
 from benchmarks.testbed import STREAMGRID, Bed
 
@@ -21,34 +23,39 @@ STOCK = "Bytewax, stock"
 RIVALS = {"streamgrid, 1": "Bytewax, tuned, 1", "streamgrid, 2": "Bytewax, fused, 2"}
 
 
-async def run_all(*commands):
-    processes = [
-        await asyncio.create_subprocess_exec(
-            *map(str, each), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL
-        )
-        for each in commands
-    ]
+async def start(*command):
+    return await asyncio.create_subprocess_exec(
+        *map(str, command), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL
+    )
+
+
+async def finish(*processes):
     for process in processes:
         _, errors = await process.communicate()
         assert process.returncode == 0, errors.decode()
 
 
 async def plain_loop(job, source, output):
-    await run_all([sys.executable, "-m", "benchmarks.records.by_hand", job, source, output])
+    await finish(
+        await start(sys.executable, "-m", "benchmarks.records.by_hand", job, source, output)
+    )
 
 
 async def bytewax(style, processes, job, source, output):
     flow = f"benchmarks.records.flows:{style}({job!r}, '{source}', '{output}')"
     command = [sys.executable, "-m", "bytewax.run", flow]
     if processes == 1:
-        await run_all(command)
+        await finish(await start(*command))
         return
     with (
         socket.create_server(("127.0.0.1", 0)) as one,
         socket.create_server(("127.0.0.1", 0)) as two,
     ):
-        addresses = ";".join(f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two))
-    await run_all(*([*command, "-i", index, "-a", addresses] for index in range(processes)))
+        command += ["-a", ";".join(f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two))]
+    first = await start(*command, "-i", 0)
+    # The second would sleep for a second whenever it happened to dial too soon.
+    await within(30, psutil.Process(first.pid).net_connections)
+    await finish(first, await start(*command, "-i", 1))
 
 
 async def submitted(bed, processes, job, source, output):
@@ -60,7 +67,7 @@ async def submitted(bed, processes, job, source, output):
 
 async def run_command(bed, job, source, output):
     path = bed.write("run.yaml", {"tasks": workload.pipeline(job, source, output)})
-    await run_all([*STREAMGRID, "run", path])
+    await finish(await start(*STREAMGRID, "run", path))
 
 
 async def timed(contender, job, source, output, answer):

@@ -22,6 +22,8 @@ SILENT_TICKS = 10
 _MAX_STALE_WIRES = 10
 _IDLE = 0.001
 _WRITE = 4 * 2**20
+_TRICKLE, _ACK_DELAY = 8 * 2**10, 0.01
+"""So few bytes can wait this long to be acknowledged, which halves a slow stream's packets."""
 
 
 class ChannelEnd(ABC):
@@ -223,10 +225,15 @@ class Receiver(ChannelEnd):
         self.inbox = Inbox()
         self.stocked = Stopwatch()
         """Runs while a frame has arrived that the task has yet to take."""
+        self._unacknowledged = 0
 
     def take(self) -> Frame:
-        self._flush_soon()
         frame = self.inbox.take()
+        if frame.kind is Kind.END or self._unacknowledged + frame.size > _TRICKLE:
+            self._flush_soon()
+        elif not self._unacknowledged:
+            asyncio.get_running_loop().call_later(_ACK_DELAY, self._flush_now)
+        self._unacknowledged += frame.size
         self.stocked.set(bool(self.inbox))
         return frame
 
@@ -249,5 +256,6 @@ class Receiver(ChannelEnd):
         self._send_position(wire, Kind.ACK)
 
     def _send_position(self, wire: Wire, kind: Kind) -> None:
+        self._unacknowledged = 0
         position = Position(self.inbox.consumed, self.inbox.received, wire.bytes_received)
         wire.send(Frame(kind, payload=position.pack()))

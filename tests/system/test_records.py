@@ -137,6 +137,23 @@ async def test_instances_run_in_their_own_processes_and_equal_keys_meet(make_bed
     assert len(set.union(*homes.values())) == 3
 
 
+async def test_sums_taken_before_the_exchange_add_up(make_bed, write, out):
+    bed = await make_bed("a", "b")
+    write("in/0.jsonl", jsonl({"k": n % 3, "x": n} for n in range(3000)))
+    source = write("in/1.jsonl", jsonl([{"k": 0, "x": 0.5}, {"k": 1, "x": "bad"}]))
+    options = {"by": "k", "values": {"x": "sum(x)"}, "on_error": "skip"}
+    tasks = {
+        "read": reading(source.parent / "*.jsonl") | {"parallelism": 2},
+        "sum": {"uses": "aggregate", "with": options, "inputs": ["read"], "parallelism": 2},
+        "write": writing(out / "o", "sum"),
+    }
+    status = await succeeded(bed, await bed.submit(tasks))
+    totals = {k: sum(range(k, 3000, 3)) + (k == 0) / 2 for k in range(3)}
+    assert {row["k"]: row["x"] for row in lines_of(out / "o")} == totals
+    assert [each["line"] for each in lines_of(out / "o.sum.rejects")] == [2]
+    assert status.tasks["sum.0"].bytes_in + status.tasks["sum.1"].bytes_in < 1000
+
+
 async def test_windows_close_when_one_input_is_silent_and_then_all(make_bed, out, tmp_path):
     bed, more, end = await make_bed("a", "b"), tmp_path / "more", tmp_path / "end"
     steps = [

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamgrid import TaskError
+from streamgrid.records.batch import Values
 from streamgrid.records.timestamps import SECOND, Timestamps
 from streamgrid.records.watermarks import Tick, Watermark
+from streamgrid.tasks import combining
 from streamgrid.testing import run_task
 
 ALL = {
@@ -181,3 +184,26 @@ def test_spellings_of_noon(value, options):
 def test_a_time_in_doubt_is_a_bad_record(value, message):
     with pytest.raises(TaskError, match=message):
         windows_of([[{"t": value}]], size=1)
+
+
+VALUES = st.sampled_from([None, 1, 2**70, -3, True, 0.1, math.nan, "x"])
+RECORDS = st.fixed_dictionaries(
+    {"k": st.sampled_from(["a", None, 1, 1.0, math.nan, []]), "x": VALUES}
+)
+WHOLE_RECORDS = st.fixed_dictionaries({"k": st.sampled_from("ab"), "x": st.none() | st.integers()})
+
+
+@pytest.mark.parametrize("most", [0, 100])
+@settings(max_examples=60)
+@given(st.lists(st.lists(WHOLE_RECORDS, max_size=4) | st.lists(RECORDS, max_size=3), max_size=4))
+def test_summing_ahead_changes_nothing(most, batches):
+    tallies = {name: text for name, text in ALL.items() if name not in ("min", "max")}
+    options = {"by": "k", "values": tallies}
+    with patch.object(combining, "MAX_GROUPS", most):
+        ahead = run_task(combining.combine, batches, options=options).records
+    ahead = [
+        Values([row], combining.PARTIAL) if combining.PARTIAL in row else [row] for row in ahead
+    ]
+    fast, plain = (aggregate(each, **options, on_error="skip") for each in (ahead, batches))
+    assert repr(fast.rejects) == repr(plain.rejects)
+    assert {row["k"]: row for row in fast.records} == {row["k"]: row for row in plain.records}
