@@ -21,7 +21,8 @@ _MIXTURES = {"count": (), "sum": _NUMBERS, "mean": _NUMBERS, "min": _ORDERED, "m
 """The sets of types that each function can combine."""
 _INTEGERS = {bool, int, NoneType}
 _WHOLE = {"count": {*_INTEGERS, str}, "sum": _INTEGERS, "mean": _INTEGERS}
-_TABLES = {"mean": ("sum", "count")}
+_TABLES = {"sum": ("whole", "inexact"), "mean": ("whole", "inexact", "count")}
+"""Whole numbers are summed apart from others, so that their order makes no difference."""
 _MERGES: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max}
 
 
@@ -53,7 +54,7 @@ class Tally:
         if not self._tables:
             return values
         if float in (kinds := types_in(values)):
-            values = without_nan(values)
+            kinds = types_in(values := without_nan(values))
         if self.function != "count" and not self._admits(*kinds):
             for row, value in enumerate(values):
                 if row not in problems and not self._admits(type(value)):
@@ -65,6 +66,7 @@ class Tally:
         values = self.argument(batch, problems) if self.argument else batch.items
         if self._tables and not types_in(values) <= _WHOLE[self.function]:
             problems[0] = "not whole"
+        self._types.add("int")
         return values
 
     def add(self, groups: Sequence[Hashable], values: Column) -> bool:
@@ -72,8 +74,13 @@ class Tally:
         all_known = False
         for name, table in self._tables.items():
             pairs = zip(groups, values, strict=True)
-            if name == "sum":
-                all_known = _add_up(table, pairs)
+            if name in ("whole", "inexact"):
+                is_whole, integers = name == "whole", self._types & {"bool", "int"}
+                own = integers if is_whole else self._types - integers
+                if own == self._types:
+                    all_known = _add_up(table, pairs)
+                elif own:
+                    _add_up(table, (pair for pair in pairs if isinstance(pair[1], int) is is_whole))
             elif name == "count":
                 for group, value in pairs:
                     table[group] = table.get(group, 0) + (value is not None)
@@ -95,9 +102,13 @@ class Tally:
 
     def pop(self, group: Hashable, rows: int) -> Any:
         found = dict(zip(self._tables, self.take_parts(group), strict=True))
-        if self.function == "mean":
-            return found["sum"] / found["count"] if found["count"] else None
-        return found.get("count", rows) or 0 if self.function == "count" else found[self.function]
+        if self.function == "count":
+            return found.get("count", rows) or 0
+        if self.function in _MERGES:
+            return found[self.function]
+        if not (parts := [part for part in (found["whole"], found["inexact"]) if part is not None]):
+            return None
+        return sum(parts) / found["count"] if self.function == "mean" else sum(parts)
 
     def _admits(self, *kinds: type) -> bool:
         types = self._types | {kind.__name__ for kind in kinds if kind is not NoneType}
@@ -106,7 +117,8 @@ class Tally:
         return admitted
 
     def _explain(self, value: Any) -> str:
-        after = f" after {' and '.join(sorted(self._types))} values" if self._types else ""
+        could_fit = any(type(value).__name__ in mixture for mixture in _MIXTURES[self.function])
+        after = f" after {' and '.join(sorted(self._types))} values" if could_fit else ""
         hint = "; int() and float() turn text into a number" if isinstance(value, str) else ""
         return f"`{self._text}` cannot take {value!r:.60}{after}{hint}"
 

@@ -194,7 +194,7 @@ WHOLE_RECORDS = st.fixed_dictionaries({"k": st.sampled_from("ab"), "x": st.none(
 
 
 @pytest.mark.parametrize("most", [0, 100])
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(st.lists(st.lists(WHOLE_RECORDS, max_size=4) | st.lists(RECORDS, max_size=3), max_size=4))
 def test_summing_ahead_changes_nothing(most, batches):
     tallies = {name: text for name, text in ALL.items() if name not in ("min", "max")}
