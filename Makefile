@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 	$(BIN)/streamgrid demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 fuzz: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[fuzz]'

@@ -13,7 +13,9 @@ from tests.simulation.bugs import BUGS
 CHUNK = 50
 
 
-@pytest.mark.parametrize("first", range(0, 200, CHUNK))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(CHUNK, 200, CHUNK))]
+)
 def test_the_guarantees_hold(first):
     for seed in range(first, first + CHUNK):
         outcome = schedule.run(seed)
@@ -21,6 +23,7 @@ def test_the_guarantees_hold(first):
 
 
 @pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(bug):
     outcomes = (schedule.run(seed, BUGS[bug]) for seed in range(200))
     caught = next((outcome for outcome in outcomes if outcome.violation), None)
@@ -30,6 +33,7 @@ def test_a_planted_bug_is_caught(bug):
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process(hash_seed):
     seeds = range(10)
     script = f"from {schedule.__name__} import run; print(*(run(s).fingerprint for s in {seeds}))"

@@ -55,6 +55,7 @@ async def test_it_leaves_a_bad_link_and_records_why(make_bed, tmp_path, cli, sit
         ({"sink": {"uses": "workloads:stopwatch", "with": {"rate": "1MB/s"}}}, 'sink "sink"'),
     ],
 )
+@pytest.mark.slow
 async def test_it_names_a_limit_that_is_no_link_and_stays(make_bed, tmp_path, ends, limit):
     bed = await make_bed(rate=RATE)
     scheduler = {"uses": "adaptive", "with": {"window": "1s"}}
@@ -65,6 +66,7 @@ async def test_it_names_a_limit_that_is_no_link_and_stays(make_bed, tmp_path, en
     assert (await bed.client.cancel(job)).migrations == []
 
 
+@pytest.mark.slow
 async def test_a_link_in_use_is_measured_unprobed_and_its_history_outlives_the_coordinator(
     make_bed, tmp_path, cli, write
 ):

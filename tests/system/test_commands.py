@@ -40,6 +40,7 @@ async def test_the_starter_project_runs_and_is_never_overwritten(cli, tmp_path):
     assert (again.code, "already there" in again.err) == (1, True)
 
 
+@pytest.mark.slow
 async def test_the_demo_moves_its_relay_and_verifies_its_copy(cli):
     outcome = await cli("demo")
     assert (outcome.code, outcome.out) == (0, "")

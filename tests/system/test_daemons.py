@@ -50,6 +50,7 @@ async def test_a_job_outlives_its_coordinator(bed, tmp_path):
     assert_intact(await waiting)
 
 
+@pytest.mark.slow
 async def test_a_task_that_holds_the_gil_is_busy_not_dead(make_bed):
     bed = await make_bed("a", heartbeat="250ms", worker_timeout="2s")
     job = await bed.submit({"t": {"uses": "usertasks:holds_the_gil", "with": {"seconds": 6}}})

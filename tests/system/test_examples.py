@@ -33,6 +33,7 @@ def test_the_example_configs_show_the_defaults():
     assert Document(CONFIGS / "worker.yaml").parse(WorkerConfig) == worker
 
 
+@pytest.mark.slow
 async def test_the_papers_program_on_the_papers_network(paths):
     network = CONFIGS / "paper-network.yaml"
     status = await run_async(CONFIGS / "copy.yaml", network=network, variables=paths)

@@ -39,6 +39,7 @@ def scenario(folder, *rules):
 
 
 @pytest.mark.parametrize("kind", [Bed, pytest.param(KernelBed, marks=needs_kernel)])
+@pytest.mark.slow
 async def test_a_scenario_plays_from_submission(kind, tmp_path, out):
     source = random_file(tmp_path / "source", 4 * 10**6)
     network = scenario(tmp_path, "{rate: 2MB/s}", "{from: r1, to: b, for: 2s, down: true}")
@@ -51,6 +52,7 @@ async def test_a_scenario_plays_from_submission(kind, tmp_path, out):
 
 
 @needs_kernel
+@pytest.mark.slow
 async def test_a_black_hole_stops_data_but_not_control(tmp_path, source, out):
     interfaces = socket.if_nameindex()
     async with KernelBed(tmp_path, WORKERS, Conditions(500_000)) as bed:

@@ -24,6 +24,7 @@ def idle(tmp_path, name="idle", **options):
     return {"t": {"uses": f"usertasks:{name}", "with": options, "labels": RELAY}}
 
 
+@pytest.mark.slow
 async def test_every_task_of_a_busy_stream_moves_anywhere(bed, tmp_path):
     tasks = scrambled_stream(tmp_path / "stop")
     for task in tasks.values():
@@ -53,6 +54,7 @@ async def test_a_move_off_a_dead_link(make_bed, tmp_path, task, neighbour):
     assert_intact(await bed.client.wait(job))
 
 
+@pytest.mark.slow
 async def test_a_move_onto_a_dead_link_is_aborted_and_costs_nothing(make_bed, tmp_path):
     bed = await make_bed(rate=2e7)
     job = await bed.submit(scrambled_stream(tmp_path / "stop"), scheduler="static")
@@ -78,6 +80,7 @@ async def test_dropped_connections_resume_exactly(make_bed, tmp_path):
     assert_intact(await bed.client.wait(job))
 
 
+@pytest.mark.slow
 async def test_a_path_that_goes_silent_is_noticed_and_resumed(make_bed, tmp_path):
     bed = await make_bed("a", "r1", "b", rate=2e7)
     job = await bed.submit(scrambled_stream(tmp_path / "stop"))
@@ -91,6 +94,7 @@ async def test_a_path_that_goes_silent_is_noticed_and_resumed(make_bed, tmp_path
     assert_intact(await bed.client.wait(job))
 
 
+@pytest.mark.slow
 async def test_paper_places_by_measured_bandwidth_and_leaves_a_link_that_slows(make_bed, tmp_path):
     bed = await make_bed(rate=2e7)
     bed.links.set("a", "r1", 2e6)
@@ -202,6 +206,7 @@ async def test_a_task_moves_while_its_producer_has_yet_to_start(bed, tmp_path):
 
 
 @pytest.mark.parametrize("scheduler", ["static", "adaptive"])
+@pytest.mark.slow
 async def test_a_job_does_not_wait_for_ever_on_a_dead_candidate(make_bed, source, out, scheduler):
     bed = await make_bed(rate=1e8)
     bed.links.set("a", "r1", 0)

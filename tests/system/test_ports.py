@@ -14,7 +14,7 @@ from benchmarks.testbed import PATIENCE, assert_intact, scrambled_stream
 from streamgrid import AsyncClient, ConnectError
 from streamgrid.protocol import VERSION, messages
 from streamgrid.protocol.frames import HEADER, MAX_PAYLOAD, Kind
-from streamgrid.protocol.preamble import ANSWER_SIZE, DAEMON, Preamble, tag
+from streamgrid.protocol.preamble import ANSWER_SIZE, DAEMON, Preamble, route_to, tag
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec, TaskSpec
 from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address, connect, receive_exactly
@@ -134,12 +134,12 @@ async def test_garbage_cut_off_input_and_silent_crowds(make_bed, knock, tmp_path
         (bed.address, b""): psutil.Process(bed.coordinator.process.pid),
         (address, b""): daemon,
         (address, Preamble(tag("x"), tag("b"), DAEMON).pack()): daemon,
-        (address, Preamble(tag("x"), tag("b"), tag(job)).pack()): worker.runners()[0],
+        (address, Preamble(tag("x"), tag("b"), route_to(job, 0)).pack()): worker.runners()[0],
     }
 
     await send_bad_openings(knock, doors, tls)
     await send_bad_messages(bed, tls)
-    for route in (DAEMON, tag(job)):
+    for route in (DAEMON, route_to(job, 0)):
         await send_bad_frames(address, route, tls)
     for door, holder in doors.items():
         await crowd_in(knock, door, holder)

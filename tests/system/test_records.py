@@ -281,6 +281,7 @@ async def test_state_is_not_shared_out_anew_by_a_resume(make_bed, out, tmp_path)
     assert sum(row["n"] for row in lines_of(out / "o")) == status.tasks["send"].result
 
 
+@pytest.mark.slow
 async def test_a_selective_filter_ends_up_before_the_slow_link(make_bed, write, out):
     bed = await make_bed("a", "b", rate=300e3)
     source = write("in.jsonl", jsonl({"n": n, "pad": "x" * 100} for n in range(100_000)))

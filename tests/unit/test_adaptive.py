@@ -218,6 +218,7 @@ def test_a_compressor_and_its_decompressor_end_up_around_the_slow_link(simulate)
     assert places["pack"] == "a" != places["unpack"]
 
 
+@pytest.mark.slow
 def test_it_makes_two_moves_that_only_pay_together(simulate):
     """Alone, either move leaves raw data on one of the two slow links."""
     graph = chain(pack={}, relay=RELAY, unpack={})

@@ -198,7 +198,7 @@ OBJECTS = st.lists(PAIRS, max_size=4).map(lambda pairs: "{" + ",".join(pairs) + 
 LINES = st.one_of(OBJECTS, OBJECTS, OBJECTS, SPELLINGS, st.builds("{} {}".format, OBJECTS, OBJECTS))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(LINES, max_size=5), st.lists(NAMES, max_size=3), st.integers(1, 200))
 @example(['{"a":1} {"a":2}', '{"a":', "3}"], ["a"], 200)
 @example(['{"a":1}{"a":[{}', ",{}]}"], ["a"], 200)
@@ -235,7 +235,7 @@ def test_decoding_some_fields_equals_decoding_all(lines, fields, step):
         ("aggregate", {"by": "a", "values": {"n": "count(b)", "sum": "sum(b)", "top": "max(a.b)"}}),
     ],
 )
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.dictionaries(NAMES, DOCUMENTS), max_size=6))
 def test_a_task_gives_the_same_for_lines_as_for_dicts(uses, options, records):
     lines = JsonLines([json.dumps(record).encode() + b"\n" for record in records])

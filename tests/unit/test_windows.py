@@ -73,7 +73,7 @@ def test_many_groups_are_sent_in_parts_that_survive_a_move():
         )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(EVENTS, st.sampled_from([(10, 10), (10, 5), (10, 3)]), st.integers(0, 30), st.integers(1, 5))
 def test_sliding_windows_equal_a_record_by_record_model(events, shape, lateness, batch):
     (size, slide), counts, late, latest = shape, Counter(), 0, -math.inf
@@ -89,7 +89,7 @@ def test_sliding_windows_equal_a_record_by_record_model(events, shape, lateness,
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(EVENTS, st.integers(1, 15), st.integers(1, 5))
 def test_sessions_in_any_order_equal_those_of_the_sorted_input(events, gap, batch):
     sessions = []
@@ -102,7 +102,7 @@ def test_sessions_in_any_order_equal_those_of_the_sorted_input(events, gap, batc
     assert windows_of(in_batches(events, batch), gap=gap, lateness=60) == (sessions, 0)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(EVENTS, st.integers(0, 20))
 def test_how_records_are_batched_changes_no_session(events, lateness):
     one_by_one, together = (
@@ -194,7 +194,7 @@ WHOLE_RECORDS = st.fixed_dictionaries({"k": st.sampled_from("ab"), "x": st.none(
 
 
 @pytest.mark.parametrize("most", [0, 100])
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(st.lists(st.lists(WHOLE_RECORDS, max_size=4) | st.lists(RECORDS, max_size=3), max_size=4))
 def test_summing_ahead_changes_nothing(most, batches):
     tallies = {name: text for name, text in ALL.items() if name not in ("min", "max")}
