@@ -62,6 +62,7 @@ def write_records(path, batches, format, **options):
         "Requests in March\n\n" + CLEAN,
         "Requests in March,,\n" + CLEAN,
         CLEAN.rstrip(),
+        CLEAN.replace("-", "\N{MINUS SIGN}"),
     ],
 )
 @pytest.mark.parametrize("step", [None, 3])

@@ -99,6 +99,7 @@ class _Reading(NamedTuple):
 
 def _readings(text: str) -> dict[str, _Reading]:
     """What it would be with each decimal mark."""
+    text = text.replace("\N{MINUS SIGN}", "-")  # as spreadsheets write it in some languages
     if _INTEGER.fullmatch(text):
         return dict.fromkeys(_MARKS, _Reading(int(text), True))
     readings = {}
