@@ -65,6 +65,8 @@ class Expression:
             f"`{self.text}` failed where {listing(facts, 5) or 'it has no fields'}: {error}"
         )
         if missing := [name for name, value in known.items() if value is None]:
+            if joined := re.search(rf"\b{re.escape(missing[0])}(-[A-Za-z]\w*)+", self.text):
+                return f'{explanation}; if that is one name, write field("{joined[0]}")'
             return f"{explanation}; test `{missing[0]} is not None` first"
         if isinstance(error, TypeError) and str in map(type, given):
             return f"{explanation}; int() and float() turn text into a number"

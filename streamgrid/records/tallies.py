@@ -33,6 +33,9 @@ class Tally:
         match parse(re.sub(r"^\s*count\(\s*\*\s*\)\s*$", "count()", text)):
             case ast.Call(ast.Name("count"), [], []):
                 self.function, self.argument = "count", None
+            case ast.Call(ast.Name("count"), [ast.Compare() as test], []):
+                instead = f"sum({ast.unparse(test):.80})"
+                raise ValueError(f"`{text:.80}` would count false as well; write {instead}")
             case ast.Call(ast.Name(name), [argument], []) if name in _MIXTURES:
                 self.function, self.argument = name, Expression(ast.unparse(argument))
             case ast.Call(ast.Name(name)) if name not in _MIXTURES:

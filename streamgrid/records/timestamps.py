@@ -15,9 +15,13 @@ _FIRST, _LAST = -6 * 10**16, 25 * 10**16
 """Within what `datetime` can hold, with room for a window on either side."""
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?")
-_YEAR_FIRST = re.compile(r"^(\d{4})[/.-](\d\d?)[/.-](\d\d?)\b")
-_ZONE_NAME = re.compile(r"(.*\d) ?([A-Z]{1,5})")
+_COMPACT_DATE = re.compile(
+    r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d([0-5]\d(\d{3})?)?)?"
+)
+_YEAR_FIRST = re.compile(r"^(\d{4})[/.-](\d\d?)[/.-](\d\d?)(?!\d)(?:[Tt ]+(\d\d?)(?=:))?")
+_DATE_AND_OFFSET = re.compile(r"\d{4}-\d\d-\d\d[-+]")
+_ZONE_NAME = re.compile(r" ?\(?(?<![A-Za-z])(?![AP]M|T\d)([A-Z]{1,5})(?![A-Za-z])\)?")
+_HAS_YEAR = re.compile(r"%[YyGcx]")
 _WITH_MONTH_NAMES = (
     "%d/%b/%Y:%H:%M:%S %z",  # web servers
     "%a, %d %b %Y %H:%M:%S %z",  # mail
@@ -25,6 +29,7 @@ _WITH_MONTH_NAMES = (
     "%a %b %d %H:%M:%S %Y",  # ctime
     "%d %b %Y %H:%M:%S",
 )
+_TWELVE_HOUR = "%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p"
 
 
 class Timestamps:
@@ -37,6 +42,10 @@ class Timestamps:
             )
         self._unit = _UNITS.get(format or "")
         self._pattern = None if self._unit else format
+        if self._pattern and not _HAS_YEAR.search(self._pattern):
+            raise ValueError(
+                f'"{format}" has no year; put one before the time with map, and %Y in the pattern'
+            )
         self._zone = _zone_named(zone)
         self._from_text = lru_cache(1024)(self._parse)
 
@@ -59,7 +68,7 @@ class Timestamps:
         if not (size := abs(number)) < 1e22:
             raise ValueError(f"{number} is not a time")
         if not (unit := self._unit):
-            if (1e7 < size < 1e8 or 1e13 < size < 1e14) and _COMPACT_DATE.fullmatch(str(number)):
+            if not 1e8 < size < 1e11 and _COMPACT_DATE.fullmatch(str(number)):
                 raise ValueError(f"{number} may be a date or a Unix time; set time_format")
             unit = 10**9 if size < 1e11 else 10**6 if size < 1e14 else 10**3 if size < 1e17 else 1
         return number * unit // 1000 if type(number) is int else round(number * unit / 1000)
@@ -70,17 +79,28 @@ class Timestamps:
 
     def _parse(self, text: str) -> int:
         if self._pattern:
-            return self._from_datetime(datetime.strptime(text, self._pattern))
+            return self._from_datetime(self._by_pattern(text, self._pattern))
         if _NUMBER.fullmatch(text):
             return self._from_number(Decimal(text) if "." in text else int(text))
         if moment := _read(text):
             return self._from_datetime(moment)
-        if (named := _ZONE_NAME.fullmatch(text)) and (moment := _read(named[1])):
-            return self._from_datetime(self._in_zone(moment, named[2]))
+        for named in _ZONE_NAME.finditer(text):
+            if moment := _read(text[: named.start()] + text[named.end() :]):
+                return self._from_datetime(self._in_zone(moment, named[1]))
         raise ValueError(
             f"{text!r:.80} is not a time that can be read only one way; "
             'set time_format, as in "%d/%m/%Y %H:%M"'
         )
+
+    def _by_pattern(self, text: str, pattern: str) -> datetime:
+        """By itself, strptime would match the name of a zone and then ignore it."""
+        for name in _ZONE_NAME.findall(text) if "%Z" in pattern else ():
+            try:
+                moment = datetime.strptime(text, pattern.replace("%Z", name))
+            except ValueError:
+                continue
+            return self._in_zone(moment, name)
+        return datetime.strptime(text, pattern)
 
     def _in_zone(self, moment: datetime, name: str) -> datetime:
         """An abbreviation is not unique, but it does tell apart the hour that comes twice."""
@@ -113,11 +133,16 @@ def _zone_named(name: str) -> tzinfo:
 
 
 def _read(text: str) -> datetime | None:
+    if _DATE_AND_OFFSET.match(text):  # the offset would pass for the time of day
+        return None
     with suppress(ValueError):
         return datetime.fromisoformat(text)
-    if (tidy := _YEAR_FIRST.sub(lambda m: f"{m[1]}-{m[2]:0>2}-{m[3]:0>2}", text)) != text:
-        return _read(tidy)
-    for pattern in () if text[:4].isdigit() else _WITH_MONTH_NAMES:
+    if found := _YEAR_FIRST.match(text):
+        year, month, day, hour = found.groups()
+        text = f"{year}-{month:0>2}-{day:0>2}{f' {hour:0>2}' if hour else ''}{text[found.end() :]}"
+        with suppress(ValueError):
+            return datetime.fromisoformat(text.upper())
+    for pattern in _TWELVE_HOUR if found else _WITH_MONTH_NAMES:
         with suppress(ValueError):
             return datetime.strptime(text, pattern)
     return None

@@ -30,7 +30,8 @@ def call_in_turn(function: Function, records: list[Any], problems: Problems) -> 
     deadline = clock() + SLICE
     for record in records:
         try:
-            results.append(function(record))
+            result = function(record)
+            results.append(result if result is record else _own(result))
         except Exception as error:
             problems[len(results)] = _explain(error)
             results.append(None)
@@ -49,7 +50,11 @@ async def call_together(
         while (row := len(results)) < len(records):
             results.append(None)
             try:
-                results[row] = await function(records[row])
+                results[row] = _own(await function(records[row]))
+            except asyncio.CancelledError:
+                if (worker := asyncio.current_task()) and worker.cancelling():
+                    raise
+                problems[row] = "the function awaited something that was cancelled"
             except Exception as error:
                 problems[row] = _explain(error)
             if time.monotonic() > deadline:
@@ -62,6 +67,11 @@ async def call_together(
         for worker in workers:
             worker.cancel()
     return results
+
+
+def _own(result: Any) -> Any:
+    """A function may fill the same dict on every call."""
+    return result.copy() if isinstance(result, dict) else result
 
 
 def _explain(error: Exception) -> str:

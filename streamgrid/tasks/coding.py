@@ -49,7 +49,8 @@ async def decode(
     inputs: dict[str, dict[str, Any]] = ctx.state.setdefault("inputs", {})
 
     def decoder_of(origin: str) -> Decoder:
-        return Decoder(reading, f"<{origin}>", inputs.setdefault(origin, {}), ctx.wanted_fields)
+        saved, kinds = inputs.setdefault(origin, {}), ctx.state.setdefault("kinds", {})
+        return Decoder(reading, f"<{origin}>", saved, kinds, ctx.wanted_fields)
 
     async def finish(origin: str) -> None:
         await emit_decoded(ctx, decoder_of(origin), b"", last=True)
@@ -96,6 +97,7 @@ async def emit_decoded(
 
 async def encoded(ctx: RecordContext, encoder: Encoder, batch: Records) -> bytes:
     problems: Problems = {}
+    ctx.look_for(encoder.chosen_columns, batch)
     data = encoder.encode(batch, problems)
     await ctx.reject_all(batch.rejects(problems))
     return data

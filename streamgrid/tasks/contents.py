@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+from codecs import getincrementaldecoder
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,6 @@ from streamgrid.tasks import codecs
 
 _FRAME = 128 * 2**10
 _HEAD = 2**20
-_WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _ROWS_AT_ONCE = 2000
 
 
@@ -59,10 +59,12 @@ class Contents:
             raise self._refusal(
                 f"it is cut short, damaged, or not {self._codec} ({error})"
             ) from None
-        if head.startswith(_WIDE_MARKS):
-            raise self._refusal("it is in UTF-16, and records are written in UTF-8")
+        try:
+            text = getincrementaldecoder("utf-8-sig")().decode(head)
+        except UnicodeDecodeError:
+            raise self._refusal("it is not in UTF-8, in which records are written") from None
         if head and self._writing.format == "csv":
-            self._continue_table(head)
+            self._continue_table(text)
         return self.pack(b"\n") if tail and not tail.endswith(b"\n") else b""
 
     def widened(self, draft: Path) -> Iterator[bytes]:
@@ -75,15 +77,20 @@ class Contents:
                 yield self.pack(self.encoder.lay_out(some))
         yield self.pack(b"", last=True)
 
-    def _continue_table(self, head: bytes) -> None:
-        lines = io.StringIO(head.decode("utf-8-sig", "replace"), newline="").readlines()
+    def _continue_table(self, head: str) -> None:
+        lines = io.StringIO(head, newline="").readlines()[:SAMPLE]
         delimiter = None if self._writing.delimiter == "," else self._writing.delimiter
-        reading = Reading("csv", delimiter=delimiter, types="text")
-        if not (layout := work_out(lines[:SAMPLE], reading, self._path)):
+        try:
+            layout = work_out(lines, Reading("csv", delimiter=delimiter), self._path, {})
+        except TaskError:  # in doubt, it is laid out as this task would have
+            own = Reading("csv", delimiter=self._writing.delimiter, header_line=1)
+            layout = work_out(lines, own, self._path, {})
+        if not layout:
             raise self._refusal("it has no header")
         if self._writing.columns and list(self._writing.columns) != list(layout.names):
             raise self._refusal(f"its columns are {', '.join(layout.names)}")
-        self.encoder.continue_table(layout.delimiter, layout.names)
+        decimal = "," if any(cells.mark == "," for cells in layout.cells) else "."
+        self.encoder.continue_table(layout.delimiter, decimal, layout.names)
 
     def _refusal(self, cause: str) -> TaskError:
         return TaskError(f"cannot append to {self._path}: {cause}; write a new file")

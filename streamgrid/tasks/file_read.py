@@ -5,6 +5,7 @@ done       the bytes on disk of those that are read
 identity   the present file's, when it was opened
 offset     how much of it has been sent
 decoder    what has yet to make a record
+kinds      what each CSV column has held so far
 """
 
 import os
@@ -78,7 +79,8 @@ async def _send(ctx: RecordContext, disk: Disk, path: str, reading: Reading, lat
     """Returns the file's size."""
     state, decoder, codec = ctx.state, None, None
     if reading.format != "bytes":
-        decoder = Decoder(reading, path, state.setdefault("decoder", {}), ctx.wanted_fields)
+        saved, kinds = state.setdefault("decoder", {}), state.setdefault("kinds", {})
+        decoder = Decoder(reading, path, saved, kinds, ctx.wanted_fields)
         codec = codecs.codec_of(path)
     reader = Reader(disk, path, codec, state.setdefault("offset", 0))
     try:

@@ -10,6 +10,7 @@ from streamgrid.api.definition import shaped
 from streamgrid.api.records import RecordContext
 from streamgrid.api.shape import Shape
 from streamgrid.errors import ConfigError, OptionError
+from streamgrid.protocol import values
 from streamgrid.records.batch import JsonLines, Problems, Records, Values
 from streamgrid.records.expressions import Expression
 from streamgrid.tasks import calling
@@ -61,9 +62,9 @@ async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: in
             results = await calling.call_together(work, records, problems, concurrency)
         else:
             results = calling.call_in_turn(work, records, problems)
-        output = _without_gaps(Values(results, batch.source, batch.lines[: len(results)]), problems)
-        await ctx.reject_all(batch.rejects(problems))
-        await ctx.emit(output)
+        await _send(
+            ctx, batch, Values(results, batch.source, batch.lines[: len(results)]), problems
+        )
         if len(results) == len(records):
             ctx.state.pop("left", None)
             return
@@ -76,6 +77,22 @@ async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: in
             "trail": ctx.trail,
         }
         await ctx.safe_point()
+
+
+async def _send(ctx: RecordContext, batch: Records, results: Values, problems: Problems) -> None:
+    output = _without_gaps(results, problems)
+    await ctx.reject_all(batch.rejects(problems))
+    try:
+        await ctx.emit(output)
+    except values.UnencodableError:
+        stuck: Problems = {}
+        for row, result in enumerate(results.items):
+            try:
+                values.encode(None if row in problems else result, "result")
+            except values.UnencodableError as error:
+                stuck[row] = str(error)
+        await ctx.reject_all(batch.rejects(stuck))
+        await ctx.emit(_without_gaps(results, problems | stuck))
 
 
 def _set_fields(

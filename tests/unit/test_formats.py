@@ -61,6 +61,8 @@ def write_records(path, batches, format, **options):
         CLEAN.replace("\n", "\n\n,,\n"),
         "Requests in March\n\n" + CLEAN,
         "Requests in March,,\n" + CLEAN,
+        "Requests\n" + CLEAN,
+        CLEAN.replace("\nBo", "\nname, status, ratio\nBo"),
         CLEAN.rstrip(),
         CLEAN.replace("-", "\N{MINUS SIGN}"),
     ],
@@ -78,6 +80,8 @@ def test_a_csv_gives_the_same_records_however_it_was_saved_or_cut(saved, step):
         (["+4915112345678", "5"], ["+4915112345678", "5"]),
         (["1", "", "3"], [1, None, 3]),
         (["1", "n/a", "3"], [1, "n/a", 3]),
+        (["-", "-", "500"], ["-", "-", 500]),
+        (["555 123 456", "5"], ["555 123 456", "5"]),
         (['"two\r\nlines"', '"a ""b"""'], ["two\r\nlines", 'a "b"']),
         (["x" * 200_000], ["x" * 200_000]),
     ],
@@ -87,8 +91,44 @@ def test_a_cell_becomes_a_number_only_if_nothing_is_lost(cells, values):
     assert [record["v"] for record in decode(text).records] == values
 
 
-def test_zeros_are_kept_even_after_the_sample():
-    assert decode("k,v\nk,1\nk,2\nk,007\n", sample=3).records[-1]["v"] == "007"
+@pytest.mark.parametrize("identifier", ["007", "+4912345678"])
+def test_an_identifier_is_kept_even_after_the_sample(identifier):
+    assert decode(f"k,v\nk,1\nk,2\nk,{identifier}\n", sample=3).records[-1]["v"] == identifier
+
+
+@pytest.mark.parametrize(
+    ("saved", "first"),
+    [
+        ("Our staff\nname,city\nAda,Paris\n", {"name": "Ada", "city": "Paris"}),
+        ("Staff\n\nname,city\nAda,Paris\n", {"name": "Ada", "city": "Paris"}),
+        ("a\nb\nc\nd\nname,n\nAda,1\n", {"name": "Ada", "n": 1}),
+        ("land,2025,2026\nPeru,1,2\n", {"land": "Peru", "2025": 1, "2026": 2}),
+        ("the name,n\nAda,n/a\nBo,2\n", {"the name": "Ada", "n": "n/a"}),
+    ],
+)
+def test_the_header_is_found(saved, first):
+    assert decode(saved).records[0] == first
+
+
+@pytest.mark.parametrize(
+    ("saved", "way_out", "first"),
+    [
+        ("tags\na;b\nc;d\n", {"header_line": 1}, {"tags": "a;b"}),
+        (
+            "full name\nLi, Ada\nNg, Bo\n",
+            {"header_line": 1, "delimiter": ";"},
+            {"full name": "Li, Ada"},
+        ),
+        ("name,\na,1\nb,2\n", {"header_line": 1, "columns": ["k", "n"]}, {"k": "a", "n": 1}),
+        ("Sales, March\nk,n\na,1\n", {"header_line": 2}, {"k": "a", "n": 1}),
+        ("a,30\nb,25\n", {"columns": ["k", "n"]}, {"k": "a", "n": 30}),
+        ("1,2\n3,4\n", {"header_line": 1}, {"1": 3, "2": 4}),
+    ],
+)
+def test_a_header_in_doubt_is_not_guessed(saved, way_out, first):
+    with pytest.raises(TaskError, match="set header_line, or columns"):
+        decode(saved)
+    assert decode(saved, **way_out).records[0] == first
 
 
 @pytest.mark.parametrize(
@@ -113,7 +153,6 @@ def test_zeros_are_kept_even_after_the_sample():
             {"a,b": "1,2", "c": "3"},
         ),
         ("a;b\nx;1,234\n", "set decimal", {"decimal": ","}, {"a": "x", "b": 1.234}),
-        ("1,2\n3,4\n", "name the columns", {"columns": ["a", "b"]}, {"a": 1, "b": 2}),
         ("a,a\n1,2\n", "twice", {"columns": ["a", "b"], "header_line": 1}, {"a": 1, "b": 2}),
     ],
 )
@@ -128,6 +167,31 @@ def test_a_row_that_does_not_fit_is_rejected_and_the_rest_is_read(row):
     outcome = decode(f"a,b\n5,6\n{row}\n7,8\n9,10\n", on_error="skip")
     assert [record["a"] for record in outcome.records] == [5, 7, 9]
     assert [(each["line"], each["record"]) for each in outcome.rejects] == [(3, row)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        '1,"say "x"\n2,3\nend"',
+        '1,"one\n2,3\nsay "x" end"',
+        '1,"LONG\n2,3\nend"',
+        '1,"one\nLONG\nend"',
+        '1,"one\n2,3\nLONG"',
+        '1,LONG,"LONG\n2,3\nend"',
+        '1,"LONG"',
+    ],
+)
+@pytest.mark.parametrize("step", [None, 700])
+def test_no_part_of_a_bad_row_passes_for_a_record(row, step):
+    text = f"a,b\n5,6\n{row}\n7,8\n9,10\n".replace("LONG", "x" * 5000)
+    outcome = decode(text, step=step, max_record=2000, on_error="skip")
+    assert [record["a"] for record in outcome.records] == [5, 7, 9]
+    assert min(each["line"] for each in outcome.rejects) == 3
+
+
+def test_a_header_that_is_too_long_cannot_be_skipped():
+    with pytest.raises(TaskError, match="its header is too long"):
+        decode(f"a,{'b' * 99}\nx,y\nz,w\n", max_record=50, on_error="skip")
 
 
 def test_lines_end_only_at_newlines():
@@ -146,7 +210,7 @@ def test_a_bad_line_fails_with_its_place_or_is_kept_whole(write):
 
 
 def test_an_endless_line_is_refused_without_being_held():
-    decoder, block = Decoder(Reading("jsonl"), "in", {}), b"x" * 2**20
+    decoder, block = Decoder(Reading("jsonl"), "in", {}, {}), b"x" * 2**20
     tracemalloc.start()
     try:
         rejects = [reject for _ in range(100) for reject in decoder.feed(block)[1]]
@@ -166,6 +230,13 @@ def test_a_glob_reads_each_file_by_its_own_header_and_codec(write, tmp_path):
     assert [each["x"] for each in read(tmp_path / "in [1]/**/*.csv*", "csv")] == [1, 3, 5, 7]
     with pytest.raises(TaskError, match="no file matches"):
         read(tmp_path / "*.tsv", "csv")
+
+
+@pytest.mark.parametrize(("names", "value"), [("ab", 10001), ("ba", "10001")])
+def test_a_cell_means_the_same_in_every_file_of_a_glob(write, tmp_path, names, value):
+    write(f"{names[0]}.csv", "k,zip\nk,10001\n")
+    write(f"{names[1]}.csv", "k,zip\nk,10001\nk,02134\n")
+    assert {each["zip"] for each in read(tmp_path / "*.csv", "csv")} == {"02134", value}
 
 
 def test_a_compressed_file_resumes_anywhere_and_as_bytes_is_left_alone(write):
@@ -211,6 +282,14 @@ def test_appending_follows_the_header_that_is_there(write, suffix):
     path = write(f"o.csv{suffix}", pack(b"b;a\n1;2"))
     write_records(path, [[{"a": 4, "b": 3}]], "csv", if_exists="append")
     assert UNPACK[suffix](path.read_bytes()) == b"b;a\n1;2\n3;4\r\n"
+
+
+def test_appending_keeps_the_decimal_mark_and_never_mixes_encodings(write):
+    path = write("o.csv", "k;n\na;1,5\n")
+    write_records(path, [[{"k": "b", "n": 2.5}]], "csv", if_exists="append")
+    assert [each["n"] for each in read(path, "csv")] == [1.5, 2.5]
+    with pytest.raises(TaskError, match="it is not in UTF-8"):
+        write_records(write("p.csv", "k\nZoë\n".encode("cp1252")), [], "csv", if_exists="append")
 
 
 @pytest.mark.parametrize("suffix", UNPACK)

@@ -105,6 +105,33 @@ def test_a_function_replaces_drops_or_rejects(mapped):
     assert "IndexError at test_records.py" in outcome.rejects[1]["reason"]
 
 
+def test_a_function_may_return_the_same_dict_each_time(mapped):
+    shared = {}
+
+    def refill(record):
+        shared.update(record)
+        return shared
+
+    assert mapped(refill, [[{"n": 1}, {"n": 2}]]).records == [{"n": 1}, {"n": 2}]
+
+
+def test_a_result_that_cannot_travel_makes_a_bad_record(mapped):
+    records = [{"n": 0}, {"n": 1}, {"n": 2}]
+    outcome = mapped(lambda r: {"v": [object(), 1][r["n"]]}, [records], on_error="skip")
+    assert outcome.records == [{"v": 1}]
+    reasons = {each["record"]["n"]: each["reason"] for each in outcome.rejects}
+    assert reasons.keys() == {0, 2}
+    assert "cannot travel" in reasons[0]
+
+
+def test_awaiting_what_was_cancelled_makes_a_bad_record(mapped):
+    async def give_up(record):
+        (future := asyncio.get_running_loop().create_future()).cancel()
+        await future
+
+    assert "cancelled" in mapped(give_up, [[{}]], on_error="skip").rejects[0]["reason"]
+
+
 def test_trouble_that_should_pass_is_not_a_bad_record(mapped):
     def unlucky(record):
         raise TransientError("the service is down")
@@ -208,7 +235,7 @@ def test_decoding_some_fields_equals_decoding_all(lines, fields, step):
         with suppress(*jsontext.UNREADABLE):
             if isinstance(record := jsontext.read(line.encode()), dict):
                 plain[number] = record
-    data, decoder = "\n".join(lines).encode(), Decoder(Reading("jsonl"), "in", {}, fields)
+    data, decoder = "\n".join(lines).encode(), Decoder(Reading("jsonl"), "in", {}, {}, fields)
     parts = [decoder.feed(data[at : at + step]) for at in range(0, len(data), step)]
     parts.append(decoder.feed(b"", last=True))
 

@@ -14,8 +14,11 @@ _MARKS = ".", ","
 _WHOLE = r"(?:0|[1-9][0-9]{0,17})"
 _INTEGER = re.compile(rf"-?{_WHOLE}")
 _INTEGERS = re.compile(rf"(?:-?{_WHOLE}\n)*+")
-_IDENTIFIER = re.compile(r"0[0-9]+|\+[0-9]{7,}|[0-9]{19,}|[0-9]{1,3}(\.[0-9]{1,3}){3}")
+_IDENTIFIER = re.compile(
+    r"0[0-9]+|[0-9]{19,}|\+[0-9]{7,}|[0-9]{3}( [0-9]{3}){2}|[0-9]{1,3}(\.[0-9]{1,3}){3}"
+)
 """Digits that would not survive as a number, a telephone number, or an IP address."""
+_PLACEHOLDERS = {"", "-", "--", "?", "n/a", "#n/a", "na", "nan", "none", "null", "\\n"}
 _MOST_DIGITS = 17
 
 
@@ -46,6 +49,8 @@ class Cells(NamedTuple):
     def _value(self, cell: str) -> Any:
         if not (text := cell.strip()):
             return None
+        if self.kind == "number" and _IDENTIFIER.fullmatch(text):
+            return cell
         readings = _readings(text)
         if (own := readings.get(self.mark or "")) and (self.sure or own.plain):
             number = own.number
@@ -67,18 +72,25 @@ class Cells(NamedTuple):
         )
 
     def _forced(self, text: str) -> int | float:
-        try:
-            return int(text) if self.kind == "int" else float(text.replace(self.mark or ".", "."))
-        except ValueError:
-            raise ValueError(f"is not of type {self.kind}; change types") from None
+        with suppress(ValueError):
+            if not (self.mark == "," and "." in text):
+                return (
+                    int(text) if self.kind == "int" else float(text.replace(self.mark or ".", "."))
+                )
+        raise ValueError(f"is not of type {self.kind}; change types")
 
 
 def kind_of(sample: Iterable[str]) -> Kind:
     """A column holds numbers if most of its cells do, and none looks like an identifier."""
-    filled = [text for cell in sample if (text := cell.strip())]
+    filled = telling(sample)
     if any(map(_IDENTIFIER.fullmatch, filled)):
         return "text"
     return "number" if 2 * sum(map(is_number, filled)) >= len(filled) else "text"
+
+
+def telling(cells: Iterable[str]) -> list[str]:
+    """Those that say something of their column, which an empty one or `n/a` does not."""
+    return [text for cell in cells if (text := cell.strip()).lower() not in _PLACEHOLDERS]
 
 
 def marks_in(sample: Iterable[str]) -> Collection[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from streamgrid.records import jsontext
 from streamgrid.records.batch import JsonLines, Records, Reject, Values
+from streamgrid.records.formats.cells import Kind
 from streamgrid.records.formats.options import Reading
 from streamgrid.records.formats.splitting import Lines, Splitter
 from streamgrid.records.formats.table import Table
@@ -15,10 +16,18 @@ _ONE_A_LINE = "jsonl takes one object on each line"
 
 
 class Decoder:
-    """`fields` are those that will be asked for, which is only a matter of speed."""
+    """`fields` are those that will be asked for, which is only a matter of speed.
+
+    `kinds` is saved too, and shared by the streams of one task: what each CSV column holds.
+    """
 
     def __init__(
-        self, reading: Reading, source: str, saved: dict[str, Any], fields: Sequence[str] = ()
+        self,
+        reading: Reading,
+        source: str,
+        saved: dict[str, Any],
+        kinds: dict[str, Kind],
+        fields: Sequence[str] = (),
     ) -> None:
         self._format, self._source, self._fields = reading.format, source, fields
         self._splitter = Splitter(
@@ -28,12 +37,12 @@ class Decoder:
             saved.setdefault("lines", {}),
             any_end=reading.format != "lines",
         )
-        self._table = Table(reading, source, saved.setdefault("table", {}))
+        self._table = Table(reading, source, saved.setdefault("table", {}), kinds)
 
     def feed(self, data: bytes, *, last: bool = False) -> tuple[Records, list[Reject]]:
         lines = self._splitter.feed(data, last=last)
         batch: Records = Values([])
-        if self._format == "csv" and (lines.items or last):
+        if self._format == "csv" and (lines.items or lines.cut or last):
             batch = self._table.feed(lines, self._splitter.not_text, last=last)
         elif lines.items:
             text = self._only_text(lines)

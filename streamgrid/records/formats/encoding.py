@@ -39,6 +39,7 @@ class Encoder:
     """With `elastic`, a CSV takes on new columns after its header, which is then out of date.
 
     delimiter   the CSV's
+    decimal     its decimal mark
     columns     its columns
     headed      how many of them its header has, once that is written
     closed      it continues a file, so it can take on no more
@@ -48,15 +49,20 @@ class Encoder:
         self._writing, self._saved, self._elastic = writing, saved, elastic
         self._columns: list[Any] = saved.setdefault("columns", list(writing.columns or ()))
         saved.setdefault("delimiter", writing.delimiter)
+        saved.setdefault("decimal", ".")
+
+    @property
+    def chosen_columns(self) -> Sequence[str]:
+        return self._writing.columns or ()
 
     @property
     def has_outgrown_header(self) -> bool:
         headed: int = self._saved.get("headed", len(self._columns))
         return len(self._columns) > headed
 
-    def continue_table(self, delimiter: str, columns: Sequence[str]) -> None:
+    def continue_table(self, delimiter: str, decimal: str, columns: Sequence[str]) -> None:
         self._columns[:] = columns
-        self._saved.update(delimiter=delimiter, headed=len(columns), closed=True)
+        self._saved.update(delimiter=delimiter, decimal=decimal, headed=len(columns), closed=True)
 
     def encode(self, batch: Records, problems: Problems) -> bytes:
         """Leaves out the records that it notes a problem with."""
@@ -105,8 +111,10 @@ class Encoder:
         return row
 
     def _cell(self, value: Any) -> str:
-        if type(value) is int or type(value) is float:
+        if type(value) is int:
             return str(value)
+        if type(value) is float:
+            return str(value).replace(".", self._saved["decimal"])
         if value is None:
             return ""
         if isinstance(value, date | time):

@@ -30,6 +30,8 @@ class Lines(NamedTuple):
     rejects: list[Reject]
     text: bytes | None = None
     """All of them, joined, if they have no carriage return."""
+    cut: Sequence[tuple[int, bool]] = ()
+    """The number of each line that was too long, and whether it had an odd number of quotes."""
 
 
 class Splitter:
@@ -81,18 +83,21 @@ class Splitter:
         return lines
 
     def _without_overlong(self, lines: Lines) -> Lines:
-        saved, items, numbers = self._saved, [], []
+        saved, items, numbers, cut = self._saved, [], [], []
         reason = f"the line is longer than {format_size(self._limit)}; raise max_record"
         for number, item in zip(lines.numbers, lines.items, strict=True):
             if saved.pop("overlong", False) or len(item.rstrip(b"\r\n")) > self._limit:
                 excerpt = item[: min(_EXCERPT, self._limit)]
                 lines.rejects.append(Reject(reason, excerpt, self._source, number))
+                cut.append((number, item.count(b'"') % 2 == 1))
             else:
                 items.append(item)
                 numbers.append(number)
         if len((rest := saved["rest"]).rstrip(b"\r")) > self._limit or saved.get("overlong"):
-            saved.update(overlong=True, rest=rest[:_EXCERPT] + rest[_EXCERPT:][-1:])
-        return Lines(items, numbers, lines.rejects)
+            head, tail = rest[:_EXCERPT], rest[_EXCERPT:]
+            odd_quote = b'"' * (tail[:-1].count(b'"') % 2)
+            saved.update(overlong=True, rest=head + odd_quote + tail[-1:])
+        return Lines(items, numbers, lines.rejects, cut=cut)
 
     def _as_utf8(self, data: bytes, last: bool) -> bytes:
         saved = self._saved

@@ -2,18 +2,21 @@
 
 import csv
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from streamgrid.errors import TaskError
 from streamgrid.records.batch import Problems, Reject, Values
-from streamgrid.records.formats.cells import Cells
+from streamgrid.records.formats.cells import Cells, Kind
 from streamgrid.records.formats.layout import Layout, work_out
 from streamgrid.records.formats.options import Reading
 from streamgrid.records.formats.splitting import Lines
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_CUT = "\ud800"
+"""Stands in for a line that was too long. No input decodes to it."""
 _LARGEST_SAMPLE = 2**20
 
 _Row = tuple[int, int, list[str] | str]
@@ -28,8 +31,10 @@ class Table:
     layout    as a list, once it is known
     """
 
-    def __init__(self, reading: Reading, source: str, saved: dict[str, Any]) -> None:
-        self._reading, self._source, self._saved = reading, source, saved
+    def __init__(
+        self, reading: Reading, source: str, saved: dict[str, Any], kinds: dict[str, Kind]
+    ) -> None:
+        self._reading, self._source, self._saved, self._kinds = reading, source, saved, kinds
         self._layout: Layout | None = None
         if known := saved.get("layout"):
             self._layout = Layout(*known)._replace(cells=[Cells(*each) for each in known[-1]])
@@ -40,12 +45,17 @@ class Table:
         numbers: list[int] = self._saved.setdefault("numbers", [])
         held += (item.decode(errors="surrogateescape") for item in lines.items)
         numbers += lines.numbers
+        for number, is_odd in lines.cut:
+            at = bisect(numbers, number)
+            held.insert(at, f'{_CUT},"\n' if is_odd else f"{_CUT}\n")  # it opens or closes a cell
+            numbers.insert(at, number)
         if not (layout := self._layout or self._look_at(held, numbers, not_text, last=last)):
             return Values([])
 
         def reject(start: int, stop: int, reason: str) -> None:
-            raw = "".join(held[start:stop]).encode(errors="surrogateescape")
-            lines.rejects.append(Reject(reason, raw, self._source, numbers[start]))
+            if kept := "".join(line for line in held[start:stop] if _CUT not in line):
+                raw = kept.encode(errors="surrogateescape")
+                lines.rejects.append(Reject(reason, raw, self._source, numbers[start]))
 
         spoilt, width, done = _UNDECODED.search("".join(held)), len(layout.names), 0
         spans, rows = [], []
@@ -54,6 +64,8 @@ class Table:
                 reject(start, done, cells)
             elif not (text := "".join(cells)).strip() or _repeats(layout.names, cells):
                 continue
+            elif _CUT in text:
+                reject(start, done, "a line of this row is too long; raise max_record")
             elif spoilt and _UNDECODED.search(text):
                 reject(start, done, not_text)
             elif len(cells) < width or "".join(cells[width:]).strip():
@@ -80,10 +92,13 @@ class Table:
                 size += len(line)
         if len(sample) < wanted and size < _LARGEST_SAMPLE and not last:
             return None
-        if not (layout := work_out(sample, self._reading, self._source)):
+        if not (self._reading.columns or self._reading.header_line):
+            self._refuse_cut_header(held[:1])
+        if not (layout := work_out(sample, self._reading, self._source, self._kinds)):
             if last and not "".join(held).strip(",;\t \r\n"):
                 return None
             raise TaskError(f"{self._source} has no header in its first lines; set header_line")
+        self._refuse_cut_header(layout.names if self._reading.header_line else held[: layout.skip])
         if _UNDECODED.search("".join(layout.names)):
             raise TaskError(f"{self._source}:{layout.skip}: {not_text}")
         del held[: layout.skip], numbers[: layout.skip]
@@ -108,11 +123,29 @@ class Table:
             except csv.Error as error:
                 if "end of data" not in str(error):
                     problem = "a quoted cell goes on after its closing quote; write a quote as two"
-                elif last or sum(map(len, held[start:])) > self._reading.max_record:
-                    problem = "a quote is opened and not closed within max_record"
+                    stop = self._end_of_bad_row(held, start, last=last)
                 else:
+                    problem = "a quote is opened and not closed within max_record"
+                    is_hopeless = last or sum(map(len, held[start:])) > self._reading.max_record
+                    stop = start + 1 if is_hopeless else None
+                if stop is None:
                     return
-                yield start, (start := start + 1), problem
+                yield start, (start := stop), problem
+
+    def _end_of_bad_row(self, held: Sequence[str], start: int, *, last: bool) -> int | None:
+        """Where its quotes pair up, so that no line of a cell passes for a row. None is not yet."""
+        quotes = size = 0
+        for at in range(start, len(held)):
+            quotes, size = quotes + held[at].count('"'), size + len(held[at])
+            if size > self._reading.max_record:
+                return start + 1
+            if quotes % 2 == 0:
+                return at + 1
+        return start + 1 if last else None
+
+    def _refuse_cut_header(self, texts: Sequence[str]) -> None:
+        if any(_CUT in text for text in texts):
+            raise TaskError(f"{self._source}: its header is too long; raise max_record")
 
 
 def _records(rows: Sequence[list[str]], layout: Layout, problems: Problems) -> list[dict[str, Any]]:
@@ -125,9 +158,8 @@ def _repeats(names: Sequence[str], cells: list[str]) -> bool:
     """As where files were joined."""
     return (
         len(names) > 1
-        and cells[-1] == names[-1]
-        and cells[1:] == names[1:]
-        and (cells[0].lstrip("\ufeff") == names[0])
+        and names[0] in cells[0]
+        and [cell.strip("\ufeff \t") for cell in cells[: len(names)]] == names
     )
 
 
