@@ -95,7 +95,7 @@ def _dead_ends(
             if part and (part.finished or part.committing):
                 problem = f'task "{name}" has finished its input, and would not read "{source}"'
                 yield f"{problem}; {_way_out(name, undo, old)}"
-            elif source in parts and parts[source].finished:
+            elif source in parts and parts[source].finished and not _keeps(name, source, new):
                 problem = f'task "{name}" would get no input: "{source}" has nothing left to send'
                 yield f"{problem}; {_way_out(source, undo, old)}"
 
@@ -107,13 +107,17 @@ def _seams(parts: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[st
         if part and part.finished and was and task.options != was.options:
             yield f'task "{name}" had finished, so its new options have no effect'
         for source in task.inputs:
-            if new.tasks[source].wiring.rejects == name:
+            if _keeps(name, source, new):
                 continue
             is_old = was and source in was.inputs
             if source in parts and parts[source].counters.bytes_out and not (part and is_old):
                 yield f'task "{name}" gets only what "{source}" has yet to send'
             elif source not in parts and part and part.counters.bytes_in:
                 yield f'task "{name}" keeps what it has had, and gets all of "{source}" after that'
+
+
+def _keeps(name: str, source: str, spec: JobSpec) -> bool:
+    return spec.tasks[source].wiring.rejects == name
 
 
 def _way_out(name: str, undo: str, old: JobSpec) -> str:

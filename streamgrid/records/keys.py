@@ -4,6 +4,7 @@ Keys that Python holds equal, such as 1, 1.0 and True, get the same one in every
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -16,6 +17,8 @@ from streamgrid.records.batch import Column, Records
 from streamgrid.records.columns import types_in, without_nan
 
 _REMEMBERED = 2**14
+_HUGE = 2**1024
+"""Past any float. To spell out 1e999999999 would take hours."""
 _SIMPLE = {str, int, float, bool, NoneType}
 
 
@@ -83,10 +86,10 @@ def _spell(key: Any) -> bytes:
         case bytes() | bytearray():
             return bytes(key)
         case int() | float() | Decimal() | Fraction():
-            try:
-                return b"%x/%x" % key.as_integer_ratio()
-            except (OverflowError, ValueError):  # not finite
-                return b"inf"
+            with suppress(ArithmeticError):  # a Decimal that is NaN
+                if -_HUGE < key < _HUGE:
+                    return b"%x/%x" % key.as_integer_ratio()
+            return b"inf"
         case datetime() if key.tzinfo:
             return key.astimezone(UTC).isoformat().encode()
         case Mapping():

@@ -5,6 +5,8 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
 from types import NoneType
 from typing import Any
 
@@ -16,9 +18,12 @@ from streamgrid.records.expressions import Expression, parse
 Table = dict[Hashable, Any]
 
 _NUMBERS = ({"bool", "int", "float"}, {"bool", "int", "Decimal"})
-_ORDERED = (*_NUMBERS, {"str"}, {"datetime"}, {"date"}, {"timedelta"})
+_ORDERED = (*_NUMBERS, {"str"}, {"datetime"}, {"naive datetime"}, {"date"}, {"timedelta"})
 _MIXTURES = {"count": (), "sum": _NUMBERS, "mean": _NUMBERS, "min": _ORDERED, "max": _ORDERED}
 """The sets of types that each function can combine."""
+_DELICATE = {"Decimal", "datetime"}
+"""Types of which not every value can be combined with every other."""
+_MOST_DIGITS = 100_000
 _INTEGERS = {bool, int, NoneType}
 _WHOLE = {"count": {*_INTEGERS, str}, "sum": _INTEGERS, "mean": _INTEGERS}
 _TABLES = {"sum": ("whole", "inexact"), "mean": ("whole", "inexact", "count")}
@@ -51,18 +56,41 @@ class Tally:
         names = _TABLES.get(self.function, (self.function,)) if self.argument else ()
         self._tables: dict[str, Table] = {name: saved.setdefault(name, {}) for name in names}
 
-    def read(self, batch: Records, problems: Problems) -> Column:
-        """What `add` takes, once the rows with problems are out."""
+    def read(self, batch: Records, problems: Problems) -> tuple[Column, set[str]]:
+        """What `add` takes, once the rows with problems are out, and the types in it."""
         values = self.argument(batch, problems) if self.argument else batch.items
         if not self._tables:
-            return values
+            return values, set()
         if float in (kinds := types_in(values)):
             kinds = types_in(values := without_nan(values))
-        if self.function != "count" and not self._admits(*kinds):
-            for row, value in enumerate(values):
-                if row not in problems and not self._admits(type(value)):
-                    problems[row] = self._explain(value)
-        return values
+        return values, {kind.__name__ for kind in kinds - {NoneType} if self.function != "count"}
+
+    def can_mix(self, types: set[str]) -> bool:
+        all_types = self._types | types
+        return not types or any(all_types <= mixture for mixture in _MIXTURES[self.function])
+
+    def objection_to(self, value: Any) -> str | None:
+        if not (types := self.types_of(value)):
+            return None
+        if isinstance(value, Decimal) and not (
+            value.is_finite() and value.adjusted() < _MOST_DIGITS
+        ):
+            return f"`{self._text}` cannot take {value!r:.60}, which is out of range"
+        if self.can_mix(types):
+            return None
+        could_fit = any(types <= mixture for mixture in _MIXTURES[self.function])
+        after = f" after {' and '.join(sorted(self._types))} values" if could_fit else ""
+        hint = "; int() and float() turn text into a number" if isinstance(value, str) else ""
+        return f"`{self._text}` cannot take {value!r:.60}{after}{hint}"
+
+    def types_of(self, value: Any) -> set[str]:
+        if value is None or self.function == "count":
+            return set()
+        is_naive = isinstance(value, datetime) and not value.tzinfo
+        return {"naive datetime" if is_naive else type(value).__name__}
+
+    def settle_on(self, types: set[str]) -> None:
+        self._types |= types
 
     def read_whole(self, batch: Records, problems: Problems) -> Column:
         """Like `read`, but any value that cannot be summed exactly is a problem."""
@@ -111,19 +139,13 @@ class Tally:
             return found[self.function]
         if not (parts := [part for part in (found["whole"], found["inexact"]) if part is not None]):
             return None
+        try:
+            return self._finish(parts, found)
+        except OverflowError:  # a whole number that no float can hold
+            return self._finish([*map(Decimal, parts)], found)
+
+    def _finish(self, parts: Sequence[Any], found: Mapping[str, Any]) -> Any:
         return sum(parts) / found["count"] if self.function == "mean" else sum(parts)
-
-    def _admits(self, *kinds: type) -> bool:
-        types = self._types | {kind.__name__ for kind in kinds if kind is not NoneType}
-        if admitted := any(types <= mixture for mixture in _MIXTURES[self.function]):
-            self._types |= types
-        return admitted
-
-    def _explain(self, value: Any) -> str:
-        could_fit = any(type(value).__name__ in mixture for mixture in _MIXTURES[self.function])
-        after = f" after {' and '.join(sorted(self._types))} values" if could_fit else ""
-        hint = "; int() and float() turn text into a number" if isinstance(value, str) else ""
-        return f"`{self._text}` cannot take {value!r:.60}{after}{hint}"
 
 
 def _add_up(table: Table, pairs: Iterable[tuple[Hashable, Any]]) -> bool:
@@ -156,7 +178,16 @@ class Tallies:
         return [name for argument in arguments if argument for name in argument.fields]
 
     def read(self, batch: Records, problems: Problems) -> list[Column]:
-        return [tally.read(batch, problems) for tally in self._tallies.values()]
+        """Only a record that passes every check has a say in which types may follow it."""
+        tallies = self._tallies.values()
+        columns, types = zip(*(tally.read(batch, problems) for tally in tallies), strict=True)
+        pairs = list(zip(tallies, types, strict=True))
+        if problems or not all(each.can_mix(own) and not own & _DELICATE for each, own in pairs):
+            self._check_each(columns, problems)
+        else:
+            for tally, own in pairs:
+                tally.settle_on(own)
+        return list(columns)
 
     @property
     def are_additive(self) -> bool:
@@ -189,3 +220,12 @@ class Tallies:
     def pop(self, group: Hashable) -> dict[str, Any]:
         rows = self.rows.pop(group)
         return {name: tally.pop(group, rows) for name, tally in self._tallies.items()}
+
+    def _check_each(self, columns: Sequence[Column], problems: Problems) -> None:
+        for row, values in enumerate(zip(*columns, strict=True)):
+            pairs = list(zip(self._tallies.values(), values, strict=True))
+            for tally, value in pairs:
+                if objection := tally.objection_to(value):
+                    problems.setdefault(row, objection)
+            for tally, value in () if row in problems else pairs:
+                tally.settle_on(tally.types_of(value))

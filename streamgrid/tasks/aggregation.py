@@ -121,7 +121,7 @@ async def _by_event_time(
     timestamps = Timestamps(window.time_format, window.timezone)
     saved = ctx.state.setdefault("watermark", {})
     watermark = Watermark(
-        ctx.trails or 1, microseconds(window.lateness), window.idle_timeout, saved
+        ctx.job, ctx.trails or 1, microseconds(window.lateness), window.idle_timeout, saved
     )
     await groups.close(windows, watermark.time)
     async for event in ctx.events:
@@ -133,7 +133,7 @@ async def _by_event_time(
             late = windows.add(Arrivals(keys, times, watermark.advance(ctx.trail, times), values))
             ctx.count_late(len(late))
         elif isinstance(event, Tick):
-            watermark.hear(event, windows.last_end)
+            watermark.hear(event, time.time(), windows.last_end)
             if watermark.speaks_for_all(event.trail):
                 ctx.tick(event._replace(trail=0))
         await groups.close(windows, watermark.time)

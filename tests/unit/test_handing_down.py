@@ -7,7 +7,7 @@ from streamgrid import RequestError
 from streamgrid.coordinator.records import JobRecord, TaskRecord
 from streamgrid.coordinator.resuming import hand_down
 from streamgrid.protocol.orders import Phase
-from streamgrid.protocol.spec import TaskSpec
+from streamgrid.protocol.spec import TaskSpec, Wiring
 from streamgrid.protocol.status import Counters
 from tests.unit.story import CHAIN, Story
 
@@ -49,6 +49,12 @@ def test_nothing_is_dropped_unasked(job, tasks, drop, problem):
     with pytest.raises(RequestError, match=problem):
         resume(job, tasks, *drop)
     assert job.record.resumable
+
+
+def test_a_task_that_has_finished_may_gain_a_rejects_file(job):
+    read = replace(CHAIN["read"], wiring=Wiring(rejects="extra"))
+    new, _ = resume(job, CHAIN | {"read": read, "extra": EXTRA})
+    assert ("extra" in new.tasks, new.warnings) == (True, [])
 
 
 def test_a_task_that_joins_in_mid_stream_is_warned_of(job):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from decimal import Decimal
 from unittest.mock import patch
 
 import pytest
@@ -63,6 +64,20 @@ def test_a_bad_record_counts_towards_nothing():
     batch = [{"k": "a", "x": 1}, {"k": "a", "x": "two"}, {"k": [], "x": 3}]
     outcome = aggregate([batch], by="k", values={"n": "count()", "x": "sum(x)"}, on_error="skip")
     assert (outcome.records, len(outcome.rejects)) == ([{"k": "a", "n": 1, "x": 1}], 2)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("bad", ["n/a", Decimal("1e1000000")])
+def test_a_bad_record_does_not_spoil_those_after_it(bad, size):
+    records = [{"v": bad}, {"v": 1}, {"v": 2}]
+    batches = [records[at : at + size] for at in range(0, 3, size)]
+    outcome = aggregate(batches, values={"low": "min(v)", "all": "sum(v)"}, on_error="skip")
+    assert (outcome.records, len(outcome.rejects)) == ([{"low": 1, "all": 3}], 1)
+
+
+def test_a_mean_may_be_too_large_for_a_float():
+    outcome = aggregate([[{"v": 10**400}, {"v": 0}]], values={"m": "mean(v)"})
+    assert outcome.records == [{"m": 5 * 10**399}]
 
 
 def test_many_groups_are_sent_in_parts_that_survive_a_move():
@@ -134,11 +149,11 @@ def test_arrival_time_needs_no_field():
 
 
 def test_only_its_own_ticks_make_a_trail_idle():
-    watermark = Watermark(2, 0, 1.0, {})
+    watermark = Watermark("job", 2, 0, 1.0, {})
 
     def tick(trail, times, sent_at=math.inf):
         for _ in range(times):
-            watermark.hear(Tick(trail, 0.1, sent_at), lambda: 90 * SECOND)
+            watermark.hear(Tick(trail, 0.1, sent_at), 0, lambda: 90 * SECOND)
         return watermark.time / SECOND
 
     watermark.advance(0, [70 * SECOND])
@@ -146,8 +161,28 @@ def test_only_its_own_ticks_make_a_trail_idle():
     assert tick(1, 5) == 20
     assert tick(1, 10) == 70  # it keeps up with the active one
     assert tick(0, 15, sent_at=81) == 70
-    assert tick(1, 1) == 80  # but none passes its source's clock
+    assert tick(1, 2) == 80  # but none passes its source's clock
     assert tick(0, 1) == 90
+
+
+def test_ticks_that_were_held_up_do_not_catch_up_with_the_others():
+    watermark = Watermark("job", 2, 0, 1.0, {})
+    watermark.advance(0, [70 * SECOND])
+    watermark.advance(1, [20 * SECOND])
+    for _ in range(50):
+        watermark.hear(Tick(1, 0.1, sent_at=995), 1000, lambda: 0)
+    assert watermark.time == 20 * SECOND
+    watermark.hear(Tick(1, 0.1, sent_at=1000), 1000, lambda: 0)
+    assert watermark.time == 70 * SECOND
+
+
+def test_a_trail_that_ended_says_nothing_of_one_in_a_resumed_job():
+    before = Watermark("old", 2, 0, None, saved := {})
+    before.hear(Tick(0, math.inf), 0, lambda: 0)
+    before.advance(1, [5])
+    after = Watermark("new", 2, 0, None, saved)
+    after.hear(Tick(1, math.inf), 0, lambda: 0)
+    assert after.time == 5
 
 
 @pytest.mark.parametrize(
