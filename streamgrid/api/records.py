@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from streamgrid.api.context import Batch, Context
-from streamgrid.records.batch import Records, Reject
+from streamgrid.records.batch import Problems, Records, Reject
 from streamgrid.records.watermarks import Tick
 
 
@@ -32,6 +32,10 @@ class RecordContext(Context):
 
     @abstractmethod
     async def reject_all(self, bad: Sequence[Reject]) -> None: ...
+
+    @abstractmethod
+    def unsendable(self, batch: Records) -> Problems:
+        """Which records `emit` would refuse, and why. It is slow."""
 
     @abstractmethod
     def top_up(self, latest: Records, size: int) -> Records:

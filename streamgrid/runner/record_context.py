@@ -6,11 +6,12 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from streamgrid.api.records import RecordContext
-from streamgrid.errors import BadRecordError
+from streamgrid.errors import BadRecordError, StreamgridError
 from streamgrid.protocol.spec import Wiring
 from streamgrid.records import rejects
-from streamgrid.records.batch import JsonLines, Records, Reject
+from streamgrid.records.batch import JsonLines, Problems, Records, Reject
 from streamgrid.records.watermarks import TICK_EVERY, Tick
+from streamgrid.runner import batches
 from streamgrid.runner.context import Owner, Pull, RunningContext
 
 T = TypeVar("T")
@@ -45,6 +46,15 @@ class RunningRecordContext(RunningContext, RecordContext):
         self._check_may_send()
         await self._send(self._router.pack_rejects(JsonLines([*map(rejects.as_line, bad)])))
         self._count(rejected=self._other_counts.rejected + len(bad))
+
+    def unsendable(self, batch: Records) -> Problems:
+        problems: Problems = {}
+        for row in range(len(batch)):
+            try:
+                batches.pack(batch[row : row + 1])
+            except StreamgridError as error:
+                problems[row] = str(error)
+        return problems
 
     def top_up(self, latest: Records, size: int) -> Records:
         return self._intake.top_up(latest, size)

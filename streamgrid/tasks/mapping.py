@@ -9,8 +9,7 @@ from streamgrid.api import TaskDefinition, task
 from streamgrid.api.definition import shaped
 from streamgrid.api.records import RecordContext
 from streamgrid.api.shape import Shape
-from streamgrid.errors import ConfigError, OptionError
-from streamgrid.protocol import values
+from streamgrid.errors import ConfigError, OptionError, StreamgridError
 from streamgrid.records.batch import JsonLines, Problems, Records, Values
 from streamgrid.records.expressions import Expression
 from streamgrid.tasks import calling
@@ -84,13 +83,10 @@ async def _send(ctx: RecordContext, batch: Records, results: Values, problems: P
     await ctx.reject_all(batch.rejects(problems))
     try:
         await ctx.emit(output)
-    except values.UnencodableError:
-        stuck: Problems = {}
-        for row, result in enumerate(results.items):
-            try:
-                values.encode(None if row in problems else result, "result")
-            except values.UnencodableError as error:
-                stuck[row] = str(error)
+    except StreamgridError:
+        stuck = {row: why for row, why in ctx.unsendable(results).items() if row not in problems}
+        if not stuck:
+            raise
         await ctx.reject_all(batch.rejects(stuck))
         await ctx.emit(_without_gaps(results, problems | stuck))
 
