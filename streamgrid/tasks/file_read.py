@@ -23,7 +23,7 @@ from streamgrid.tasks import codecs, listing
 from streamgrid.tasks.coding import emit_decoded
 from streamgrid.tasks.common import gather, keep_fixed
 from streamgrid.tasks.disk import Disk
-from streamgrid.tasks.reader import Reader
+from streamgrid.tasks.reader import BYTES_BLOCK, RECORDS_BLOCK, Reader
 from streamgrid.units import Size
 
 
@@ -82,7 +82,8 @@ async def _send(ctx: RecordContext, disk: Disk, path: str, reading: Reading, lat
         saved, kinds = state.setdefault("decoder", {}), state.setdefault("kinds", {})
         decoder = Decoder(reading, path, saved, kinds, ctx.wanted_fields)
         codec = codecs.codec_of(path)
-    reader = Reader(disk, path, codec, state.setdefault("offset", 0))
+    large = RECORDS_BLOCK if decoder else BYTES_BLOCK
+    reader = Reader(disk, path, codec, state.setdefault("offset", 0), large)
     try:
         await disk.call(reader.open)
         identity = await disk.call(reader.identity)

@@ -9,7 +9,9 @@ from streamgrid.tasks import codecs
 from streamgrid.tasks.codecs import Codec
 from streamgrid.tasks.disk import Disk, version
 
-_SMALL_BLOCK, _LARGE_BLOCK = 256 * 2**10, 2**20
+_SMALL_BLOCK = 256 * 2**10
+BYTES_BLOCK, RECORDS_BLOCK = 2**20, 512 * 2**10
+"""The large ones. Records must fit one frame, even with the line left from the block before."""
 _BLOCKS_PER_TRIP = 4
 _STRETCH = 8 * 2**20
 _FAST = 100e6
@@ -25,11 +27,11 @@ class Reader:
     size: int
     _content: IO[bytes]
 
-    def __init__(self, disk: Disk, path: str, codec: Codec | None, offset: int) -> None:
+    def __init__(self, disk: Disk, path: str, codec: Codec | None, offset: int, large: int) -> None:
         self._disk, self._path, self._codec = disk, path, codec
         self._file: IO[bytes] | None = None
         self._offset = offset
-        self._block = _SMALL_BLOCK
+        self._block, self._large = _SMALL_BLOCK, large
         self._stretch_began = time.monotonic(), offset
 
     def open(self) -> None:
@@ -81,5 +83,5 @@ class Reader:
         now, (since, start) = time.monotonic(), self._stretch_began
         if self._offset - start >= _STRETCH:
             fast = self._offset - start > _FAST * (now - since)
-            self._block = _LARGE_BLOCK if fast else _SMALL_BLOCK
+            self._block = self._large if fast else _SMALL_BLOCK
             self._stretch_began = now, self._offset
