@@ -1,6 +1,7 @@
-"""The two jobs of the records benchmark on its input, and on ten times as much."""
+"""The two jobs of the records benchmark on its input, and on ten times as much, taking turns."""
 
 import time
+from statistics import median
 
 from benchmarks.harness import main
 from benchmarks.memory import peaks_during
@@ -31,8 +32,11 @@ async def benchmark(options, folder, targets):
             (large / f"{copy}-{path.name}").hardlink_to(path)
     async with Bed(folder, {"a": {}}) as bed:
         for job in "AB":
-            short, least, volume = await measure(bed, job, small, output)
-            long, most, tenfold = await measure(bed, job, large, output)
+            runs = {small: [], large: []}
+            for source in [small, large] * options.runs:
+                runs[source].append(await measure(bed, job, source, output))
+            short, least, volume = map(median, zip(*runs[small], strict=True))
+            long, most, tenfold = map(median, zip(*runs[large], strict=True))
             assert tenfold == 10 * volume
             targets.check(
                 long <= 11 * short, f"{job}: {short:.1f} s, then {long:.1f} s", "11 times at most"
@@ -45,4 +49,4 @@ async def benchmark(options, folder, targets):
 
 
 if __name__ == "__main__":
-    main(benchmark, __doc__, lines=2_000_000)
+    main(benchmark, __doc__, lines=2_000_000, runs=5)

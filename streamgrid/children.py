@@ -19,8 +19,11 @@ from typing import Self
 GRACE = 5
 """Seconds that a child has to clean up before it is killed."""
 _MAX_LINE = 16 * 2**10
-_MALLOC = {"mmap_threshold": 16 * 2**20, "trim_threshold": 64 * 2**20, "hugetlb": 1}
-"""Stops glibc from giving each frame's memory back to the kernel, only to fault in the next's."""
+_MALLOC = {"mmap_threshold": 16 * 2**20, "trim_threshold": 64 * 2**20, "hugetlb": 1, "arena_max": 1}
+"""Stops glibc from giving each frame's memory back to the kernel, only to fault in the next's.
+
+With one arena that memory is kept once, and not again for every thread that has read a block.
+"""
 
 
 class Child:

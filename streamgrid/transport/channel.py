@@ -14,7 +14,7 @@ from streamgrid.protocol.frames import Frame, Kind, Position
 from streamgrid.transport.ledger import Inbox, Outbox
 from streamgrid.transport.stopwatch import Stopwatch
 from streamgrid.transport.window import Window
-from streamgrid.transport.wire import Wire
+from streamgrid.transport.wire import LocalWire, Wire
 
 TICK = 1.0
 SILENT_TICKS = 10
@@ -176,7 +176,7 @@ class Sender(ChannelEnd):
         super().release()
 
     def _greet(self, wire: Wire) -> None:
-        self._window.reset()
+        self._window.reset(local=isinstance(wire, LocalWire))
         self._keep_alive(wire)
 
     def _keep_alive(self, wire: Wire) -> None:

@@ -9,6 +9,8 @@ from collections import deque
 
 FLOOR = 512 * 2**10
 DEFAULT_CAP = 16 * 2**20
+_LOCAL_CAP = 2 * 2**20
+"""Within one runner there is no link to fill, so more would only cost memory."""
 _TURNAROUND = 0.025
 """Added to the round trip, for the time that two busy processes take to get to their sockets."""
 _MEMORY = 3.0
@@ -16,11 +18,12 @@ _MEMORY = 3.0
 
 class Window:
     def __init__(self, cap: int = DEFAULT_CAP) -> None:
-        self._cap = cap
+        self._configured_cap = cap
         self.reset()
 
-    def reset(self) -> None:
+    def reset(self, *, local: bool = False) -> None:
         """Forgets the path, since a new connection may take another."""
+        self._cap = min(self._configured_cap, _LOCAL_CAP) if local else self._configured_cap
         self.size = min(FLOOR, self._cap)
         self.round_trip: float | None = None
         self._mark: tuple[float, int] | None = None

@@ -90,6 +90,16 @@ def test_the_window_stops_at_its_cap():
     assert window.size == 2**21
 
 
+def test_the_window_is_small_only_while_both_ends_share_a_runner():
+    window, sizes = Window(), []
+    for local in (True, False):
+        window.reset(local=local)
+        window.observe_round_trip(0.1)
+        drive(window, 1e9, 0.1, [0.0, 0], cycles=20)
+        sizes.append(window.size)
+    assert sizes[0] <= 4 * FLOOR < sizes[1]
+
+
 class BlackHole(Wire):
     def _transmit(self, frames):
         pass
