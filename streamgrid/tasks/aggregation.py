@@ -71,12 +71,12 @@ class _Groups:
     def __init__(self, ctx: RecordContext, by: Sequence[str], tallies: Tallies) -> None:
         self.by, self.tallies = by, tallies
         self._ctx = ctx
-        self._fields = [*by, *tallies.fields]
+        self.fields = [*by, *tallies.fields]
 
     async def read(self, batch: Records, problems: Problems, *extra: Column) -> list[Column]:
         """The keys, the `extra` columns and the values, without the records that are bad."""
-        batch.columns(self._fields)  # all in one pass
-        self._ctx.look_for(self._fields, batch)
+        batch.columns(self.fields)  # all in one pass
+        self._ctx.look_for(self.fields, batch)
         keys, unfit = keys_of(batch, self.by)
         for row in unfit:
             problems.setdefault(row, f"a list or a record cannot name a group: {keys[row]!r:.80}")
@@ -128,7 +128,8 @@ async def _by_event_time(
         refuse_bytes(ctx, event)
         if isinstance(event, Records):
             problems: Problems = {}
-            moments = _times(event, window.time_field, timestamps, problems)
+            spellings, *_ = event.columns([window.time_field, *groups.fields])  # all in one pass
+            moments = _times(spellings, window.time_field, timestamps, problems)
             keys, times, *values = await groups.read(event, problems, moments)
             late = windows.add(Arrivals(keys, times, watermark.advance(ctx.trail, times), values))
             ctx.count_late(len(late))
@@ -163,9 +164,9 @@ async def _by_arrival(ctx: RecordContext, groups: _Groups, windows: Windows, _: 
             windows.add(Arrivals(keys, times, times, values))
 
 
-def _times(batch: Records, field: str, timestamps: Timestamps, problems: Problems) -> Column:
+def _times(spellings: Column, field: str, timestamps: Timestamps, problems: Problems) -> Column:
     times = []
-    for row, value in enumerate(batch.columns([field])[0]):
+    for row, value in enumerate(spellings):
         try:
             times.append(timestamps(value))
         except ValueError as error:

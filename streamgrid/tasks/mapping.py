@@ -95,6 +95,7 @@ def _set_fields(
     work: Mapping[str, Expression], batch: Records, records: list[Any], problems: Problems
 ) -> list[Any]:
     batch.columns(tuple(work)[:1] if isinstance(batch, Values) else ())  # refuses all but dicts
+    batch.columns(_fields(work))  # all in one pass
     columns = {name: expression(batch, problems) for name, expression in work.items()}
     for name, column in columns.items():
         for record, value in zip(records, column, strict=True):
