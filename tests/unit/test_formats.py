@@ -246,7 +246,7 @@ def test_a_compressed_file_resumes_anywhere_and_as_bytes_is_left_alone(write):
     assert run_task("file.read", options={"path": path}).data == packed
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"a\nb\n")[:-4], b"a\nb\n", b""])
+@pytest.mark.parametrize("content", [gzip.compress(b"a\nb\n", mtime=0)[:-4], b"a\nb\n", b""])
 def test_a_damaged_compressed_file_is_refused(write, content):
     with pytest.raises(TaskError, match=r"cannot read .*in\.gz"):
         read(write("in.gz", content), "lines")
