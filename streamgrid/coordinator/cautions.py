@@ -12,9 +12,9 @@ def about_records(job: JobRecord) -> Iterator[str]:
     groups, keepers = defaultdict[str, list[Counters]](list), {}
     for name, task in job.tasks.items():
         if task.counters.rejected or task.counters.late or task.counters.unseen is not None:
-            wiring = job.spec.tasks[name].wiring
-            groups[wiring.group or name].append(task.counters)
-            keepers[wiring.group or name] = wiring.rejects  # a combiner, without one, comes first
+            groups[group := job.spec.group_of(name)].append(task.counters)
+            # A combiner, which has no keeper, comes first.
+            keepers[group] = job.spec.tasks[name].wiring.rejects
     for name, counters in groups.items():
         if rejected := sum(each.rejected for each in counters):
             where = _kept(job, keepers[name])

@@ -28,9 +28,9 @@ def hand_down(
 
     Raises RequestError, changing neither, if that would lose state which `drop` does not name.
     """
-    groups = {name: task.wiring.group or name for name, task in old.spec.tasks.items()}
+    known = {*map(old.spec.group_of, old.spec.tasks)}
     for name in drop:
-        if name not in (known := {*groups.values()}):
+        if name not in known:
             raise RequestError(f'job {old.id} has no task "{name}"; {suggest(name, known)}')
     try:
         if old.last_checkpoint and not checkpoint:
@@ -40,7 +40,7 @@ def hand_down(
         way_out = f"`streamgrid cancel {old.id}` clears it away"
         raise RequestError(f"cannot resume job {old.id}: {error}; {way_out}") from None
     started = set(saved)
-    saved = {name: part for name, part in saved.items() if groups[name] not in drop}
+    saved = {name: part for name, part in saved.items() if old.spec.group_of(name) not in drop}
     parts = {name: part for name, part in saved.items() if _is_same(name, old.spec, new.spec)}
     if problems := [
         *dict.fromkeys(_losses(saved, old.spec, new.spec)),
@@ -67,10 +67,10 @@ def _is_same(name: str, old: JobSpec, new: JobSpec) -> bool:
 
 
 def _losses(saved: Mapping[str, Part], old: JobSpec, new: JobSpec) -> Iterator[str]:
-    wirings = {task.wiring.group or name: task.wiring for name, task in new.tasks.items()}
+    wirings = {new.group_of(name): task.wiring for name, task in new.tasks.items()}
     for name, part in saved.items():
         before = old.tasks[name].wiring
-        after = wirings.get(group := before.group or name, before)
+        after = wirings.get(group := old.group_of(name), before)
         if part.state and (before.parallelism, before.key) != (after.parallelism, after.key):
             problem = f'task "{group}" has state that was shared out by another parallelism or key'
             yield f"{problem}; {_way_out(name, 'change that back', old)}"
@@ -125,4 +125,4 @@ def _way_out(name: str, undo: str, old: JobSpec) -> str:
         cost = "lose all that it has taken in"
     else:
         cost = "start from the beginning, so that its consumers get the first part twice"
-    return f"{undo}, or pass --drop-state {old.tasks[name].wiring.group or name} to {cost}"
+    return f"{undo}, or pass --drop-state {old.group_of(name)} to {cost}"

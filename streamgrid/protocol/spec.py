@@ -75,6 +75,10 @@ class JobSpec(Struct, frozen=True):
     """The digest of the user's modules, if the pipeline uses any."""
     recovery: RecoverySpec = RecoverySpec()
 
+    def group_of(self, task: str) -> str:
+        """The name in the pipeline, which a task's instances share."""
+        return self.tasks[task].wiring.group or task
+
     def consumers(self) -> dict[str, tuple[str, ...]]:
         """For each task, those that it streams to."""
         found: dict[str, list[str]] = {name: [] for name in self.tasks}

@@ -61,7 +61,10 @@ async def aggregate(
         await _over_all(ctx, groups)
         return
     windows = window.open(groups.tallies, ctx.state.setdefault("windows", {}))
-    await (_by_event_time if window.time_field else _by_arrival)(ctx, groups, windows, window)
+    if window.time_field:
+        await _by_event_time(ctx, groups, windows, window)
+    else:
+        await _by_arrival(ctx, groups, windows)
     await groups.close(windows, math.inf)
 
 
@@ -140,7 +143,7 @@ async def _by_event_time(
         await groups.close(windows, watermark.time)
 
 
-async def _by_arrival(ctx: RecordContext, groups: _Groups, windows: Windows, _: Window) -> None:
+async def _by_arrival(ctx: RecordContext, groups: _Groups, windows: Windows) -> None:
     def now() -> int:
         """Never earlier than before, whatever the clock of the worker that it has moved to."""
         moment: int = max(ctx.state.get("clock", 0), microseconds(time.time()))

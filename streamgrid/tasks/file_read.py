@@ -11,14 +11,21 @@ kinds      what each CSV column has held so far
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 from streamgrid.api import InputPath, task
 from streamgrid.api.definition import shaped
 from streamgrid.api.records import RecordContext
 from streamgrid.api.shape import Shape
 from streamgrid.records.formats.decoding import Decoder
-from streamgrid.records.formats.options import MAX_RECORD, SAMPLE, DecimalMark, Reading, Types
+from streamgrid.records.formats.options import (
+    MAX_RECORD,
+    SAMPLE,
+    DecimalMark,
+    FileFormat,
+    Reading,
+    Types,
+)
 from streamgrid.tasks import codecs, listing
 from streamgrid.tasks.coding import emit_decoded
 from streamgrid.tasks.common import gather, keep_fixed
@@ -37,7 +44,7 @@ def _shape(options: Mapping[str, Any]) -> Shape:
 async def read(
     ctx: RecordContext,
     path: InputPath,
-    format: Literal["bytes", "lines", "jsonl", "csv"] = "bytes",
+    format: FileFormat = "bytes",
     encoding: str = "utf-8",
     max_record: Size = MAX_RECORD,
     delimiter: str | None = None,

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, Literal
+from typing import Any
 
 from streamgrid.api import OutputPath, StopReason, task
 from streamgrid.api.definition import shaped
 from streamgrid.api.records import RecordContext
 from streamgrid.api.shape import Shape
 from streamgrid.records.formats.encoding import Writing
+from streamgrid.records.formats.options import FileFormat
 from streamgrid.tasks.coding import encoded
 from streamgrid.tasks.common import expect_bytes, gather, keep_fixed, record_batches
 from streamgrid.tasks.contents import Contents
@@ -27,7 +28,7 @@ def _shape(options: Mapping[str, Any]) -> Shape:
 async def write(
     ctx: RecordContext,
     path: OutputPath,
-    format: Literal["bytes", "lines", "jsonl", "csv"] = "bytes",
+    format: FileFormat = "bytes",
     if_exists: IfExists = "fail",
     delimiter: str = ",",
     columns: list[str] | None = None,

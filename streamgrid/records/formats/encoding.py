@@ -27,11 +27,7 @@ class Writing:
 
     def __post_init__(self) -> None:
         if self.format != "csv":
-            given = {
-                "delimiter": self.delimiter != ",",
-                "escape_formulas": not self.escape_formulas,
-            }
-            refuse_unused(self.format, given | {"columns": self.columns})
+            refuse_unused(self, self.format, ("delimiter", "escape_formulas", "columns"))
         check_table(self.delimiter, self.columns)
 
 

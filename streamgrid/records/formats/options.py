@@ -1,13 +1,14 @@
 """The options with which formats are read."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from streamgrid.errors import OptionError
 
 Format = Literal["lines", "jsonl", "csv"]
+FileFormat = Literal["bytes", Format]
 DecimalMark = Literal[".", ","]
 CellType = Literal["text", "int", "float"]
 Types = Literal["text"] | dict[str, CellType]
@@ -34,10 +35,7 @@ class Reading:
     def __post_init__(self) -> None:
         csv_only = ("delimiter", "decimal", "header_line", "columns", "types", "sample")
         unused = {"csv": (), "bytes": ("encoding", "max_record", *csv_only)}
-        changed = {name: getattr(self, name) != getattr(Reading, name) for name in unused["bytes"]}
-        refuse_unused(
-            self.format, {name: changed[name] for name in unused.get(self.format, csv_only)}
-        )
+        refuse_unused(self, self.format, unused.get(self.format, csv_only))
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except (LookupError, ValueError):
@@ -51,9 +49,10 @@ class Reading:
         check_table(self.delimiter, self.columns)
 
 
-def refuse_unused(format: str, given: Mapping[str, object]) -> None:
-    for name, is_given in given.items():
-        if is_given:
+def refuse_unused(options: object, format: str, names: Sequence[str]) -> None:
+    """These fields of a dataclass must have their defaults."""
+    for name in names:
+        if getattr(options, name) != getattr(type(options), name):
             raise OptionError(name, f"format: {format} has no use for it; remove it, or set format")
 
 
