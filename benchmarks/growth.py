@@ -36,8 +36,9 @@ async def benchmark(options, folder, targets):
             for source in [small, large] * options.runs:
                 runs[source].append(await measure(bed, job, source, output))
             short, least, volume = map(median, zip(*runs[small], strict=True))
-            long, most, tenfold = map(median, zip(*runs[large], strict=True))
-            assert tenfold == 10 * volume
+            long, most, _ = map(median, zip(*runs[large], strict=True))
+            assert {each[-1] for each in runs[small]} == {volume}
+            assert {each[-1] for each in runs[large]} == {10 * volume}
             targets.check(
                 long <= 11 * short, f"{job}: {short:.1f} s, then {long:.1f} s", "11 times at most"
             )
