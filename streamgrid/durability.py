@@ -1,11 +1,15 @@
 """Files that must survive a power cut, and those that must not outlive their job."""
 
+import ctypes
 import errno
 import os
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 _CANNOT = {errno.EINVAL, errno.ENOTSUP, errno.EACCES}
 """From a file system that has no such thing, or a folder that may be written but not read."""
+_HERE, _NO_REPLACE = -100, 1
 
 
 def sync_folder(folder: Path) -> None:
@@ -31,6 +35,26 @@ def replace_file(path: Path, data: bytes) -> None:
     sync_folder(path.parent)
 
 
+def move_unless_taken(source: Path, target: Path) -> bool:
+    """A rename that never overwrites. On some file systems a crash can leave both names."""
+    if rename := _renameat2():
+        if not rename(_HERE, bytes(source), _HERE, bytes(target), _NO_REPLACE):
+            return True
+        if (code := ctypes.get_errno()) == errno.EEXIST:
+            return False
+        if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise OSError(code, os.strerror(code))
+    try:
+        os.link(source, target)
+    except OSError:  # the name is taken, or the file system has no hard links either
+        if os.path.lexists(target):
+            return False
+        source.rename(target)
+    else:
+        source.unlink()
+    return True
+
+
 def remove_temporary(path: str) -> None:
     """A file, or a folder of files. Nothing deeper, in case a task has named the wrong one."""
     if os.path.islink(path) or not os.path.isdir(path):
@@ -39,3 +63,8 @@ def remove_temporary(path: str) -> None:
     for name in os.listdir(path):
         os.unlink(os.path.join(path, name))
     os.rmdir(path)
+
+
+@cache
+def _renameat2() -> Any:
+    return getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)

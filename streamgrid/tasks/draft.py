@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from streamgrid.durability import sync_folder
+from streamgrid.durability import move_unless_taken, sync_folder
 from streamgrid.errors import StreamgridError
 from streamgrid.tasks.disk import Disk, version
 
@@ -132,8 +132,8 @@ class Draft:
             self._draft.replace(self._target)
         elif self._if_exists == "replace":
             self._draft.replace(self._target)
-        else:
-            self._publish_unless_taken(self._draft)
+        elif not move_unless_taken(self._draft, self._target):
+            raise self._disk.failure("something else created it meanwhile")
         self.settle()
 
     def settle(self) -> None:
@@ -211,11 +211,3 @@ class Draft:
             raise self._disk.failure(_EXISTS)
         if not os.access(self._target, os.W_OK):
             raise OSError(errno.EACCES, "")
-
-    def _publish_unless_taken(self, draft: Path) -> None:
-        try:
-            os.link(draft, self._target)  # unlike a rename, this never overwrites
-        except OSError:  # the name is taken, or the file system has no hard links
-            if os.path.lexists(self._target):
-                raise self._disk.failure("something else created it meanwhile") from None
-            draft.rename(self._target)

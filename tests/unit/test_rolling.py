@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamgrid import ConfigError
+from streamgrid import ConfigError, durability
 from streamgrid.client.pipelines import load
 from streamgrid.errors import BadRecordError
 from streamgrid.protocol import values
@@ -53,7 +53,7 @@ def column(folder, field):
 @pytest.mark.parametrize("renames", [True, False])
 def test_files_are_filled_up_to_the_size(roll, out, monkeypatch, renames):
     if not renames:
-        monkeypatch.setattr(publishing, "_renameat2", lambda: None)
+        monkeypatch.setattr(durability, "_renameat2", lambda: None)
     lines = ["aaa", "bbb", "ccc", "longer than a file", "d", "e", "f"]
     assert roll([lines[:1], lines[1:6], lines[6:]], "{seq}", "lines", size=9).result == str(out)
     assert files(out) == {

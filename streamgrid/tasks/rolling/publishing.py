@@ -4,18 +4,16 @@ A file leaves the shelf by the very step that names it. So one that is not there
 published, whatever has become of it since, unless this very runner has yet to do that.
 """
 
-import ctypes
-import errno
 import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from streamgrid.durability import sync_folder
+from streamgrid.durability import move_unless_taken, sync_folder
 from streamgrid.errors import BadRecordError, StreamgridError
 from streamgrid.records.filenames import numbered
 from streamgrid.records.formats.encoding import Encoder, Writing
@@ -25,7 +23,6 @@ from streamgrid.tasks.rolling.shelf import Piece, Shelf
 
 _FRAME = 2**20
 _MAX_KNOWN = 10_000
-_HERE, _NO_REPLACE = -100, 1
 
 
 class Publisher:
@@ -94,7 +91,7 @@ class Publisher:
             seq = max(seq, _highest(folder, before, after) + 1)
             self._known = {kind} if len(self._known) >= _MAX_KNOWN else self._known
             self._known.add(kind)
-        while not _move_unless_taken(ready, folder / numbered(before, seq, after)):
+        while not move_unless_taken(ready, folder / numbered(before, seq, after)):
             seq += 1
         self.next_seq = seq + 1
         self._unsynced.add(folder)
@@ -123,27 +120,3 @@ def _highest(folder: Path, before: str, after: str) -> int:
 def _has_link(folder: Path, file: Path) -> bool:
     status = file.stat()
     return any(os.path.samestat(each.lstat(), status) for each in folder.iterdir())
-
-
-def _move_unless_taken(source: Path, target: Path) -> bool:
-    if rename := _renameat2():
-        if not rename(_HERE, bytes(source), _HERE, bytes(target), _NO_REPLACE):
-            return True
-        if (code := ctypes.get_errno()) == errno.EEXIST:
-            return False
-        if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-            raise OSError(code, os.strerror(code))
-    try:
-        os.link(source, target)
-    except OSError:  # the name is taken, or the file system has no hard links either
-        if os.path.lexists(target):
-            return False
-        source.rename(target)
-    else:
-        source.unlink()
-    return True
-
-
-@cache
-def _renameat2() -> Any:
-    return getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
