@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Iterable
 
 from streamgrid.concurrency import Signal
 from streamgrid.coordinator.cluster import Cluster
-from streamgrid.errors import RequestError
-from streamgrid.pipeline import admission
 from streamgrid.pipeline.requirements import packages_in
 from streamgrid.protocol.messages import FindPackages, FoundPackages, Message
 from streamgrid.protocol.spec import JobSpec
@@ -54,8 +52,6 @@ class Inventory:
 
     async def take(self, spec: JobSpec) -> None:
         """Returns once the workers have answered, but for any that is slow."""
-        if problem := admission.flaw(spec):
-            raise RequestError(problem)
         workers = set(self._cluster.connected)
         if (number := self.ask(workers, spec)) is not None:
             await self._changed.within(

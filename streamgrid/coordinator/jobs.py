@@ -16,7 +16,6 @@ from streamgrid.coordinator.remains import Remains
 from streamgrid.coordinator.siting import bridged
 from streamgrid.errors import RequestError, suggest
 from streamgrid.logs import log, log_crash
-from streamgrid.pipeline import admission
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.messages import Submit
 from streamgrid.protocol.status import JobState, JobStatus, JobSummary
@@ -44,12 +43,9 @@ class Jobs:
     async def close(self) -> None:
         await self._drivers.close()
 
-    async def submit(self, request: Submit) -> None:
+    async def submit(self, request: Submit, bundle: Bundle | None) -> None:
+        """For a request that has been admitted."""
         spec, store = request.spec, self._services.store
-        bundle = Bundle(request.bundle) if request.bundle else None
-        if spec.bundle != (bundle and bundle.digest):
-            raise RequestError("the pipeline's modules do not match their hash")
-        admission.admit(request.id, spec, bundle)
         async with self.remains.lock:
             if await store.find_job(request.id):
                 return

@@ -9,6 +9,8 @@ from streamgrid.coordinator.inventory import Inventory
 from streamgrid.coordinator.job import Job
 from streamgrid.coordinator.jobs import Jobs
 from streamgrid.errors import RequestError, suggest
+from streamgrid.pipeline import admission
+from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.status import LinkStatus, Migration, WorkerState, WorkerStatus
 
@@ -27,10 +29,14 @@ class Requests:
         history = self._services.history
         match request:
             case m.Submit():
+                bundle = Bundle(request.bundle) if request.bundle else None
+                admission.admit(request.id, request.spec, bundle)
                 await self._inventory.take(request.spec)
-                await self._jobs.submit(request)
+                await self._jobs.submit(request, bundle)
                 return m.JobReply(self._jobs.status(await self._jobs.find(request.id)))
             case m.CheckFit():
+                if problem := admission.flaw(request.spec):
+                    raise RequestError(problem)
                 return m.FitReply(await self._inventory.fits(request.spec))
             case m.GetJob():
                 job = await self._jobs.find(request.job)

@@ -24,6 +24,8 @@ class _Node(Protocol):
 
 def admit(job_id: str, spec: JobSpec, bundle: Bundle | None) -> None:
     """Raises RequestError, or ProtocolError for a bundle that no worker would unpack."""
+    if spec.bundle != (bundle and bundle.digest):
+        raise RequestError("the pipeline's modules do not match their hash")
     if problem := _misnamed(job_id) or flaw(spec):
         raise RequestError(problem)
     if bundle:
