@@ -165,6 +165,8 @@ def _settings(kind: type[Config], file: Path | None, address_key: str, **flags: 
     """Flags, over the config file, over the environment. Paths in a file start at its folder."""
     from dataclasses import replace
 
+    from streamgrid.transport.addresses import given_coordinator
+
     settings, stated = kind(), dict[str, Any]()
     if file:
         from streamgrid.pipeline.document import Document
@@ -176,7 +178,7 @@ def _settings(kind: type[Config], file: Path | None, address_key: str, **flags: 
             settings, **{key: file.parent / p.expanduser() for key, p in paths.items()}
         )
     if address_key not in stated:
-        flags[address_key] = flags[address_key] or os.environ.get("STREAMGRID_COORDINATOR") or None
+        flags[address_key] = given_coordinator(flags[address_key])
     try:
         return replace(settings, **{key: flag for key, flag in flags.items() if flag is not None})
     except ValueError as error:

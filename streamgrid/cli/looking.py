@@ -116,7 +116,7 @@ def dashboard(remote: Remote, file: Path | None, port: int | None, demo: bool) -
     """
     from importlib.util import find_spec
 
-    from streamgrid.transport.addresses import Address
+    from streamgrid.transport.addresses import Address, given_coordinator
     from streamgrid.transport.tokens import given_token
 
     if find_spec("nicegui") is None:
@@ -124,7 +124,8 @@ def dashboard(remote: Remote, file: Path | None, port: int | None, demo: bool) -
             "the dashboard is an extra; in a checkout, run: pip install '.[dashboard]'"
         )
     given_token(remote.token_file)  # a cluster may be away, but what was given must make sense
-    Address.parse(remote.coordinator or os.environ.get("STREAMGRID_COORDINATOR") or "localhost:0")
+    if address := given_coordinator(remote.coordinator):
+        Address.parse(address)
 
     from streamgrid.dashboard.compose.draft import Draft
     from streamgrid.dashboard.connection import Connection

@@ -1,6 +1,5 @@
 """Commands that help to write pipelines."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,9 +50,10 @@ def validate(remote: Remote, file: Path, cluster: bool, as_json: bool) -> None:
 def _ask_cluster(remote: Remote, pipeline: "Pipeline", *, insist: bool) -> "dict[str, Fit] | None":
     """None if no coordinator is named, or if it cannot be asked and we need not `insist`."""
     from streamgrid.client import asynchronous
+    from streamgrid.transport.addresses import given_coordinator
     from streamgrid.transport.tokens import own_token_file
 
-    is_named = remote.coordinator or os.environ.get("STREAMGRID_COORDINATOR")
+    is_named = given_coordinator(remote.coordinator)
     if not (is_named or own_token_file().exists()):
         return None
     try:

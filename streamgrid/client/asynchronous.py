@@ -1,7 +1,6 @@
 """The client for asyncio programs."""
 
 import asyncio
-import os
 import secrets
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import suppress
@@ -28,7 +27,7 @@ from streamgrid.protocol.status import (
     Sample,
     WorkerStatus,
 )
-from streamgrid.transport.addresses import DEFAULT_COORDINATOR, Address
+from streamgrid.transport.addresses import DEFAULT_COORDINATOR, Address, given_coordinator
 from streamgrid.transport.tokens import find_token
 from streamgrid.units import parse_duration
 
@@ -55,7 +54,7 @@ class AsyncClient:
         token_file: StrPath | None = None,
         reconnect_for: float = 60.0,
     ) -> None:
-        address = coordinator or os.environ.get("STREAMGRID_COORDINATOR") or DEFAULT_COORDINATOR
+        address = given_coordinator(coordinator) or DEFAULT_COORDINATOR
         token = token or find_token(Path(token_file) if token_file else None)
         self._session = Session(Address.parse(address), token, reconnect_for)
         self._insight = Insight(self._session)

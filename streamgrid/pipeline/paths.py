@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from streamgrid.api.options import Options, PathUse
 from streamgrid.pipeline.document import Document
 from streamgrid.pipeline.model import TaskModel
 from streamgrid.records.filenames import Template, literal, origins
 
 _MAX_PATH = 4096
+
+_FLAG = TypeAdapter(bool)
 
 
 @dataclass(frozen=True)
@@ -154,9 +158,10 @@ class Paths:
 
 
 def follows(task: TaskModel) -> bool:
-    """It may be spelt in any of the ways that pydantic takes, as when it comes from a variable."""
-    spelling = str(task.options.get("follow")).lower()
-    return task.uses == "file.read" and spelling in ("true", "t", "yes", "y", "on", "1")
+    """The option is text when it comes from a variable."""
+    with suppress(ValueError):  # the task's own check says what is wrong with it
+        return task.uses == "file.read" and _FLAG.validate_python(task.options.get("follow", False))
+    return False
 
 
 def _as_on_disk(file: _File) -> _File:

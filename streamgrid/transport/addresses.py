@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import socket
 from contextlib import suppress
 from ipaddress import ip_address
@@ -38,6 +39,11 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def given_coordinator(address: str | None) -> str | None:
+    """The coordinator that the user has named, if any."""
+    return address or os.environ.get("STREAMGRID_COORDINATOR") or None
 
 
 def _check_address(text: object) -> str:

@@ -29,7 +29,7 @@ async def dial(
     target: str,
     address: str,
     route: bytes,
-    turnstile: Turnstile | None = None,
+    turnstile: Turnstile,
 ) -> Wire:
     """A wire from worker `origin` to whoever serves `route` on worker `target`."""
     preamble = Preamble(tag(origin), tag(target), route).pack()
@@ -63,10 +63,10 @@ async def accept(tls: Tls, sock: socket.socket, preamble: bytes, turnstile: Turn
     return wire
 
 
-def _gate(turnstile: Turnstile | None, preamble: bytes) -> Turnstile:
+def _gate(turnstile: Turnstile, preamble: bytes) -> Turnstile:
     """What stays on one worker is not traffic."""
     origin, target, *_ = Preamble.unpack(preamble)
-    return turnstile if turnstile and origin != target else Turnstile()
+    return turnstile if origin != target else Turnstile()
 
 
 async def _knock(address: Address, preamble: bytes) -> tuple[socket.socket, Answer]:

@@ -79,7 +79,7 @@ class Worker:
         self._told_traffic: Traffic | None = None
         self._coordinator: ControlConnection | None = None
         self._has_joined = self._drained = self._is_spent = False
-        self._postbag = Postbag(config.name)
+        self._postbag = Postbag()
         self._runners = Runners(self._supervisor_for, self._background)
 
     async def run(self, stop: asyncio.Event) -> None:

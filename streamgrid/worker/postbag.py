@@ -1,4 +1,4 @@
-"""What jobs print, on its way to the coordinator. No I/O.
+"""What jobs print, on its way to the coordinator, which adds the worker's name. No I/O.
 
 It shares the control connection with reports, so a task that prints without end must not fill
 that. Such a job loses its oldest lines, and its log says how many.
@@ -19,8 +19,7 @@ _TURN = 20
 
 
 class Postbag:
-    def __init__(self, worker: str) -> None:
-        self._worker = worker
+    def __init__(self) -> None:
         self._waiting: dict[str, deque[LogLine]] = {}
         self._dropped = Counter[str]()
         self._credit, self._credited_at = float(BURST), 0.0
@@ -35,7 +34,7 @@ class Postbag:
         if len(lines) == MAX_WAITING:
             self._dropped[job] += 1
         text = text.removesuffix("\r")
-        lines.append(LogLine(time, self._worker, text[:MAX_LINE] + "…" * (len(text) > MAX_LINE)))
+        lines.append(LogLine(time, None, text[:MAX_LINE] + "…" * (len(text) > MAX_LINE)))
 
     def take(self, now: float) -> list[Printed]:
         """As much as is due, with the jobs taking turns."""
@@ -47,7 +46,7 @@ class Postbag:
             turn = [lines.popleft() for _ in range(min(_TURN, len(lines)))]
             if dropped := self._dropped.pop(job, 0):
                 gap = f"({dropped} lines are left out here; the worker's own log has them)"
-                turn.insert(0, LogLine(turn[0].time, self._worker, gap))
+                turn.insert(0, LogLine(turn[0].time, None, gap))
             self._credit -= sum(len(line.text) + _OVERHEAD for line in turn)
             taken.setdefault(job, []).extend(turn)
             if lines:

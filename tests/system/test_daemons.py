@@ -16,6 +16,7 @@ from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address
 from streamgrid.transport.control import ControlConnection
 from streamgrid.transport.tls import Role, Tls
+from streamgrid.transport.turnstile import Turnstile
 
 
 async def connect(bed, context):
@@ -167,7 +168,7 @@ async def test_a_peer_without_the_token_is_told_nothing(make_bed):
         connection.abort()
         stranger.dialling = context
         with pytest.raises(ConnectError, match="did not accept"):
-            await dialling.dial(stranger, "x", "a", worker.address, DAEMON)
+            await dialling.dial(stranger, "x", "a", worker.address, DAEMON, Turnstile())
 
 
 async def test_a_coordinator_that_is_not_there(unused_tcp_port):

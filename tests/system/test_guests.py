@@ -25,6 +25,7 @@ from streamgrid.transport import certificates, dialling
 from streamgrid.transport.addresses import Address
 from streamgrid.transport.control import dial_coordinator
 from streamgrid.transport.tls import Guest, Role, Tls
+from streamgrid.transport.turnstile import Turnstile
 
 
 def token_file(bed, id, name=""):
@@ -217,7 +218,7 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
     address = (await bed.client.workers())[1].address
 
     async def is_turned_away(purpose):
-        wire = await dialling.dial(tls_of(file), "r1", "b", address, route_to(job, 0))
+        wire = await dialling.dial(tls_of(file), "r1", "b", address, route_to(job, 0), Turnstile())
         wire.send_message(purpose)
         with pytest.raises(ConnectError):
             await wire.receive_message()

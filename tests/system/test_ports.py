@@ -21,6 +21,7 @@ from streamgrid.transport.addresses import Address, connect, receive_exactly
 from streamgrid.transport.control import ControlConnection
 from streamgrid.transport.lobby import MAX_UNPROVEN
 from streamgrid.transport.tls import HANDSHAKE_TIMEOUT, Role, Tls
+from streamgrid.transport.turnstile import Turnstile
 
 GARBAGE = random.Random(0).randbytes(2000)
 CROWDED = "too many connections have yet to prove the token; dropping the oldest"
@@ -78,7 +79,7 @@ async def send_bad_openings(knock, doors, tls):
 async def send_bad_frames(address, route, tls):
     cut_off = HEADER.pack(Kind.MESSAGE, 0, 1000, 0) + b"cut off"
     for data in (GARBAGE, HEADER.pack(Kind.BYTES, 0, MAX_PAYLOAD + 1, 0), cut_off):
-        wire = await dialling.dial(tls, "x", "b", address, route)
+        wire = await dialling.dial(tls, "x", "b", address, route, Turnstile())
         wire._sock.send(data)
         if data is not cut_off:
             with pytest.raises(ConnectError):
@@ -144,7 +145,7 @@ async def test_garbage_cut_off_input_and_silent_crowds(make_bed, knock, tmp_path
     for door, holder in doors.items():
         await crowd_in(knock, door, holder)
 
-    (await dialling.dial(tls, "x", "b", address, DAEMON)).abort()
+    (await dialling.dial(tls, "x", "b", address, DAEMON, Turnstile())).abort()
     there = {"r1": "r2", "r2": "r1"}[flowing.tasks["scramble"].worker]
     async with AsyncClient(bed.address, token=bed.token) as newcomer:
         assert (await newcomer.migrate(job, "scramble", there)).target == there  # dials "b"

@@ -108,12 +108,12 @@ async def test_lines_and_bytes_are_shown_without_secrets():
 
 
 def test_a_job_that_floods_is_held_to_the_rate_and_crowds_out_no_other():
-    bag = postbag.Postbag("w")
+    bag = postbag.Postbag()
     for number in range(10_000):
         bag.add("loud", f"{number} {'x' * 5000}", 0)
     bag.add("quiet", "hello\r", 0)
     loud, quiet = bag.take(1)
-    assert quiet.lines == [LogLine(0, "w", "hello")]
+    assert quiet.lines == [LogLine(0, None, "hello")]
     assert "8000 lines are left out" in loud.lines[0].text
     later = [line for second in range(2, 62) for each in bag.take(second) for line in each.lines]
     assert sum(len(line.text) for line in later) == pytest.approx(60 * postbag.RATE, rel=0.05)
