@@ -50,6 +50,7 @@ def submit(
     from streamgrid.cli import display
     from streamgrid.client import pipelines
     from streamgrid.client.asynchronous import submit_loaded
+    from streamgrid.protocol.status import LINKS_TO_BE_MEASURED, TASKS_TO_START
 
     pipeline = pipelines.load(file, local=False, scheduler=scheduler)
 
@@ -68,7 +69,7 @@ def submit(
         display.print_json(status)
     for warning in status.warnings:
         say(f"warning: {warning}")
-    if status.waiting_for and "worker" in status.waiting_for:
+    if status.waiting_for not in (None, LINKS_TO_BE_MEASURED, TASKS_TO_START):
         say(f"waiting for {status.waiting_for}")
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from streamgrid.coordinator.checkpoints import Checkpoints
 from streamgrid.coordinator.cluster import Cluster
-from streamgrid.coordinator.migration import Move, Stage
+from streamgrid.coordinator.migration import ActiveMove, MoveState
 from streamgrid.coordinator.records import JobRecord, Placement
 from streamgrid.protocol.orders import Assignment, Order, Peer
 from streamgrid.protocol.status import TaskState
@@ -20,7 +20,7 @@ def farewell(job: JobRecord, worker: str) -> Assignment:
 
 
 def orders_by_worker(
-    job: JobRecord, move: Move | None, checkpoints: Checkpoints, cluster: Cluster
+    job: JobRecord, move: ActiveMove | None, checkpoints: Checkpoints, cluster: Cluster
 ) -> dict[str, list[Order]]:
     consumers = job.spec.consumers()
 
@@ -79,7 +79,7 @@ def orders_by_worker(
         if move and move.record.task == name and not move.record.committed:
             target = move.record.target
             give(target, replace(first_order(name, target), predecessor=peer(name)))
-            if move.stage is not Stage.PREPARING:
+            if move.state is not MoveState.PREPARING:
                 own = replace(own, successor=target.epoch)
             else:
                 own = replace(own, heir=instance(name, target))

@@ -29,7 +29,7 @@ from streamgrid.coordinator.releases import (
 from streamgrid.coordinator.siting import Siting
 from streamgrid.errors import RequestError
 from streamgrid.protocol.orders import Assignment, Cleared, InstanceReport, Phase, Report
-from streamgrid.protocol.status import JobState, TaskState
+from streamgrid.protocol.status import LINKS_TO_BE_MEASURED, TASKS_TO_START, JobState, TaskState
 from streamgrid.scheduling.consultation import Advice
 from streamgrid.units import format_duration
 
@@ -169,8 +169,8 @@ class Job:
             awaited = "its next restart" if now < setback.restart_at else "progress"
             return f"{awaited}, since {cause}"
         if self._advice.awaited_links:
-            return "links to be measured"
-        return "its tasks to start" if record.state is JobState.PENDING else None
+            return LINKS_TO_BE_MEASURED
+        return TASKS_TO_START if record.state is JobState.PENDING else None
 
     # Transitions.
 

@@ -22,7 +22,7 @@ _SLOWEST_ENCODING = 2e6
 """Bytes a second. A runner says nothing while it encodes a state."""
 
 
-class Stage(Enum):
+class MoveState(Enum):
     PREPARING = "preparing"
     PARKING = "waiting for a safe point"
     HANDING_OVER = "handing over"
@@ -50,10 +50,10 @@ class Abort(NamedTuple):
 Verdict = Park | Commit | Complete | Abort | None
 
 
-class Move:
+class ActiveMove:
     def __init__(self, record: MoveRecord, now: float, safe_point_timeout: float) -> None:
         self.record = record
-        self.stage = Stage.RESUMING if record.committed else Stage.PREPARING
+        self.state = MoveState.RESUMING if record.committed else MoveState.PREPARING
         self._since = now
         self._safe_point_timeout = safe_point_timeout
         self._state_received = 0
@@ -63,7 +63,7 @@ class Move:
         self, old: InstanceReport | None, new: InstanceReport | None, now: float
     ) -> Verdict:
         """Takes the latest reports of the predecessor and the successor."""
-        if self.stage is Stage.RESUMING:
+        if self.state is MoveState.RESUMING:
             # A path that died since it was prepared must not hold up the move that would escape it.
             pause = new.pause if new else None
             overdue = now - self._since > STALL_TIMEOUT
@@ -79,18 +79,18 @@ class Move:
         phase = new.phase if new else Phase.STARTING
         received = new.state_received if new else 0
         if phase is Phase.RESTORED:
-            self._enter(Stage.RESUMING, now)
+            self._enter(MoveState.RESUMING, now)
             return Commit()
-        if self.stage is Stage.PREPARING:
+        if self.state is MoveState.PREPARING:
             if phase is Phase.PREPARED:
                 self._state_received = received
-                self._enter(Stage.PARKING, now)
+                self._enter(MoveState.PARKING, now)
                 return Park()
             return self._abort_after(PREPARE_TIMEOUT, now, "the new worker was not ready within")
-        if received > self._state_received or (handover and self.stage is Stage.PARKING):
+        if received > self._state_received or (handover and self.state is MoveState.PARKING):
             self._state_received = received
-            self._enter(Stage.HANDING_OVER, now)
-        if self.stage is Stage.PARKING:
+            self._enter(MoveState.HANDING_OVER, now)
+        if self.state is MoveState.PARKING:
             silent, self._last_heard = old is self._last_heard, old
             encoding = (
                 old.gauges.luggage / _SLOWEST_ENCODING if silent and old and old.gauges else 0
@@ -100,8 +100,8 @@ class Move:
             )
         return self._abort_after(STALL_TIMEOUT, now, "the hand-over made no progress for")
 
-    def _enter(self, stage: Stage, now: float) -> None:
-        self.stage, self._since = stage, now
+    def _enter(self, state: MoveState, now: float) -> None:
+        self.state, self._since = state, now
 
     def _abort_after(self, limit: float, now: float, reason: str) -> Abort | None:
         return Abort(f"{reason} {format_duration(limit)}") if now - self._since > limit else None

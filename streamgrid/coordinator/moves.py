@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from streamgrid.coordinator.cluster import Cluster
-from streamgrid.coordinator.migration import Abort, Commit, Complete, Move, Park
+from streamgrid.coordinator.migration import Abort, ActiveMove, Commit, Complete, Park
 from streamgrid.coordinator.records import JobRecord, MoveRecord
 from streamgrid.coordinator.siting import Siting
 from streamgrid.errors import RequestError, suggest
@@ -41,7 +41,7 @@ class Moves:
         rescue: Callable[[MoveRecord, str, float], bool],
     ) -> None:
         """`rescue` may restart a stranded task on its target, and says whether it has."""
-        self.current: Move | None = None
+        self.current: ActiveMove | None = None
         self._record = record
         self._cluster = cluster
         self._siting = siting
@@ -80,7 +80,7 @@ class Moves:
         changed = False
         if (record := self._record.move) and not self.current:  # read back from the store
             self._requests.appendleft(MoveRequest(record.task, record.target.worker, record.reason))
-            self.current = Move(record, now, self._safe_point_timeout)
+            self.current = ActiveMove(record, now, self._safe_point_timeout)
             if not record.committed:
                 self._end(now, error="the coordinator restarted")
             changed = True
@@ -128,12 +128,12 @@ class Moves:
         elif task.placement and task.state is TaskState.RUNNING:
             target = self._record.new_placement(self._cluster.workers[request.worker])
             self._record.move = MoveRecord(request.task, task.placement, target, request.reason)
-            self.current = Move(self._record.move, now, self._safe_point_timeout)
+            self.current = ActiveMove(self._record.move, now, self._safe_point_timeout)
         else:
             return False
         return True
 
-    def _advance(self, move: Move, now: float) -> bool:
+    def _advance(self, move: ActiveMove, now: float) -> bool:
         record = move.record
         old, new = self._reports.get(record.source.epoch), self._reports.get(record.target.epoch)
         verdict = move.advance(old, new, now)
@@ -144,7 +144,7 @@ class Moves:
                 verdict = Abort(fate)
         match verdict:
             case Park():
-                pass  # the orders follow from the stage
+                pass  # the orders follow from its state
             case Commit():
                 record.committed = True
                 task = self._record.tasks[record.task]

@@ -184,7 +184,7 @@ def note(job: Job, name: str, now: float) -> str | None:
         late = [f'"{each}"' for each in needed if each not in job.record.released]
         return f"waiting for {', '.join(late)} to finish" if late else None
     if move and move.record.task == name:
-        return f'moving to "{move.record.target.worker}": {move.stage.value}'
+        return f'moving to "{move.record.target.worker}": {move.state.value}'
     if task.placement.worker not in job.cluster.connected:
         return "its worker is not connected to the coordinator"
     if (report := job.report_of(name)) is None:

@@ -6,7 +6,7 @@ from itertools import product
 
 from streamgrid.emulation.scenario import Scenario
 from streamgrid.protocol.spec import JobSpec, TaskSpec
-from streamgrid.scheduling.fluid import Flows, Fluid, Placement, Resource, Stage
+from streamgrid.scheduling.fluid import Flows, Fluid, FluidTask, Placement, Resource
 
 TOP_RATE = 400e6
 """Of a task that the scenario gives no rate."""
@@ -16,7 +16,7 @@ _MOST_PLACEMENTS = 2000
 class Physics:
     def __init__(self, spec: JobSpec, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.fluid = Fluid({name: self._stage(name, task) for name, task in spec.tasks.items()})
+        self.fluid = Fluid({name: self._as_fluid(name, task) for name, task in spec.tasks.items()})
 
     def flows(self, placement: Placement, halted: Collection[str], time: float) -> Flows:
         return self.fluid.flows(placement, lambda resource: self.capacity(resource, halted, time))
@@ -29,11 +29,11 @@ class Physics:
             return 1 / (1 + self.scenario.rivals(one, time))
         return float(one not in halted and not self.scenario.traits(one).rests_at(time))
 
-    def _stage(self, name: str, task: TaskSpec) -> Stage:
+    def _as_fluid(self, name: str, task: TaskSpec) -> FluidTask:
         traits = self.scenario.traits(name)
         cpu = 1 / traits.cpu_rate if traits.cpu_rate else 0.0
         ratio, time = traits.ratio if task.inputs else 1.0, 1 / (traits.rate or TOP_RATE)
-        return Stage(task.inputs, ratio, cpu, time, task.wiring.shares)
+        return FluidTask(task.inputs, ratio, cpu, time, task.wiring.shares)
 
 
 class Oracle:

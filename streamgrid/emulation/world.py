@@ -67,7 +67,7 @@ class World:
         """An instance has entered a phase since the last reports."""
         self._job = job
         self._physics = physics
-        self._stages = physics.fluid.stages
+        self._tasks = physics.fluid.tasks
         self._consumers = spec.consumers()
         self._sizes = sizes
         self._instances: dict[int, _Instance] = {}
@@ -98,10 +98,10 @@ class World:
         }
         placement = {
             name: self._present[name].worker if name in self._present else ""
-            for name in self._stages
+            for name in self._tasks
         }
         flows = self._physics.flows(
-            placement, self._stages.keys() - running.keys() | self._ended, time
+            placement, self._tasks.keys() - running.keys() | self._ended, time
         )
         self._account(self._net_of_resending(flows, seconds), flows, placement, seconds)
 
@@ -166,7 +166,7 @@ class World:
         started = instance.phase in (Phase.RUNNING, Phase.FINISHED)
         counters = Counters(
             round(handled) if order.inputs else 0,
-            round(handled * self._stages[name].ratio) if order.outputs else 0,
+            round(handled * self._tasks[name].ratio) if order.outputs else 0,
             Progress(round(handled), round(size)) if size < math.inf else None,
         )
         gauges = Gauges(
@@ -229,24 +229,24 @@ class World:
         fluid, limits = self._physics.fluid, set(gross.limits.values())
         backed_up: dict[str, bool] = {}
         self._cpu_in_use = defaultdict(float)
-        for name in reversed(list(self._stages)):
-            stage, worker = self._stages[name], placement[name]
+        for name in reversed(list(self._tasks)):
+            task, worker = self._tasks[name], placement[name]
             full = [
                 consumer
                 for consumer in self._consumers[name]
                 if backed_up[consumer] or ("link", worker, placement[consumer]) in limits
             ]
             limiting = ("task", name, "") in limits or (
-                stage.cpu > 0 and ("cpu", worker, "") in limits
+                task.cpu > 0 and ("cpu", worker, "") in limits
             )
             backed_up[name] = limiting or bool(full)
             rate = fluid.intake(name, net)
             self.handled[name] += rate * seconds
-            self._cpu_in_use[worker] += rate * stage.cpu
-            self._cpu_seconds[worker] += rate * stage.cpu * seconds
+            self._cpu_in_use[worker] += rate * task.cpu
+            self._cpu_seconds[worker] += rate * task.cpu * seconds
             if (instance := self._present.get(name)) is None or instance.phase is not Phase.RUNNING:
                 continue
-            idle = 0.0 if limiting else seconds * (1 - rate * max(stage.time, stage.cpu))
+            idle = 0.0 if limiting else seconds * (1 - rate * max(task.time, task.cpu))
             instance.seconds += seconds
             instance.blocked += idle if full else 0.0
             instance.waiting += 0.0 if full else idle
@@ -254,7 +254,7 @@ class World:
                 instance.backlog = 1.5 * FLOOR * len(full)
             for consumer in full:
                 instance.backed_up[consumer] += seconds
-            for producer in stage.inputs:
+            for producer in task.inputs:
                 arriving = fluid.intake(producer, gross) * fluid.sent(producer, name)
                 instance.received[producer] += arriving * seconds
                 if backed_up[name] and ("link", placement[producer], worker) not in limits:

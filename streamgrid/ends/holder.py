@@ -15,7 +15,7 @@ from typing import Self
 import msgspec
 
 from streamgrid.ends import talk
-from streamgrid.ends.flow import Flow
+from streamgrid.ends.conduit import Conduit
 from streamgrid.ends.outside import Outside
 from streamgrid.ends.talk import HEADER, Opening, Saying, Word
 from streamgrid.errors import StreamgridError, TaskError, cause_of
@@ -37,7 +37,7 @@ class Holder:
         self._outside_for = outside_for
         self._output = output
         self._key = secrets.token_hex(16)
-        self._flow: Flow | None = None
+        self._conduit: Conduit | None = None
         self._present: socket.socket | None = None
         self._admitting = threading.Lock()
         self._folder = tempfile.mkdtemp(prefix="streamgrid-")
@@ -66,8 +66,8 @@ class Holder:
         if self._present:
             _hang_up(self._present)
         with self._admitting:
-            if self._flow:
-                self._flow.abort()
+            if self._conduit:
+                self._conduit.abort()
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -83,33 +83,33 @@ class Holder:
             if not hmac.compare_digest(opening.key.encode(), self._key.encode()):
                 return
             sock.settimeout(None)
-            flow = self._admit(sock, opening, offset)
-            _spawn(self._speak, sock, flow)
+            conduit = self._admit(sock, opening, offset)
+            _spawn(self._speak, sock, conduit)
             for saying in sayings:
-                with flow.changed:
+                with conduit.changed:
                     if self._present is sock:
-                        flow.hear(*saying, lambda: self._present is sock)
+                        conduit.hear(*saying, lambda: self._present is sock)
 
-    def _admit(self, sock: socket.socket, opening: Opening, offset: int) -> Flow:
+    def _admit(self, sock: socket.socket, opening: Opening, offset: int) -> Conduit:
         with self._admitting:
-            if self._flow is None:
-                self._flow = Flow(
+            if self._conduit is None:
+                self._conduit = Conduit(
                     self._outside_for(opening), opening, self._output, self._is_true_end
                 )
-                self._flow.start(offset)
-            with self._flow.changed:
+                self._conduit.start(offset)
+            with self._conduit.changed:
                 if self._present:
                     _hang_up(self._present)
                 self._present = sock
-                self._flow.rewind(offset, opening.warned)
-                self._flow.changed.notify_all()
-            return self._flow
+                self._conduit.rewind(offset, opening.warned)
+                self._conduit.changed.notify_all()
+            return self._conduit
 
-    def _speak(self, sock: socket.socket, flow: Flow) -> None:
+    def _speak(self, sock: socket.socket, conduit: Conduit) -> None:
         while True:
-            with flow.changed:
-                while self._present is sock and not (saying := _next_saying(flow)):
-                    flow.changed.wait()
+            with conduit.changed:
+                while self._present is sock and not (saying := _next_saying(conduit)):
+                    conduit.changed.wait()
                 if self._present is not sock:
                     return
             assert saying
@@ -119,12 +119,12 @@ class Holder:
                 return
 
 
-def _next_saying(flow: Flow) -> Saying | None:
+def _next_saying(conduit: Conduit) -> Saying | None:
     try:
-        return flow.next_saying()
+        return conduit.next_saying()
     except (OSError, TaskError) as error:
-        flow.fail(f"cannot read its spool: {cause_of(error)}")
-        return flow.next_saying()
+        conduit.fail(f"cannot read its spool: {cause_of(error)}")
+        return conduit.next_saying()
 
 
 def _listen(stream: BufferedReader) -> Iterator[Saying]:

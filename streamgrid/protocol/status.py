@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
+LINKS_TO_BE_MEASURED, TASKS_TO_START = "links to be measured", "its tasks to start"
+"""What any job waits for at first. Neither calls for anything from its user."""
 NO_CONNECTION = "no connection"
 """How the note begins of a task that has a broken stream."""
 

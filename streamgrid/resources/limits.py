@@ -8,14 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from streamgrid.protocol.insight import LimitKind
-from streamgrid.resources.readings import AT_TIMES, NEARLY_ALWAYS, Stretch
+from streamgrid.resources.readings import AT_TIMES, COMPUTING, FAIR_SHARE, NEARLY_ALWAYS, Stretch
 
 SILENT_AFTER = 2.0
 _MOSTLY = 0.5
-_COMPUTING = 0.6
-"""Of a core. With less, a task that is busy is waiting for something else."""
-_FAIR_SHARE = 0.25
-"""Of a core, on a worker that has none to spare."""
 _SLOW_HANDSHAKE = 10.0
 _URGENCY: tuple[LimitKind, ...] = ("link", "cpu", "sink", "task", "source")
 
@@ -156,7 +152,7 @@ def _link_or_cpu(tasks: Mapping[str, Activity], producer: str, consumer: str) ->
 def _own_limit(name: str, task: Activity) -> Finding:
     assert task.lately
     cpu, is_crowded = task.lately.cpu, task.load > task.cores - 1 + NEARLY_ALWAYS
-    computes = cpu + task.lately.queued >= _COMPUTING or (is_crowded and cpu >= _FAIR_SHARE)
+    computes = cpu + task.lately.queued >= COMPUTING or (is_crowded and cpu >= FAIR_SHARE)
     return Finding("cpu" if computes or task.is_flat_out else _role(task), name)
 
 

@@ -6,6 +6,10 @@ from typing import NamedTuple
 from streamgrid.protocol.orders import Gauges
 from streamgrid.protocol.status import ChannelStatus, Counters
 
+COMPUTING = 0.6
+"""Of a core. With less, a task that is busy is waiting for something else."""
+FAIR_SHARE = 0.25
+"""Of a core: what a task is taken to get on a worker that has none to spare."""
 NEARLY_ALWAYS, AT_TIMES = 0.85, 0.2
 """Shares of the time."""
 

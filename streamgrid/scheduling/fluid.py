@@ -19,8 +19,8 @@ Resource = tuple[Literal["link", "cpu", "task"], str, str]
 Placement = Mapping[str, str]
 
 
-class Stage(NamedTuple):
-    """A task. Its costs are seconds for each byte that it takes, or as a source gives."""
+class FluidTask(NamedTuple):
+    """Its costs are seconds for each byte that it takes, or as a source gives."""
 
     inputs: Sequence[str] = ()
     ratio: float = 1.0
@@ -42,13 +42,13 @@ class Flows(NamedTuple):
 
 
 class Fluid:
-    def __init__(self, stages: Mapping[str, Stage]) -> None:
+    def __init__(self, tasks: Mapping[str, FluidTask]) -> None:
         """Producers come before their consumers."""
-        self.stages = stages
+        self.tasks = tasks
         self._intakes: dict[str, dict[str, float]] = {}  # for each task, per byte of each source
-        for name, stage in stages.items():
-            intake = self._intakes[name] = {} if stage.inputs else {name: 1.0}
-            for producer in stage.inputs:
+        for name, task in tasks.items():
+            intake = self._intakes[name] = {} if task.inputs else {name: 1.0}
+            for producer in task.inputs:
                 for source, share in self._intakes[producer].items():
                     intake[source] = intake.get(source, 0.0) + share * self.sent(producer, name)
         self.size = sum(map(len, self._intakes.values()))
@@ -56,7 +56,7 @@ class Fluid:
 
     def sent(self, producer: str, consumer: str) -> float:
         """For each byte that the producer takes."""
-        return self.stages[producer].ratio * self.stages[consumer].shares.get(producer, 1.0)
+        return self.tasks[producer].ratio * self.tasks[consumer].shares.get(producer, 1.0)
 
     def intake(self, task: str, flows: Flows) -> float:
         return sum(flows.rates[source] * share for source, share in self._intakes[task].items())
@@ -101,15 +101,15 @@ class Fluid:
                     own = loads[source]
                     own[resource] = own.get(resource, 0.0) + load
 
-        for name, stage in self.stages.items():
+        for name, task in self.tasks.items():
             worker = placement[name]
-            if not stage.inputs:
+            if not task.inputs:
                 loads[name] = {}
-            for producer in stage.inputs:
+            for producer in task.inputs:
                 if placement[producer] != worker:
                     add(producer, ("link", placement[producer], worker), self.sent(producer, name))
-            if stage.cpu:
-                add(name, ("cpu", worker, ""), stage.cpu)
-            if stage.time:
-                add(name, ("task", name, ""), stage.time)
+            if task.cpu:
+                add(name, ("cpu", worker, ""), task.cpu)
+            if task.time:
+                add(name, ("task", name, ""), task.time)
         return loads

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from streamgrid.coordinator.migration import Move, Stage
+from streamgrid.coordinator.migration import ActiveMove, MoveState
 from streamgrid.protocol.orders import Phase
 from streamgrid.runner.commits import Commits
 from streamgrid.transport.channel import ChannelEnd
@@ -32,14 +32,14 @@ def replay_off_by_one(patch):
 
 def early_commit(patch):
     """A move is committed once its hand-over has begun, rather than when it is complete."""
-    advance = Move.advance
+    advance = ActiveMove.advance
 
     def advance_hastily(move, old, new, now):
-        if move.stage is Stage.HANDING_OVER and new and new.phase is Phase.PREPARED:
+        if move.state is MoveState.HANDING_OVER and new and new.phase is Phase.PREPARED:
             new = replace(new, phase=Phase.RESTORED)
         return advance(move, old, new, now)
 
-    patch.setattr(Move, "advance", advance_hastily)
+    patch.setattr(ActiveMove, "advance", advance_hastily)
 
 
 def no_floor(patch):

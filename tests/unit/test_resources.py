@@ -12,7 +12,7 @@ from streamgrid.resources.probing import Budget, ProbePolicy, Prober
 from streamgrid.resources.service import Resources
 from streamgrid.resources.views import Flow
 from streamgrid.runner.weighing import weigh
-from streamgrid.scheduling.fluid import Fluid, Stage
+from streamgrid.scheduling.fluid import Fluid, FluidTask
 from streamgrid.worker.probes import settled_rate
 
 LINK = ("a", "b")
@@ -200,15 +200,15 @@ def test_state_is_weighed_from_a_sample(state, size):
 
 
 def test_sources_share_a_link_fairly_and_take_up_what_others_leave():
-    stages = {
-        "slow": Stage(time=1 / 2),
-        "one": Stage(),
-        "two": Stage(),
-        "halve": Stage(["two"], ratio=0.5),
-        "sink": Stage(["slow", "one", "halve"]),
+    tasks = {
+        "slow": FluidTask(time=1 / 2),
+        "one": FluidTask(),
+        "two": FluidTask(),
+        "halve": FluidTask(["two"], ratio=0.5),
+        "sink": FluidTask(["slow", "one", "halve"]),
     }
-    placement = dict.fromkeys(stages, "a") | {"sink": "b"}
-    flows = Fluid(stages).flows(placement, lambda resource: 17 if resource[0] == "link" else 1)
+    placement = dict.fromkeys(tasks, "a") | {"sink": "b"}
+    flows = Fluid(tasks).flows(placement, lambda resource: 17 if resource[0] == "link" else 1)
     assert flows.rates == {"slow": 2, "one": 10, "two": 10}
     assert flows.limits["slow"] == ("task", "slow", "")
     assert flows.limits["one"] == flows.limits["two"] == ("link", "a", "b")

@@ -147,7 +147,7 @@ def test_a_second_job_numbers_on_from_the_first(roll, out):
 
 
 def test_a_file_that_was_taken_away_is_not_published_again(roll, out, monkeypatch):
-    taken, move = [], publishing._move_unless_taken
+    taken, move = [], publishing.move_unless_taken
 
     def move_and_take(source, target):
         assert move(source, target)
@@ -155,7 +155,7 @@ def test_a_file_that_was_taken_away_is_not_published_again(roll, out, monkeypatc
         target.unlink()
         return True
 
-    monkeypatch.setattr(publishing, "_move_unless_taken", move_and_take)
+    monkeypatch.setattr(publishing, "move_unless_taken", move_and_take)
     roll([["a"], ["b"], ["c"]], "{seq}", "lines", size=1)
     assert taken == ["a\n", "b\n", "c\n"]
 

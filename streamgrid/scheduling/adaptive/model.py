@@ -5,19 +5,16 @@ from collections import defaultdict
 from collections.abc import Collection
 from statistics import fmean
 
+from streamgrid.resources.readings import COMPUTING, FAIR_SHARE
 from streamgrid.resources.views import Flow, Link, LinkView, Usage
-from streamgrid.scheduling.fluid import Flows, Fluid, Placement, Resource, Stage
+from streamgrid.scheduling.fluid import Flows, Fluid, FluidTask, Placement, Resource
 from streamgrid.scheduling.interface import View
 
 DETOUR_WORTH = 0.85
 """A detour spends a third worker's traffic, so its rate counts for only this much."""
 _FLAT_OUT = 0.85
-_COMPUTING = 0.6
-"""A task that has this much of a core while it is busy is not waiting for anything else."""
 _STARVED = 0.05
-"""On a worker with no core to spare, this much is enough to tell that."""
-_FAIR_SHARE = 0.25
-"""Of a core: what a newcomer is taken to get on a worker that has none to spare."""
+"""Of a core: on a worker with none to spare, this much shows that a task is computing."""
 _NONE_TO_SPARE = 0.1
 _DOUBT, _LATELY = 2.0, 10.0
 """A link is believed to give at most so many times what it gave in the last so many seconds."""
@@ -46,7 +43,7 @@ class Model:
             self._cpu_used[worker] += usage.cpu
             if usage.busy >= _FLAT_OUT and self._is_computing(worker, usage.cpu, usage.busy):
                 self._cpu_bound.add(worker)
-        self.fluid = Fluid({name: self._stage(name) for name in tasks})
+        self.fluid = Fluid({name: self._as_fluid(name) for name in tasks})
         self.present = self.flows(self.placement)
         rates, limits = self.present
         ranked = sorted(limits, key=lambda source: (limits[source][0] == "task", rates[source]))
@@ -72,7 +69,7 @@ class Model:
 
     def links(self, placement: Placement, touching: Collection[str]) -> list[Link]:
         """Those that the streams of the tasks in `touching` would cross."""
-        edges = [(p, name) for name in touching for p in self.fluid.stages[name].inputs]
+        edges = [(p, name) for name in touching for p in self.fluid.tasks[name].inputs]
         edges += [
             (name, c) for name in touching for c in self.view.tasks[name].outputs if c in placement
         ]
@@ -103,7 +100,7 @@ class Model:
             for name, ends in self._detours.items()
         )
 
-    def _stage(self, name: str) -> Stage:
+    def _as_fluid(self, name: str) -> FluidTask:
         """A task's own time limits it only if that is not CPU time, which depends on the worker."""
         task, usage, worker = self.view.tasks[name], self.usage(name), self.placement[name]
         if usage.busy >= _FLAT_OUT:
@@ -114,12 +111,10 @@ class Model:
             time = usage.busy_per_byte
         inputs = [producer for producer in task.inputs if producer in self.placement]
         ratio = usage.ratio if task.inputs else 1.0
-        return Stage(inputs, ratio, usage.cpu_per_byte, 0.0 if computing else time, task.shares)
+        return FluidTask(inputs, ratio, usage.cpu_per_byte, 0.0 if computing else time, task.shares)
 
     def _is_computing(self, worker: str, cpu: float, busy: float) -> bool:
-        return cpu >= busy * (
-            _STARVED if self._spare_cores(worker) < _NONE_TO_SPARE else _COMPUTING
-        )
+        return cpu >= busy * (_STARVED if self._spare_cores(worker) < _NONE_TO_SPARE else COMPUTING)
 
     def _is_own(self, flow: Flow) -> bool:
         return (
@@ -154,7 +149,7 @@ class Model:
         used = self._cpu_used[worker]
         if worker in self._cpu_bound:
             return used
-        fair_share = min([_FAIR_SHARE, *(self._cpu_used[each] for each in self._cpu_bound)])
+        fair_share = min([FAIR_SHARE, *(self._cpu_used[each] for each in self._cpu_bound)])
         return max(used, min(1.0, max(self._spare_cores(worker) + used, fair_share)))
 
     def _spare_cores(self, name: str) -> float:

@@ -54,7 +54,7 @@ def suspects(model: Model, own: Collection[str]) -> list[str]:
     tasks, placement, limit = model.view.tasks, model.placement, model.limit
     assert limit
     kind, one, _ = limit
-    edges = [(p, name) for name, stage in model.fluid.stages.items() for p in stage.inputs]
+    edges = [(p, name) for name, task in model.fluid.tasks.items() for p in task.inputs]
     if kind == "link":
         crossing = [edge for edge in edges if (placement[edge[0]], placement[edge[1]]) == limit[1:]]
         nearest = [name for edge in crossing for name in edge[::-1]]

@@ -8,7 +8,7 @@ from annotated_types import Gt
 
 from streamgrid.resources.views import Link
 from streamgrid.scheduling.adaptive.groups import groups
-from streamgrid.scheduling.adaptive.placing import Placing
+from streamgrid.scheduling.adaptive.shortlist import Shortlist
 from streamgrid.scheduling.adaptive.watch import Watch
 from streamgrid.scheduling.interface import Move, Scheduler, Stay, TaskView, View
 from streamgrid.units import Duration
@@ -33,7 +33,7 @@ class Adaptive(Scheduler):
 
     def place(self, task: TaskView, view: View) -> Move:
         self._placed += 1
-        return Placing(task, view).choice
+        return Shortlist(task, view).choice
 
     def review(self, view: View) -> Move | Stay | None:
         """Looks at one group: one in trouble, or else the one longest left alone."""
@@ -59,5 +59,5 @@ class Adaptive(Scheduler):
     def links_to_measure(self, task: TaskView, view: View) -> Iterable[Link]:
         if task.worker not in task.candidates:
             checking = task.fixed or task.running or self._placed < _CHECKED_PLACEMENTS
-            return Placing(task, view).links_to_check if checking else ()
+            return Shortlist(task, view).links_to_check if checking else ()
         return self._watches[task.name].routine if self._watches else ()

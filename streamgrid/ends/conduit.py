@@ -21,7 +21,7 @@ _DISK_RETRY = 0.25
 _KEPT_WARNINGS = 100
 
 
-class Flow:
+class Conduit:
     _spool: Spool
 
     def __init__(

@@ -15,7 +15,7 @@ _HOPE = {"movable": (0.5, 3), "fixed": (1.5, 4)}
 working candidates. A task that can never move is worth a longer look."""
 
 
-class Placing:
+class Shortlist:
     def __init__(self, task: TaskView, view: View) -> None:
         self._task = task
         senders = view.input_workers(task)
