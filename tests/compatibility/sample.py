@@ -17,6 +17,7 @@ from streamgrid.ends.spool import Spool
 from streamgrid.protocol.status import Progress
 from streamgrid.transport import certificates
 from streamgrid.transport.tls import Guest
+from tests.compatibility import saves
 
 SAMPLES = Path(__file__).with_name("samples")
 JOB = Path(__file__).with_name("job")
@@ -36,6 +37,9 @@ async def make(sample, folder):
     (sample / "worker.token").write_text(certificates.worker_token(bed.token, Guest("sample", "b")))
     (sample / "spool").mkdir()
     Spool(sample / "spool", 2**20, lasting=True).append(SPOOLED)
+    (sample / "saves").mkdir()
+    for name, plan in saves.PLANS.items():
+        (sample / "saves" / name).write_bytes(await saves.make_save(plan, folder / name))
     (sample / "started.json").write_bytes(
         msgspec.json.encode(Entry("/srv/farm.yaml", posts=[POST]))
     )

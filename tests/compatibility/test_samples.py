@@ -11,6 +11,7 @@ from streamgrid.deploy import logbook
 from streamgrid.ends.spool import Spool
 from streamgrid.statedir import default_state_dir
 from streamgrid.worker import traffic
+from tests.compatibility import saves
 from tests.compatibility.sample import JOB, POST, SAMPLES, SPOOLED
 
 
@@ -38,6 +39,20 @@ async def test_a_stopped_job_goes_on_under_the_same_tokens(sample, tmp_path):
     assert tasks["collect"].result == sorted((h, len(ns), sum(ns), max(ns)) for h, ns in groups)
     text = "time,host,bytes\r\n" + "".join(f"{n},h{n % 7},{n}\r\n" for n in range(1000))
     assert tasks["sum"].result == {"crc32": zlib.crc32(text.encode()), "length": len(text)}
+
+
+@pytest.mark.parametrize(
+    "file", sorted(SAMPLES.glob("*/saves/*")), ids=lambda file: f"{file.parts[-3]}-{file.name}"
+)
+async def test_a_task_that_works_on_files_ends_as_if_it_had_never_stopped(file, tmp_path):
+    plan, whole, resumed = saves.PLANS[file.name], tmp_path / "whole", tmp_path / "resumed"
+    plan.set_up(whole)
+    expected = await saves.run_to_end(plan, whole)
+
+    emitted, rest = await saves.resume(plan, resumed, file.read_bytes())
+
+    assert rest == expected[emitted:]
+    assert saves.contents(resumed) == saves.contents(whole)
 
 
 def test_a_spool(sample):
