@@ -93,7 +93,7 @@ def test_a_specification_that_no_loader_would_write(tasks, complaint):
 def test_a_bundle_past_a_limit_is_neither_admitted_nor_unpacked(tmp_path, files, limit):
     packed = Bundle(values.encode(files))
     with pytest.raises(ProtocolError, match=limit):
-        admission.admit("id", SPEC, packed)
+        admission.admit("id", replace(SPEC, bundle=packed.digest), packed)
     with pytest.raises(ProtocolError, match=limit):
         packed.unpack(tmp_path)
     assert not any(tmp_path.iterdir())
