@@ -9,8 +9,8 @@ from streamgrid.protocol.spec import TaskSpec
 Allowed = Sequence[str] | None
 """Patterns, or None for every type."""
 
-_PART_OF = {"streamgrid.tasks.combining:combine": "aggregate"}
-_PLUMBING = ("streamgrid.tasks.segments.dealing:cut", "streamgrid.tasks.segments.dealing:join")
+_PART_OF = {"aggregate.combine": "aggregate"}
+_PLUMBING = ("exec.cut", "exec.join")
 """These are put beside other tasks, and only pass data on."""
 _USING_FILES = ("map", "exec")
 

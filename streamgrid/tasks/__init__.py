@@ -28,11 +28,17 @@ BUILTINS = {
     "s3.read": "streamgrid.connectors.s3:read",
     "s3.write": "streamgrid.connectors.s3:write",
 }
+_HELPERS = {
+    "aggregate.combine": "streamgrid.tasks.combining:combine",
+    "exec.cut": "streamgrid.tasks.segments.dealing:cut",
+    "exec.join": "streamgrid.tasks.segments.dealing:join",
+}
+"""What is put beside a task that has several instances. Stored jobs hold these names."""
 
 
 def find(uses: str) -> TaskDefinition:
     found = plugins.load(
-        uses,
+        _HELPERS.get(uses, uses),
         BUILTINS,
         "task type",
         lambda value: isinstance(value, TaskDefinition),

@@ -33,7 +33,7 @@ def _shape(options: Mapping[str, Any]) -> Shape:
     timed = (window.time_field,) if window and window.time_field else ()
     tallies = Tallies(values, {})
     fields = (*by, *tallies.fields, *timed)
-    combiner = f"{combining.__name__}:combine" if tallies.are_additive and not window else None
+    combiner = "aggregate.combine" if tallies.are_additive and not window else None
     return Shape(
         "records",
         "records",

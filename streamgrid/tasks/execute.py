@@ -17,8 +17,6 @@ from streamgrid.tasks.segments import running
 from streamgrid.tasks.segments.cutting import CutAt, check_size
 from streamgrid.units import Size
 
-_DEALING = "streamgrid.tasks.segments.dealing"
-
 
 def _shape(options: Mapping[str, Any]) -> Shape:
     role, segment, cut_at = options[ROLE], options["segment"], options["cut_at"]
@@ -31,7 +29,7 @@ def _shape(options: Mapping[str, Any]) -> Shape:
     if segment is None:
         return Shape("bytes", "bytes", checkpoint=False)
     cutting = {"segment": segment, "cut_at": cut_at}
-    segmenting = Segmenting(f"{_DEALING}:cut", cutting, f"{_DEALING}:join")
+    segmenting = Segmenting("exec.cut", cutting, "exec.join")
     return Shape("bytes", "bytes", begins_trail=True, segmenting=segmenting)
 
 

@@ -4,6 +4,8 @@ Add one whenever a format changes. Never change or remove one that has been rele
 """
 
 import asyncio
+import gzip
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from benchmarks.testbed import Bed
 from streamgrid.deploy.logbook import Entry, Post
 from streamgrid.ends.spool import Spool
 from streamgrid.protocol.status import Progress
+from streamgrid.runner.pieces import Encoded
 from streamgrid.transport import certificates
 from streamgrid.transport.tls import Guest
 from tests.compatibility import saves
@@ -22,21 +25,41 @@ from tests.compatibility import saves
 SAMPLES = Path(__file__).with_name("samples")
 JOB = Path(__file__).with_name("job")
 SPOOLED = b"first line\nsecond line\n"
+LARGE = {"run": [7] * 400_000, "bytes": bytes(2**21), "text": "é" * 2**21, "small": {1}}
+"""A state that is stored in pieces of every kind."""
 POST = Post("farm", "r1", "rented.example", "streamgrid", ("-F", "config"), "/srv")
+
+
+async def halted(bed, name):
+    job = await bed.client.submit(JOB / "pipeline.yaml", variables={"NAME": name})
+    await bed.until(job, lambda status: status.tasks["source"].progress == Progress(600, 1000))
+    return job
+
+
+async def unsettle(bed, job):
+    """Gives it a move, a restart and then a checkpoint."""
+    there = (await bed.client.status(job)).tasks["pack"].worker
+    await bed.client.migrate(job, "pack", "a" if there == "b" else "b")
+    for runner in bed.workers["b"].runners():
+        runner.kill()
+    await bed.until(job, lambda status: status.recoveries)
+    await bed.until(job, lambda status: status.tasks["source"].progress == Progress(600, 1000))
+    since = (await bed.client.status(job)).elapsed
+    await bed.until(job, lambda status: status.checkpoint and status.checkpoint.at > since)
 
 
 async def make(sample, folder):
     async with Bed(folder, {"a": {}, "b": {}}) as bed:
-        job = await bed.client.submit(JOB / "pipeline.yaml", variables={"HALT_AT": "600"})
-        await bed.until(job, lambda status: status.tasks["source"].progress == Progress(600, 1000))
-        await bed.client.stop(job)
-    (sample / "coordinator").mkdir(parents=True)
-    shutil.copytree(bed.state_dir / "coordinator", sample / "coordinator", dirs_exist_ok=True)
+        await bed.client.stop(await halted(bed, "stopped"))
+        await unsettle(bed, await halted(bed, "active"))
+        await bed.coordinator.stop()
+    shutil.copytree(bed.state_dir / "coordinator", sample / "coordinator")
     shutil.copy(bed.state_dir / "workers" / "a" / "traffic.json", sample)
     (sample / "cluster.token").write_text(bed.token)
     (sample / "worker.token").write_text(certificates.worker_token(bed.token, Guest("sample", "b")))
     (sample / "spool").mkdir()
     Spool(sample / "spool", 2**20, lasting=True).append(SPOOLED)
+    (sample / "large.state.gz").write_bytes(gzip.compress(b"".join(Encoded(LARGE).chunks())))
     (sample / "saves").mkdir()
     for name, plan in saves.PLANS.items():
         (sample / "saves" / name).write_bytes(await saves.make_save(plan, folder / name))
@@ -46,5 +69,6 @@ async def make(sample, folder):
 
 
 if __name__ == "__main__":
+    os.environ["SAMPLE_HALTS_AT"] = "600"
     with TemporaryDirectory() as scratch:
         asyncio.run(make(SAMPLES / sys.argv[1], Path(scratch)))

@@ -1,5 +1,6 @@
 """What an earlier version stored opens whole in this one."""
 
+import gzip
 import json
 import shutil
 import zlib
@@ -9,10 +10,11 @@ import pytest
 from benchmarks.testbed import Bed
 from streamgrid.deploy import logbook
 from streamgrid.ends.spool import Spool
+from streamgrid.runner.pieces import Assembler
 from streamgrid.statedir import default_state_dir
 from streamgrid.worker import traffic
 from tests.compatibility import saves
-from tests.compatibility.sample import JOB, POST, SAMPLES, SPOOLED
+from tests.compatibility.sample import JOB, LARGE, POST, SAMPLES, SPOOLED
 
 
 @pytest.fixture(params=sorted(each.name for each in SAMPLES.iterdir()))
@@ -20,25 +22,48 @@ def sample(request, tmp_path):
     return shutil.copytree(SAMPLES / request.param, tmp_path / "sample")
 
 
-async def test_a_stopped_job_goes_on_under_the_same_tokens(sample, tmp_path):
+@pytest.fixture
+def bed(sample, tmp_path):
     bed = Bed(tmp_path, {"a": {}})
     bed.token = (sample / "cluster.token").read_text()
     shutil.copytree(sample / "coordinator", bed.state_dir / "coordinator")
+    return bed
+
+
+async def test_an_active_job_and_a_stopped_one_go_on_under_the_same_tokens(sample, bed):
     async with bed:
         await bed.start_worker("b", f"--token-file={sample / 'worker.token'}")
-        assert await bed.client.decisions("sample")
-        assert "source starts on a" in [line.text async for line in bed.client.logs("sample")]
+        assert await bed.client.decisions("stopped")
+        assert "source starts on a" in [line.text async for line in bed.client.logs("stopped")]
+        active = await bed.client.wait("active")
         job = await bed.client.submit(
-            JOB / "pipeline.yaml", variables={"HALT_AT": "-1"}, resume="sample"
+            JOB / "pipeline.yaml", variables={"NAME": "stopped"}, resume="stopped"
         )
-        tasks = (await bed.client.wait(job)).tasks
+        resumed = await bed.client.wait(job)
 
+    assert_whole(active)
+    assert_whole(resumed)
+    assert "pack" in [move.task for move in active.migrations]
+    assert len(active.recoveries) > 1
+
+
+def assert_whole(status):
+    assert status.state == "succeeded", status.error
+    tasks = status.tasks
     assert tasks["source"].result == (600, True)
     windows = [range(start, min(start + 400, 1000)) for start in (0, 400, 800)]
     groups = [(f"h{h}", [n for n in each if n % 7 == h]) for each in windows for h in range(7)]
     assert tasks["collect"].result == sorted((h, len(ns), sum(ns), max(ns)) for h, ns in groups)
     text = "time,host,bytes\r\n" + "".join(f"{n},h{n % 7},{n}\r\n" for n in range(1000))
     assert tasks["sum"].result == {"crc32": zlib.crc32(text.encode()), "length": len(text)}
+    hosts = [(f"h{h}", range(h, 1000, 7)) for h in range(7)]
+    assert tasks["recollect"].result == [(h, len(ns), 2 * sum(ns)) for h, ns in hosts]
+
+
+def test_a_large_state(sample):
+    assembler = Assembler()
+    assembler.feed(gzip.decompress((sample / "large.state.gz").read_bytes()))
+    assert assembler.finish() == LARGE
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import asyncio
+import os
 from datetime import UTC, datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -14,12 +15,12 @@ KEEPSAKE = {
 
 
 @task
-async def source(ctx, halt_at: int):
+async def source(ctx):
     """Returns where it went on from, and whether its state was whole."""
     is_whole = ctx.state.setdefault("keepsake", KEEPSAKE) == KEEPSAKE
     began = ctx.state.setdefault("sent", 0)
     while (sent := ctx.state["sent"]) < TOTAL:
-        if sent == halt_at:
+        if str(sent) == os.environ.get("SAMPLE_HALTS_AT"):
             await ctx.wait(asyncio.Event().wait())
         await ctx.emit(
             [{"time": n, "host": f"h{n % 7}", "bytes": n} for n in range(sent, sent + 100)]
@@ -29,9 +30,16 @@ async def source(ctx, halt_at: int):
     return began, is_whole
 
 
+def double(row):
+    return row | {"bytes": 2 * row["bytes"]}
+
+
 @task
 async def collect(ctx):
     rows = ctx.state.setdefault("rows", [])
     async for batch in ctx.input:
-        rows += [(row["host"], row["n"], row["bytes"], row["largest"]) for row in batch]
+        rows += [
+            tuple(row[key] for key in ("host", "n", "bytes", "largest") if key in row)
+            for row in batch
+        ]
     return sorted(rows)
