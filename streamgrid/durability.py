@@ -5,11 +5,21 @@ import errno
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+
+from streamgrid.errors import NewerFormatError
+
+T = TypeVar("T")
 
 _CANNOT = {errno.EINVAL, errno.ENOTSUP, errno.EACCES}
 """From a file system that has no such thing, or a folder that may be written but not read."""
 _HERE, _NO_REPLACE = -100, 1
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 def sync_folder(folder: Path) -> None:
@@ -33,6 +43,14 @@ def replace_file(path: Path, data: bytes) -> None:
         os.fsync(file)
     draft.replace(path)
     sync_folder(path.parent)
+
+
+def read_versioned(path: Path, kind: type[T], readable: int) -> T:
+    """A JSON object. Its `version` is read first, since a newer one may have any shape."""
+    data = path.read_bytes()
+    if (version := msgspec.json.decode(data, type=_Versioned).version) > readable:
+        raise NewerFormatError(path, version, readable)
+    return msgspec.json.decode(data, type=kind)
 
 
 def move_unless_taken(source: Path, target: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from streamgrid.errors import StreamgridError
+from streamgrid.errors import NewerFormatError, StreamgridError
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
@@ -46,10 +46,7 @@ class Database:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > len(self.UPGRADES):
             self._db.close()
-            raise StoreError(
-                f"{self._path} is in format {version}, and this streamgrid reads up to "
-                f"{len(self.UPGRADES)}; upgrade streamgrid"
-            )
+            raise NewerFormatError(self._path, version, len(self.UPGRADES))
         self._db.executescript(
             f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {self.SYNCHRONOUS}"
         )

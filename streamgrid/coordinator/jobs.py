@@ -3,12 +3,14 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from streamgrid.concurrency import Background
 from streamgrid.coordinator import resuming, views
 from streamgrid.coordinator.cluster import Cluster
+from streamgrid.coordinator.database import StoreError
 from streamgrid.coordinator.driver import Driver, Services
 from streamgrid.coordinator.job import Job
 from streamgrid.coordinator.records import Checkpoint, JobRecord, TaskRecord
@@ -35,6 +37,9 @@ class Jobs:
         store, vault = self._services.store, self._services.vault
         active = await store.active_jobs()
         resumable = [record for record in await store.jobs_with_remains() if record.resumable]
+        for record in resumable:  # or a new job might discard one that is only in a newer format
+            with suppress(StoreError):
+                await vault.load(record.lineage, record.checkpoints)
         await vault.remove_all_but({record.lineage for record in active + resumable})
         for record in active:
             self._start(record, await vault.load(record.lineage, record.checkpoints))

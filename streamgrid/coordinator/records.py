@@ -1,7 +1,7 @@
 """What the coordinator stores. These classes, and those that they hold, are a stored format.
 
-A new field with a default needs nothing more. Any other change needs a step in store.py, or
-for a Checkpoint a new version in vault.py.
+Any change needs a step in store.py, or for a Checkpoint a new version in vault.py. That holds for a
+new field too, which an older release would otherwise drop when it rewrote the record.
 """
 
 from collections.abc import Iterable

@@ -21,7 +21,7 @@ import msgspec
 from streamgrid.coordinator.database import DamagedError, StoreError
 from streamgrid.coordinator.records import Checkpoint
 from streamgrid.durability import sync_folder
-from streamgrid.errors import cause_of
+from streamgrid.errors import NewerFormatError, cause_of
 from streamgrid.logs import log
 
 T = TypeVar("T")
@@ -121,10 +121,7 @@ def _decode(data: bytes, path: Path) -> Checkpoint:
     if magic != _MAGIC or checksum != zlib.crc32(data[_CHECKED_FROM:]):
         raise DamagedError(f"{path} does not match its checksum")
     if version > VERSION:
-        raise StoreError(
-            f"{path} is in format {version}, and this streamgrid reads up to {VERSION}; "
-            "upgrade streamgrid"
-        )
+        raise NewerFormatError(path, version, VERSION)
     return msgspec.msgpack.decode(data[_HEADER.size :], type=Checkpoint)
 
 

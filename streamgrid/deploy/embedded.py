@@ -16,7 +16,7 @@ from streamgrid.client.pipelines import StrPath
 from streamgrid.deploy.local import Output, local_cluster
 from streamgrid.deploy.planning import plan_workers
 from streamgrid.emulation.scenario import Scenario
-from streamgrid.errors import ConfigError, RequestError, StreamgridError
+from streamgrid.errors import ConfigError, StreamgridError
 from streamgrid.pipeline import requirements
 from streamgrid.protocol.spec import STDIO, JobSpec
 from streamgrid.protocol.status import JobState, JobStatus
@@ -142,10 +142,9 @@ def _check_packages(spec: JobSpec) -> None:
 async def _resume_or_start(
     client: AsyncClient, pipeline: "Pipeline", keeping: Keeping, output: Output
 ) -> str:
-    try:
-        earlier = await client.status(pipeline.spec.name)
-    except RequestError:
+    if pipeline.spec.name not in {job.name for job in await client.jobs(limit=sys.maxsize)}:
         return await submit_loaded(client, pipeline)
+    earlier = await client.status(pipeline.spec.name)
     unreported = keeping.reminder.exists() and keeping.reminder.read_text() == earlier.id
     if unreported and earlier.state is JobState.SUCCEEDED and not keeping.fresh:
         output(f"job {earlier.id} had already succeeded when it was interrupted")

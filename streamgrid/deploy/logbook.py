@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from streamgrid.durability import replace_file
+from streamgrid.durability import read_versioned, replace_file
 from streamgrid.errors import StreamgridError, cause_of
 from streamgrid.statedir import default_state_dir
 
@@ -72,9 +72,6 @@ def _folder() -> Path:
 
 def _read(path: Path) -> Entry:
     try:
-        entry = msgspec.json.decode(path.read_bytes(), type=Entry)
+        return read_versioned(path, Entry, VERSION)
     except (OSError, msgspec.DecodeError) as error:
         raise StreamgridError(f"cannot read {path}: {cause_of(error)}") from None
-    if entry.version > VERSION:
-        raise StreamgridError(f"{path} is from a newer streamgrid; upgrade this one")
-    return entry

@@ -6,10 +6,11 @@ from bisect import bisect_right
 from pathlib import Path
 from typing import NamedTuple
 
-from streamgrid.errors import TaskError
+from streamgrid.errors import NewerFormatError, TaskError
 
 DEFAULT_CAPACITY, LEAST_CAPACITY = 256 * 2**20, 2**20
-_SUFFIX = ".spool1"
+_VERSION = 1
+_SUFFIX = f".spool{_VERSION}"
 _LEAST_PIECE = 2**16
 _PIECES = 16
 
@@ -31,9 +32,7 @@ class Spool:
         self._named_in = folder if lasting else None
         self._piece_size = max(_LEAST_PIECE, capacity // _PIECES)
         self._pieces: list[_Piece] = []
-        for path in sorted(self._named_in.glob("*.spool*")) if self._named_in else ():
-            if path.suffix != _SUFFIX:
-                raise TaskError(f"{path} is from a newer streamgrid; upgrade this worker")
+        for path in files_in(self._named_in) if self._named_in else ():
             if int(path.stem) != self.end:  # what comes before a hole is of no use
                 self.reset(int(path.stem))
             self._pieces.append(_Piece(self.end, os.open(path, os.O_RDWR)))
@@ -88,6 +87,15 @@ class Spool:
         os.close(piece.file)
         if self._named_in:
             (self._named_in / _name(piece.start)).unlink(missing_ok=True)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those of a lasting spool, in order. Raises NewerFormatError."""
+    files = sorted(folder.glob("*.spool*"))
+    for file in files:
+        if file.suffix != _SUFFIX:
+            raise NewerFormatError(file, file.suffix.removeprefix(".spool"), _VERSION)
+    return files
 
 
 def _name(offset: int) -> str:

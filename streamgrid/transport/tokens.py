@@ -7,14 +7,16 @@ A checksum is how a generated token is told from one that somebody made up or mi
 import base64
 import hashlib
 import os
+import re
 import secrets
 from pathlib import Path
 
 from streamgrid.durability import replace_file
-from streamgrid.errors import ConfigError, cause_of
+from streamgrid.errors import ConfigError, NewerFormatError, cause_of
 from streamgrid.statedir import default_state_dir, hold
 
-_CLUSTER, _WORKER = "sg1_", "sgw1_"
+_VERSION = 1
+_CLUSTER, _WORKER = f"sg{_VERSION}_", f"sgw{_VERSION}_"
 _SECRET_SIZE, _CHECKSUM_SIZE = 32, 3
 TOKEN_FILE = "token"
 """Where in its state directory a coordinator keeps a token that it made itself."""
@@ -40,6 +42,8 @@ def secret_of(token: str) -> bytes:
 
 
 def content_of(token: str, origin: str = "the token") -> bytes:
+    if (marked := re.match(r"sgw?([0-9]{1,3})_", token)) and int(marked[1]) > _VERSION:
+        raise ConfigError(str(NewerFormatError(origin, marked[1], _VERSION)))
     prefix = _WORKER if is_worker_token(token) else _CLUSTER
     letters = token.removeprefix(prefix)
     try:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from streamgrid import statedir
 from streamgrid.concurrency import Background, Backoff, Signal
 from streamgrid.durability import remove_temporary
+from streamgrid.ends import spool
 from streamgrid.errors import ConnectError, ProtocolError, RejectedError, cause_of
 from streamgrid.logs import log, log_crash
 from streamgrid.pipeline import requirements
@@ -53,6 +54,7 @@ from streamgrid.worker.screening import screen
 from streamgrid.worker.supervisor import Supervisor, Uplink
 from streamgrid.worker.traffic import TrafficCount
 
+_SPOOLS = "spools"
 _PACE = "pace"
 _SAVE_TRAFFIC_EVERY = 10
 _POST_EVERY = 0.2
@@ -111,6 +113,8 @@ class Worker:
     async def _set_up(self, resources: AsyncExitStack) -> None:
         config, state_dir = self._config, self._state_dir
         resources.enter_context(statedir.hold(state_dir, "code", "runners"))
+        for folder in (state_dir / _SPOOLS).glob("*"):
+            spool.files_in(folder)  # a job that met a newer format would fail, and remove it
         self._code = CodeStore(state_dir / "code", self._send)
         self._roster = Roster(state_dir / "runners")
         self._holders = Holders(self._roster, self._background)
@@ -273,7 +277,7 @@ class Worker:
             lane=lane,
             lanes=LANES,
             listens=not self._config.no_listen,
-            spools=str(self._state_dir / "spools"),
+            spools=str(self._state_dir / _SPOOLS),
             max_rate=self._config.max_rate,
             pace_file=str(self._state_dir / _PACE),
         )

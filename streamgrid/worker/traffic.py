@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamgrid.durability import replace_file
+from streamgrid.durability import read_versioned, replace_file
 from streamgrid.errors import StreamgridError, cause_of
 from streamgrid.logs import log
 from streamgrid.protocol.status import Traffic
@@ -73,10 +73,7 @@ class TrafficCount:
     def _read(self) -> _Stored:
         try:
             with suppress(FileNotFoundError):
-                stored = msgspec.json.decode(self._file.read_bytes(), type=_Stored)
-                if stored.version > _VERSION:
-                    raise StreamgridError(f"{self._file} is from a newer streamgrid; upgrade")
-                return stored
+                return read_versioned(self._file, _Stored, _VERSION)
         except (OSError, msgspec.DecodeError) as error:
             raise StreamgridError(
                 f"cannot read {self._file}: {cause_of(error)}; remove it to count from 0"

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from streamgrid import ConfigError, StreamgridError, TaskError, validate
+from streamgrid import ConfigError, validate
 from streamgrid.client import pipelines
 from streamgrid.ends.spool import Spool
+from streamgrid.errors import NewerFormatError
 from streamgrid.pipeline import detours
 from streamgrid.pipeline.secrecy import redact
 from streamgrid.protocol import values
@@ -53,7 +54,7 @@ def test_a_lasting_spool_is_taken_up_and_a_newer_one_refused(tmp_path):
     again = Spool(tmp_path, 2**20, lasting=True)
     assert (again.start, contents(again, 2**16)) == (2**16, b"b" * 2**16 + b"c" * 2**16)
     (tmp_path / "0.spool2").touch()
-    with pytest.raises(TaskError, match="from a newer streamgrid"):
+    with pytest.raises(NewerFormatError, match="in format 2"):
         Spool(tmp_path, 2**20, lasting=True)
 
 
@@ -132,6 +133,6 @@ def test_traffic_counts_by_the_month(tmp_path, monkeypatch):
     tally.add(60, 40)
     tally.save()
     assert [on(day).traffic.is_spent for day in (10, 58, 59)] == [True, True, False]
-    (tmp_path / "traffic.json").write_text('{"version": 2}')
-    with pytest.raises(StreamgridError, match="newer"):
+    (tmp_path / "traffic.json").write_text('{"version": 2, "sent": {"bytes": 60}}')
+    with pytest.raises(NewerFormatError):
         on(40)

@@ -6,6 +6,7 @@ import pytest
 from streamgrid.coordinator.database import StoreError
 from streamgrid.coordinator.records import JobRecord
 from streamgrid.coordinator.store import Store
+from streamgrid.errors import NewerFormatError
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol.spec import JobSpec, SchedulerSpec
 from streamgrid.protocol.status import JobState
@@ -31,7 +32,7 @@ async def test_old_jobs_and_their_code_go_but_active_ones_stay(tmp_path):
 async def test_a_newer_format_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "db")) as db:
         db.execute("PRAGMA user_version = 99")
-    with pytest.raises(StoreError, match=r"format 99.*upgrade streamgrid"):
+    with pytest.raises(NewerFormatError, match=r"format 99.*upgrade streamgrid"):
         await Store(tmp_path / "db", 1).open()
 
 

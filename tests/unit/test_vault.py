@@ -3,9 +3,9 @@ import os
 import pytest
 
 from streamgrid.coordinator import vault as vaults
-from streamgrid.coordinator.database import StoreError
 from streamgrid.coordinator.records import Checkpoint
 from streamgrid.coordinator.vault import Vault
+from streamgrid.errors import NewerFormatError
 from streamgrid.protocol.checkpoints import Blob, Part
 from streamgrid.protocol.status import Counters
 
@@ -32,7 +32,7 @@ async def test_a_newer_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as future:
         future.setattr(vaults, "VERSION", 2)
         await vault.keep("job", checkpoint(1))
-    with pytest.raises(StoreError, match=r"in format 2.*upgrade streamgrid"):
+    with pytest.raises(NewerFormatError, match=r"in format 2.*upgrade streamgrid"):
         await vault.load("job", [1])
 
 

@@ -1,6 +1,7 @@
 """Blocks. What a job found when it began, for a restart that has no checkpoint to go on from.
 
-Without it, the files rotated since would pass for older than the job, and be left out.
+Without it, the files rotated since would pass for older than the job, and be left out. It is a
+stored format: a JSON list of `Track`, with the version in its suffix.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from streamgrid.tasks.following.tracks import Track
 def place(owner: str) -> str | None:
     mark = hashlib.blake2b(owner.encode(), digest_size=12).hexdigest()
     with suppress(OSError):
-        return os.path.join(tempfile.gettempdir(), f"streamgrid-follow-{mark}")
+        return os.path.join(tempfile.gettempdir(), f"streamgrid-follow-{mark}.tracks1")
     return None
 
 
