@@ -21,10 +21,26 @@ from streamgrid.protocol.phrases import (
 )
 from streamgrid.protocol.status import (
     Decision,
+    Fit,
     JobStatus,
     TaskStatus,
 )
 from streamgrid.units import format_duration, format_size
+
+
+class Validation(msgspec.Struct, frozen=True):
+    valid: bool
+    error: str | None
+    tasks: dict[str, Fit] | None
+    """None if the workers were not checked."""
+
+
+class TaskType(msgspec.Struct, frozen=True):
+    name: str
+    summary: str
+    movable: bool
+    options: dict[str, Any]
+    """As a JSON Schema."""
 
 
 def print_json(value: object) -> None:

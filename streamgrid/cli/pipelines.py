@@ -40,10 +40,10 @@ def validate(remote: Remote, file: Path, cluster: bool, as_json: bool) -> None:
             raise StreamgridError(f"{file} would wait for " + "\n  and ".join(shortages))
     except StreamgridError as error:
         if as_json:
-            display.print_json({"valid": False, "error": str(error), "tasks": fits})
+            display.print_json(display.Validation(valid=False, error=str(error), tasks=fits))
         raise
     if as_json:
-        display.print_json({"valid": True, "error": None, "tasks": fits})
+        display.print_json(display.Validation(valid=True, error=None, tasks=fits))
     say(f"{file} is valid")
 
 
@@ -79,12 +79,7 @@ def tasks(as_json: bool) -> None:
     found = catalogue.task_types(say)
     if as_json:
         display.print_json(
-            {
-                "name": uses,
-                "summary": t.summary,
-                "movable": t.movable,
-                "options": catalogue.schema_of(t.options),
-            }
+            display.TaskType(uses, t.summary, t.movable, catalogue.schema_of(t.options))
             for uses, t in found.items()
         )
         return

@@ -1,23 +1,31 @@
 """All that a program may depend on, a line for each. Run this to write surface.txt anew."""
 
-import inspect
-from importlib import import_module
+import json
+import re
 from pathlib import Path
 
 import msgspec
 from pydantic import TypeAdapter
 
+from streamgrid import plugins
+from streamgrid.cli import display, overview
 from streamgrid.cli import streamgrid as commands
 from streamgrid.client import catalogue
 from streamgrid.coordinator.config import CoordinatorConfig
+from streamgrid.deploy.comparison import Result
+from streamgrid.deploy.report import Report
 from streamgrid.deploy.ssh import plan
 from streamgrid.emulation.model import ScenarioModel
+from streamgrid.forecasting import registry as forecasters
 from streamgrid.pipeline.model import PipelineModel
 from streamgrid.protocol import insight, status
+from streamgrid.records import rejects, tallies, vocabulary
+from streamgrid.records.batch import Reject
 from streamgrid.worker.config import WorkerConfig
+from tests.compatibility.surface_http import routes_and_metrics
+from tests.compatibility.surface_python import python_names
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = "streamgrid", "streamgrid.forecasting", "streamgrid.scheduling", "streamgrid.testing"
 FILES = {
     "pipeline": PipelineModel,
     "scenario": ScenarioModel,
@@ -28,32 +36,13 @@ FILES = {
 REPORTS = (
     *(status.JobStatus, status.JobSummary, status.WorkerStatus, status.LinkStatus),
     *(status.Decision, status.Fit, insight.Explanation, insight.LogLine),
+    *(Report, Result, overview.Overview, display.Validation, display.TaskType),
 )
 
 
 def surface():
-    return sorted({*python_names(), *command_lines(), *file_keys(), *json_keys()})
-
-
-def python_names():
-    for package in map(import_module, PACKAGES):
-        for name in package.__all__:
-            yield f"python {package.__name__}.{name}"
-            yield from members(f"python {package.__name__}.{name}", getattr(package, name))
-
-
-def members(name, value):
-    if inspect.isfunction(value):
-        parameters = inspect.signature(value).parameters.values()
-        for number, each in enumerate(p for p in parameters if p.name != "self"):
-            place = "" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else f"{number}: "
-            yield f"{name}({place}{each.name}{'=' * (each.default is not each.empty)})"
-    elif inspect.isclass(value):
-        for base in (each for each in value.__mro__ if each.__module__.startswith("streamgrid")):
-            for member in {*vars(base), *inspect.get_annotations(base)}:
-                if not member.startswith("_") or (member == "__init__" and "Client" in name):
-                    yield f"{name}.{member}"
-                    yield from members(f"{name}.{member}", vars(base).get(member))
+    parts = python_names, command_lines, file_keys, json_keys, words, routes_and_metrics
+    return sorted({line for part in parts for line in part()})
 
 
 def command_lines():
@@ -96,6 +85,26 @@ def keys(path, schema, definitions=None):
 def json_keys():
     for report in REPORTS:
         yield from keys(f"json {report.__name__}.", msgspec.json.schema(report))
+
+
+def words():
+    kinds = {
+        "aggregate": tallies._MIXTURES,
+        "entry point group": (plugins.TASKS, plugins.SCHEDULERS, plugins.FORECASTERS),
+        "environment": environment_variables(),
+        "expression constant": vocabulary.CONSTANTS,
+        "expression function": vocabulary.FUNCTIONS,
+        "expression method": vocabulary.METHODS - {*dir(str)},  # those vary with Python
+        "forecaster": forecasters.BUILTINS,
+        "rejects key": json.loads(rejects.as_line(Reject("it is not text", b"\xff"))),
+    }
+    return (f"{kind} {word}" for kind, found in kinds.items() for word in found)
+
+
+def environment_variables():
+    """All that the code names. One that is not for users must begin with an underscore."""
+    for module in Path(plugins.__file__).parent.rglob("*.py"):
+        yield from re.findall(r'"(STREAMGRID_\w+)"', module.read_text("utf-8"))
 
 
 if __name__ == "__main__":
