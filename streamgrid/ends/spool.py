@@ -1,6 +1,7 @@
 """A stretch of a byte stream on disk, which grows at its end and is let go at its start."""
 
 import os
+import re
 import tempfile
 from bisect import bisect_right
 from pathlib import Path
@@ -11,6 +12,7 @@ from streamgrid.errors import NewerFormatError, TaskError
 DEFAULT_CAPACITY, LEAST_CAPACITY = 256 * 2**20, 2**20
 _VERSION = 1
 _SUFFIX = f".spool{_VERSION}"
+_NAME = re.compile(r"[0-9]+\.spool(?P<version>[0-9]+)")
 _LEAST_PIECE = 2**16
 _PIECES = 16
 
@@ -91,10 +93,12 @@ class Spool:
 
 def files_in(folder: Path) -> list[Path]:
     """Those of a lasting spool, in order. Raises NewerFormatError."""
-    files = sorted(folder.glob("*.spool*"))
-    for file in files:
-        if file.suffix != _SUFFIX:
-            raise NewerFormatError(file, file.suffix.removeprefix(".spool"), _VERSION)
+    files = []
+    for file in sorted(folder.glob("*.spool*")):
+        if named := _NAME.fullmatch(file.name):
+            if file.suffix != _SUFFIX:
+                raise NewerFormatError(file, named["version"], _VERSION)
+            files.append(file)
     return files
 
 

@@ -51,6 +51,7 @@ def test_a_lasting_spool_is_taken_up_and_a_newer_one_refused(tmp_path):
     for letter in b"abc":
         spool.append(bytes([letter]) * 2**16)
     spool.release(2**16)
+    (tmp_path / "0.spool1.bak").touch()
     again = Spool(tmp_path, 2**20, lasting=True)
     assert (again.start, contents(again, 2**16)) == (2**16, b"b" * 2**16 + b"c" * 2**16)
     (tmp_path / "0.spool2").touch()
