@@ -179,7 +179,7 @@ class Instance:
             self._enter(Phase.FAILED)
 
     async def _live(self) -> None:
-        definition = tasks.find(self.order.spec.uses)
+        definition = tasks.find_to_run(self.order.spec.uses)
         arguments = arguments_for(definition, self.order)
         self._files = await files_in_use(definition, arguments)
         if self.order.predecessor:

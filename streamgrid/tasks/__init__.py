@@ -36,9 +36,14 @@ _HELPERS = {
 """What is put beside a task that has several instances. Stored jobs hold these names."""
 
 
+def find_to_run(uses: str) -> TaskDefinition:
+    """Like `find`, but knows the helpers too, which a pipeline may not name."""
+    return find(_HELPERS.get(uses, uses))
+
+
 def find(uses: str) -> TaskDefinition:
     found = plugins.load(
-        _HELPERS.get(uses, uses),
+        uses,
         BUILTINS,
         "task type",
         lambda value: isinstance(value, TaskDefinition),

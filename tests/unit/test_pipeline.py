@@ -33,6 +33,7 @@ def options(pipeline, task):
             'unknown input "raed"; did you mean "read"?',
         ),
         (READ + "  r: {uses: rellay, inputs: [read]}", 3, 'did you mean "relay"?'),
+        (READ + "  r: {uses: exec.join, inputs: [read]}", 3, 'unknown task type "exec.join"'),
         (
             READ + "  r:\n    uses: relay\n    input: [read]",
             5,
