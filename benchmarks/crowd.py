@@ -27,7 +27,7 @@ def stream(stop, source, sink):
     }
 
 
-async def measure(folder, workers, options):
+async def measure(folder, workers, options, targets):
     sites = [f"site-{number}" for number in range(workers * 2 // 5)]
     relays = {f"relay-{number}": RELAY for number in range(workers - len(sites))}
     folder.mkdir()
@@ -55,7 +55,8 @@ async def measure(folder, workers, options):
             delays.append(time.monotonic() - began)
             await asyncio.sleep(ASK_EVERY)
         memory = coordinator.memory_info().rss
-        assert [each.state for each in await bed.client.workers()] == ["up"] * workers
+        up = sum(each.state == "up" for each in await bed.client.workers())
+        targets.check(up == workers, f"{up} of {workers} workers are still up", "all")
 
         (folder / "stop").touch()
         for job in jobs:
@@ -72,7 +73,7 @@ async def measure(folder, workers, options):
 
 async def benchmark(options, folder, targets):
     for workers in (options.workers // 10, options.workers):
-        delays = await measure(folder / str(workers), workers, options)
+        delays = await measure(folder / str(workers), workers, options, targets)
         late = quantiles(delays, n=100)[-1]
         figure = (
             f"{len(delays)} statuses at {workers} workers: median {median(delays) * 1e3:.1f} ms, "
