@@ -4,6 +4,7 @@ The wheel is built from the sdist. The git URL has only what is committed.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import time
@@ -21,6 +22,13 @@ def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def interpreter(name):
+    found = shutil.which(name)
+    if found is None:
+        raise argparse.ArgumentTypeError(f"there is no program {name}")
+    return Path(found).absolute()
 
 
 def size_of(folder):
@@ -51,7 +59,7 @@ def check(python, kind, source, targets):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pythons", nargs="+", default=[sys.executable], metavar="PYTHON")
+    parser.add_argument("--pythons", nargs="+", type=interpreter, default=[sys.executable])
     pythons, targets = parser.parse_args().pythons, Targets()
     with TemporaryDirectory() as dist:
         run(sys.executable, "-m", "build", "--outdir", dist, cwd=CHECKOUT)
