@@ -79,8 +79,22 @@ class Mosquitto:
 
     async def listen(self, topic):
         """A list that gains each message, also across restarts."""
-        messages, client = [], self._client("listener")
-        terms = Properties(PacketTypes.CONNECT)
+        return await self._subscribe(self._client("listener"), "listener", topic)
+
+    async def leave_unacknowledged(self, name, topic, payloads, acknowledged):
+        """Leaves a session that has acknowledged only the first few. Needs a `verbose` broker."""
+        client = self._client(name)
+        client.manual_ack_set(True)
+        messages = await self._subscribe(client, name, topic)
+        await self.publish(topic, payloads)
+        await self._eventually(lambda: len(messages) == len(payloads))
+        for message in messages[:acknowledged]:
+            client.ack(message.mid, 1)
+        client.disconnect()
+        await self._eventually(lambda: f"Received DISCONNECT from {name}" in self.log)
+
+    async def _subscribe(self, client, name, topic):
+        messages, terms = [], Properties(PacketTypes.CONNECT)
         terms.SessionExpiryInterval = 3600
         client.on_message = lambda _, __, message: messages.append(message)
         client.reconnect_delay_set(0.1, 0.1)
@@ -88,7 +102,7 @@ class Mosquitto:
         client.subscribe(topic, 1)
         client.loop_start()
         self._clients.append(client)
-        await self.subscribed("listener", topic)
+        await self.subscribed(name, topic)
         return messages
 
     @staticmethod

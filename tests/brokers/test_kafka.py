@@ -9,6 +9,7 @@ import pytest
 from streamgrid import TaskError, TransientError
 from streamgrid.testing import run_task_async
 from tests.brokers.rig import certificate, closed_port, feeding
+from tests.compatibility import states
 
 pytest.importorskip("confluent_kafka", reason='needs the "kafka" extra')
 from confluent_kafka import KafkaError, Producer
@@ -409,3 +410,18 @@ async def test_a_wrong_password_fails_the_job(make_rig, monkeypatch):
         status = await rig.ended()
     assert (status.restarts, "check username, password" in status.error) == (0, True)
     assert offered[0].endswith(b"\0me\0open barley")
+
+
+async def test_a_reader_goes_on_from_what_a_release_saved(kafka):
+    await kafka.produce(topic := await kafka.topic(), range(9))
+    options = {"broker": kafka.address, "topic": topic, "follow": False}
+    records = await states.go_on("kafka.read", states.kafka_read(topic), options)
+    assert [record["value"] for record in records] == [4, 5, 6]
+
+
+async def test_a_writer_goes_on_from_what_a_release_saved(kafka):
+    topic = await kafka.topic()
+    options = {"broker": kafka.address, "topic": topic}
+    await states.go_on("kafka.write", states.broker_write(topic), options, [[3]])
+    messages = [(each.key(), each.value()) for each in kafka.messages(topic)]
+    assert messages == [(b"k", b"1"), (None, b"2"), (None, b"3")]

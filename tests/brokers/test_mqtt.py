@@ -9,6 +9,7 @@ import pytest
 from streamgrid import TaskError, TransientError
 from streamgrid.testing import run_task_async
 from tests.brokers.rig import certificate, closed_port, feeding
+from tests.compatibility import states
 
 pytest.importorskip("paho.mqtt", reason='needs the "mqtt" extra')
 from tests.brokers.mosquitto import PROGRAM, Mosquitto
@@ -332,3 +333,12 @@ async def test_a_broker_that_is_away_or_cannot_confirm(broker):
 async def test_options_that_cannot_work(broker, options, message):
     with pytest.raises(TaskError, match=message):
         await run_task_async("mqtt.read", options=reading(broker, **options))
+
+
+async def test_a_reader_goes_on_from_what_a_release_saved(broker):
+    await broker.start(verbose=True)
+    await broker.leave_unacknowledged("reader", "in/a", ["1", "2", "3"], acknowledged=1)
+    await broker.publish("in/a", ["4"])
+    options = reading(broker, topic="in/a")
+    records = await states.go_on("mqtt.read", states.mqtt_read(), options, endless=True)
+    assert records == [{"topic": "in/a", "value": 4}]

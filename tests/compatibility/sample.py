@@ -20,7 +20,7 @@ from streamgrid.protocol.status import Progress
 from streamgrid.runner.pieces import Encoded
 from streamgrid.transport import certificates
 from streamgrid.transport.tls import Guest
-from tests.compatibility import saves
+from tests.compatibility import cuts, saves
 
 SAMPLES = Path(__file__).with_name("samples")
 JOB = Path(__file__).with_name("job")
@@ -63,6 +63,7 @@ async def make(sample, folder):
     (sample / "saves").mkdir()
     for name, plan in saves.PLANS.items():
         (sample / "saves" / name).write_bytes(await saves.make_save(plan, folder / name))
+    (sample / "video.save").write_bytes(cuts.make_save(folder))
     (sample / "started.json").write_bytes(
         msgspec.json.encode(Entry("/srv/farm.yaml", posts=[POST]))
     )

@@ -74,7 +74,7 @@ async def make_save(plan, folder):
 
     plan.set_up(folder)
     with patch("tempfile.tempdir", str(folder.parent)):  # where a follower notes how it began
-        save, output = await _run(plan.case(folder), parks_at=is_midway)
+        save, output = await run(plan.case(folder), parks_at=is_midway)
     placeholders = {fact: name for name, fact in _facts(folder).items() if fact}
     return values.encode(
         {
@@ -95,8 +95,12 @@ async def resume(plan, folder, stored):
         (folder / name).mkdir() if data is None else (folder / name).write_bytes(data)
     state = _replaced(stored["state"], _facts(folder), ("$FOLDER", str(folder)))
     counters = msgspec.convert(stored["counters"], Counters)
-    save = Save(1, (), False, stored["taken"], counters, b"".join(Encoded(state).chunks()))
+    save = save_of(state, stored["taken"], counters)
     return stored["emitted"], await run_to_end(plan, folder, save)
+
+
+def save_of(state, taken, counters):
+    return Save(1, (), False, taken, counters, b"".join(Encoded(state).chunks()))
 
 
 async def run_to_end(plan, folder, origin=None):
@@ -105,7 +109,7 @@ async def run_to_end(plan, folder, origin=None):
         ending["follow"] = False
         with (folder / plan.path).open("ab") as log:
             log.write(b"-1,added meanwhile\n")
-    return (await _run(plan.case(folder, **ending), origin))[1]
+    return (await run(plan.case(folder, **ending), origin))[1]
 
 
 def contents(folder):
@@ -115,7 +119,7 @@ def contents(folder):
     }
 
 
-async def _run(case, origin=None, parks_at=None):
+async def run(case, origin=None, parks_at=None):
     output = []
 
     def take(frame, _):

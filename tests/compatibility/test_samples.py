@@ -10,10 +10,11 @@ import pytest
 from benchmarks.testbed import Bed
 from streamgrid.deploy import logbook
 from streamgrid.ends.spool import Spool
+from streamgrid.protocol import values
 from streamgrid.runner.pieces import Assembler
 from streamgrid.statedir import default_state_dir
 from streamgrid.worker import traffic
-from tests.compatibility import saves
+from tests.compatibility import cuts, saves
 from tests.compatibility.sample import JOB, LARGE, POST, SAMPLES, SPOOLED
 
 
@@ -78,6 +79,12 @@ async def test_a_task_that_works_on_files_ends_as_if_it_had_never_stopped(file, 
 
     assert rest == expected[emitted:]
     assert saves.contents(resumed) == saves.contents(whole)
+
+
+def test_video_is_cut_as_if_the_cutter_had_never_stopped(sample):
+    stored = values.decode((sample / "video.save").read_bytes())
+    rest = cuts.run_to_end(stored["state"], stored["video"][stored["taken"] :])
+    assert rest == cuts.run_to_end({}, stored["video"])[stored["emitted"] :] != []
 
 
 def test_a_spool(sample):

@@ -89,8 +89,8 @@ class Seaweed:
             port = self._ports[f"-{service}.port.grpc"]
             Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
-    def ask(self, method, target, body=b""):
-        headers = {
+    def ask(self, method, target, body=b"", headers=None):
+        headers = (headers or {}) | {
             "host": f"127.0.0.1:{self.port}",
             "x-amz-content-sha256": sha256(body).hexdigest(),
         }

@@ -17,6 +17,7 @@ import pytest
 from streamgrid import TaskError, TransientError
 from streamgrid.connectors.s3 import parts, reading, session
 from streamgrid.testing import run_task
+from tests.compatibility import states
 from tests.system.seaweed import BUCKET, KEYS, Answer, Proxy, Seaweed
 
 pytestmark = [
@@ -590,3 +591,19 @@ async def test_an_object_that_changed_while_its_reader_was_down(restore, server,
     await bed.start_worker("a")
     assert f"{key}/b: it has changed" in (await bed.client.wait(job)).error
     assert not (out / "copy").exists()
+
+
+async def test_a_reader_goes_on_from_what_a_release_saved(server, key):
+    for name, data in {"a": b"was read", "b": b"in part", "c": b", whole", "d": b"late"}.items():
+        server.put(f"{key}/{name}", data)
+    state = states.s3_read(BUCKET, key)
+    assert bytes(await states.go_on("s3.read", state, options(server, f"{key}/"))) == b"part, whole"
+
+
+async def test_a_writer_goes_on_from_what_a_release_saved(server, key):
+    server.ask("POST", f"/{BUCKET}/{key}?uploads=", headers=states.S3_MARK)
+    [upload] = server.uploads(key)
+    server.ask("PUT", f"/{BUCKET}/{key}?partNumber=1&uploadId={upload}", b"1" * 5 * MIB)
+    state = states.s3_write(BUCKET, key, upload)
+    await states.go_on("s3.write", state, options(server, key, part_size="5MiB"), [b"end"])
+    assert server.get(key) == b"1" * 5 * MIB + b"2" * 5 * MIB + b"tail, end"

@@ -4,10 +4,17 @@ import asyncio
 import signal
 import socket
 import struct
+from unittest.mock import AsyncMock
 
 import pytest
 
 from benchmarks.testbed import RELAY
+from streamgrid.api.ends import Holding
+from streamgrid.ends.holder import Holder
+from streamgrid.ends.spool import Spool
+from streamgrid.ends.tcp import Lines
+from streamgrid.runner.end_context import RunningEndContext
+from tests.compatibility import states
 
 
 @pytest.fixture
@@ -149,3 +156,14 @@ async def test_lines_go_on_after_a_restart_of_the_server_and_a_stop(make_bed, se
     _, connections = await serve(port)
     (await connections.get())[1].write(b"line\n")
     await bed.until(job, lambda status: status.tasks["sum"].bytes_in == 15)
+
+
+async def test_lines_go_on_from_what_a_release_saved(port, tmp_path, monkeypatch):
+    Spool(tmp_path, 2**20, lasting=True).append(b"sent on\nnot yet\n")
+    options = {"host": "127.0.0.1", "port": port, "forever": True}
+    with Holder(lambda opening: Lines(**opening.options), print) as holder:
+        holding = AsyncMock(return_value=Holding(holder.address, tmp_path))
+        monkeypatch.setattr(RunningEndContext, "holder", holding)
+        monkeypatch.setattr("streamgrid.testing.instance.RunningRecordContext", RunningEndContext)
+        output = await states.go_on("tcp.listen", states.tcp_lines(tmp_path), options, endless=True)
+    assert bytes(output) == b"not yet\n"

@@ -1,0 +1,76 @@
+"""What the connectors of release 0.1 save, part of the way. None of these may change.
+
+A state means nothing without its server, so each connector's own tests set one up to match.
+"""
+
+from hashlib import md5
+from zlib import crc32
+
+from streamgrid.protocol.status import Counters
+from streamgrid.testing.case import Case
+from tests.compatibility import saves
+
+S3_MARK = {"x-amz-meta-streamgrid-upload": "0123456789abcdef0123456789abcdef"}
+_PART = 5 * 2**20
+
+
+async def go_on(task, state, options, inputs=None, *, endless=False):
+    """What the task emits from there: all of it or, if it never ends, the first batch."""
+    parks_at = (lambda save: save.counters.bytes_out) if endless else None
+    origin = saves.save_of(state, 0, Counters())
+    return (await saves.run(Case(task, inputs, options), origin, parks_at))[1]
+
+
+def kafka_read(topic):
+    """It has read four of the seven messages that there were."""
+    return {"offsets": {(topic, 0): 4}, "topics": [topic], "ends": {(topic, 0): 7}, "begun": True}
+
+
+def broker_write(topic):
+    """`kafka.write` and `mqtt.write` save alike."""
+    return {"unsent": [(topic, b"k", b"1"), (topic, None, b"2")], "begun": True}
+
+
+def mqtt_read():
+    """It has taken 1, 2 and 3 from in/a."""
+    crcs = [crc32(b"in/a" + payload) for payload in (b"1", b"2", b"3")]
+    return {
+        "client_id": "reader",
+        "topics": ["in/a"],
+        "begun": True,
+        "taken": 3,
+        "last_id": 3,
+        "last_crc": crcs[-1],
+        "trail": bytearray(crc & 0xFF for crc in crcs),
+        "ids": "counted",
+    }
+
+
+def s3_read(bucket, prefix):
+    """It has read the object a, and three bytes of b."""
+    rest = {"c": b", whole", "b": b"in part"}
+    ahead = [(f"{prefix}/{name}", len(data), _etag(data)) for name, data in rest.items()]
+    return {"url": f"s3://{bucket}/{prefix}/", "ahead": ahead, "offset": 3, "done": 8}
+
+
+def s3_write(bucket, key, upload):
+    """The server has its first part, and not its second."""
+    return {
+        "url": f"s3://{bucket}/{key}",
+        "job": "earlier",
+        "upload": upload,
+        "mark": S3_MARK["x-amz-meta-streamgrid-upload"],
+        "length": 2 * _PART + 6,
+        "parts": 2,
+        "etags": {1: f'"{_etag(b"1" * _PART)}"'},
+        "unsent": {2: [b"2" * _PART]},
+        "tail": [b"tail, "],
+    }
+
+
+def tcp_lines(spool):
+    return {"spool": str(spool), "offset": 8, "warned": 1}
+
+
+def _etag(data):
+    return md5(data).hexdigest()
