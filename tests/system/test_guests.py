@@ -216,9 +216,10 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
     job = await bed.submit(tasks, scheduler="static")
     await bed.until(job, lambda status: status.checkpoint and status.checkpoint.state_bytes > 1e5)
     address = (await bed.client.workers())[1].address
+    tls = tls_of(file)
 
     async def is_turned_away(purpose):
-        wire = await dialling.dial(tls_of(file), "r1", "b", address, route_to(job, 0), Turnstile())
+        wire = await dialling.dial(tls, "r1", "b", address, route_to(job, 0), Turnstile())
         wire.send_message(purpose)
         with pytest.raises(ConnectError):
             await wire.receive_message()
@@ -232,7 +233,7 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
     states = list(bed.state_dir.rglob("*.state"))
     assert states
     for state in states:
-        connection = await dial_coordinator(Address.parse(bed.address), tls_of(file))
+        connection = await dial_coordinator(Address.parse(bed.address), tls)
         connection.send(FetchState(job, state.name))
         with pytest.raises(ConnectError, match="closed"):
             await connection.receive()
