@@ -101,6 +101,9 @@ class Inquiry:
             path = f"no path from {limit.source} to {limit.target}"
             cause = next(causes, "nothing has answered yet")
             return f"{path}. The stream {stream} has no connection: {cause}"
+        if spent := self._spent_worker(finding):
+            cause = f"{spent} has used its monthly budget"
+            return f"{link}. The stream {stream} is paused, since {cause}"
         if not limit.flow:
             return f"{link}. Nothing arrives {stream}, though there is data to send"
         known = self._resources.link_views(self._now).get((limit.source or "", limit.worker))
@@ -111,6 +114,10 @@ class Inquiry:
         if known and known.peak > 2 * (limit.flow + others):
             text += f"; at best it has given {format_rate(known.peak)}"
         return text
+
+    def _spent_worker(self, link: Finding) -> str | None:
+        ends = self._tasks[link.task], self._tasks[link.producer]
+        return next((end.worker for end in ends if end.is_spent), None)
 
     # What the scheduler did.
 
@@ -163,10 +170,10 @@ class Inquiry:
         return ["`segment` and `parallelism`" if is_unsegmented else "more `parallelism`"]
 
     def _remedy_for_link(self, finding: Finding) -> str:
+        if spent := self._spent_worker(finding):
+            return f"a larger --monthly-budget on {spent}"
         ends = [finding.task, finding.producer]
         for worker in (self._tasks[end].worker for end in ends):
-            if self._job.cluster.is_spent(worker):
-                return f"a larger --monthly-budget on {worker}"
             traffic = self._job.cluster.traffic.get(worker)
             if traffic and traffic.max_rate and not finding.broken:
                 cap = traffic.max_rate

@@ -144,13 +144,24 @@ async def test_no_cpu_figure_is_given_for_a_command_at_an_end(make_bed):
     assert "would help: a faster command" in text
 
 
+def is_standing_still(limit):
+    """Whether the last of the data has left the figures, so that only keep-alives show."""
+    return limit and limit.connected and 0 < limit.flow < 1000
+
+
 @pytest.mark.slow
-async def test_a_budget_that_runs_out_is_not_taken_for_a_firewall(make_bed):
+@pytest.mark.parametrize("spent", ["a", "b"], ids=["sender", "receiver"])
+async def test_a_spent_budget_is_named_for_as_long_as_it_pauses_a_stream(make_bed, spent):
     bed = await make_bed("a", "b", rate=2e6)
-    await bed.workers["b"].stop()
-    await bed.start_worker("b", "--monthly-budget=1MB")
+    await bed.workers[spent].stop()
+    await bed.start_worker(spent, "--monthly-budget=1MB")
     source = NOISE | {"with": {"until": "never"}, "worker": "a"}
     await bed.submit({"source": source, "sink": TIMED | {"inputs": ["source"], "worker": "b"}})
     await bed.until("job", lambda status: "next month" in (status.waiting_for or ""))
-    text = await until_told(bed, "would help")
-    assert "would help: a larger --monthly-budget on b" in text
+    async with asyncio.timeout(PATIENCE):
+        while not is_standing_still((explanation := await bed.client.why("job")).limit):
+            await asyncio.sleep(0.1)
+    limit, text = explanation.limit, "\n".join(explanation.lines)
+    assert (limit.source, limit.target) == ("a", "b")
+    assert f'from "source" to "sink" is paused, since {spent} has used its monthly budget' in text
+    assert f"would help: a larger --monthly-budget on {spent}" in text

@@ -37,7 +37,8 @@ def task(worker, inputs="", outputs="", *, full="", stocked="", silence=0, load=
         cpu = share("cpu"), share("cpu") + share("neighbours"), share("queued")
         return Reading(at, at, 0, *cpu, Counters(), gauges, ends)
 
-    return Activity(worker, inputs, outputs, Stretch(reading(0), reading(1)), silence, (), 4, load)
+    lately = Stretch(reading(0), reading(1))
+    return Activity(worker, inputs, outputs, lately, silence, (), 4, load, is_spent=False)
 
 
 HELD = task("a", "", "t", full="t", blocked=0.95)
@@ -70,6 +71,27 @@ def test_the_slow_branch_is_followed_and_a_quiet_source_comes_last():
         "u": task("c", "s", waiting=0.9),
     }
     assert find_limits(tasks) == [Finding("link", "u", "s"), Finding("source", "q")]
+
+
+@pytest.mark.parametrize(
+    "consumer",
+    [
+        task("b", "s", stocked="s", waiting=1),
+        task("b", "s", stocked="s"),
+        task("b", "s", waiting=1),
+        task("b", "s")._replace(lately=None),
+    ],
+    ids=["idle", "busy", "hungry", "new"],
+)
+def test_a_spent_budget_is_the_one_limit_however_its_task_looks(consumer):
+    tasks = {"s": HELD, "t": consumer._replace(is_spent=True)}
+    assert find_limits(tasks) == [Finding("link", "t", "s")]
+
+
+def test_a_spent_budget_does_not_hold_up_a_stream_within_its_worker():
+    tasks = {"s": HELD, "t": task("a", "s", stocked="s", cpu=0.05)}
+    spent = {name: each._replace(is_spent=True) for name, each in tasks.items()}
+    assert find_limits(spent) == [Finding("sink", "t")]
 
 
 def test_nothing_is_blamed_before_it_has_been_measured():
