@@ -101,8 +101,8 @@ class Inquiry:
             path = f"no path from {limit.source} to {limit.target}"
             cause = next(causes, "nothing has answered yet")
             return f"{path}. The stream {stream} has no connection: {cause}"
-        if spent := self._spent_worker(finding):
-            cause = f"{spent} has used its monthly budget"
+        if paused := self._paused_end(finding):
+            cause = f"{self._tasks[paused].worker} has used its monthly budget"
             return f"{link}. The stream {stream} is paused, since {cause}"
         if not limit.flow:
             return f"{link}. Nothing arrives {stream}, though there is data to send"
@@ -115,9 +115,8 @@ class Inquiry:
             text += f"; at best it has given {format_rate(known.peak)}"
         return text
 
-    def _spent_worker(self, link: Finding) -> str | None:
-        ends = self._tasks[link.task], self._tasks[link.producer]
-        return next((end.worker for end in ends if end.is_spent), None)
+    def _paused_end(self, link: Finding) -> str | None:
+        return next((end for end in (link.task, link.producer) if self._tasks[end].is_paused), None)
 
     # What the scheduler did.
 
@@ -170,8 +169,10 @@ class Inquiry:
         return ["`segment` and `parallelism`" if is_unsegmented else "more `parallelism`"]
 
     def _remedy_for_link(self, finding: Finding) -> str:
-        if spent := self._spent_worker(finding):
-            return f"a larger --monthly-budget on {spent}"
+        if paused := self._paused_end(finding):
+            larger = f"a larger --monthly-budget on {self._tasks[paused].worker}"
+            way_out = self._way_out([paused], "with budget left")
+            return f"{larger}; or {way_out}" if way_out else larger
         ends = [finding.task, finding.producer]
         for worker in (self._tasks[end].worker for end in ends):
             traffic = self._job.cluster.traffic.get(worker)

@@ -160,7 +160,8 @@ class Job:
         if missing := self._failover.absence or self.placing.shortage():
             return missing
         for name, placement in record.live_tasks().items():
-            if self.cluster.is_spent(placement.worker) and not self.placing.can_leave(name):
+            report = self.report_of(name)
+            if report and report.paused and not self.placing.can_leave(name):
                 return f'next month, since worker "{placement.worker}" has used its monthly budget'
         if self._stopping:
             return "a checkpoint to stop at"

@@ -117,7 +117,7 @@ def activities(job: Job, meter: Meter, resources: Resources, now: float) -> dict
             report.severed,
             resources.cores.get(at.worker, 1),
             resources.load(at.worker, now) or 0.0,
-            job.cluster.is_spent(at.worker),
+            report.paused,
         )
         for name, at in record.live_tasks().items()
         if at.worker in job.cluster.connected and (report := job.report_of(name)) and report.gauges

@@ -150,6 +150,8 @@ class InstanceReport(Struct, frozen=True):
     temporary_files: tuple[str, ...] = ()
     severed: tuple[str, ...] = ()
     """Tasks with which its connection is broken."""
+    paused: bool = False
+    """For its worker's budget."""
     barrier: int = 0
     """The latest round that the task has passed, here or before it moved."""
     overdue: float = 0.0

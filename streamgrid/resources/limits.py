@@ -28,8 +28,9 @@ class Activity(NamedTuple):
     severed: Sequence[str]
     cores: int
     load: float
-    is_spent: bool
-    """Its worker's budget. `cores` and `load` are its worker's too."""
+    """Its worker's, as is `cores`."""
+    is_paused: bool
+    """For its worker's budget."""
 
     @property
     def is_silent(self) -> bool:
@@ -55,14 +56,12 @@ def find_limits(tasks: Mapping[str, Activity]) -> list[Finding]:
     """The most pressing first. There may be none while instances are new."""
     streams = [(p, name) for name, task in tasks.items() for p in task.inputs if p in tasks]
     found = [Finding("link", c, p, broken=True) for p, c in streams if _is_broken(tasks, p, c)]
-    paused = [(p, c) for p, c in streams if _is_paused(tasks, p, c)]
-    found += (Finding("link", c, p) for p, c in paused if not _is_broken(tasks, p, c))
+    found += (Finding("link", c, p) for p, c in streams if _is_paused(tasks, p, c))
     heads = (name for name, task in tasks.items() if not any(p in tasks for p in task.inputs))
     found += filter(None, (_follow(tasks, head) for head in heads))
     found += (_link_or_cpu(tasks, p, c) for p, c in streams if _is_dead(tasks, p, c))
     found = [each for each in found if each.kind != "source" or _has_a_way_out(tasks, each.task)]
-    excused = {end for stream in paused for end in stream if tasks[end].is_spent}
-    found = [each for each in found if each.kind == "link" or each.task not in excused]
+    found = [each for each in found if each.kind == "link" or not tasks[each.task].is_paused]
     return sorted(dict.fromkeys(found), key=lambda each: _URGENCY.index(each.kind))
 
 
@@ -136,7 +135,9 @@ def _is_broken(tasks: Mapping[str, Activity], producer: str, consumer: str) -> b
 def _is_paused(tasks: Mapping[str, Activity], producer: str, consumer: str) -> bool:
     """No gauge tells: a paused task looks idle or busy, depending on where it stopped."""
     sender, receiver = tasks[producer], tasks[consumer]
-    return sender.worker != receiver.worker and (sender.is_spent or receiver.is_spent)
+    if sender.worker == receiver.worker or _is_broken(tasks, producer, consumer):
+        return False
+    return sender.is_paused or receiver.is_paused
 
 
 def _is_connecting(tasks: Mapping[str, Activity], producer: str, consumer: str) -> bool:

@@ -79,7 +79,7 @@ class Instance:
         self.peephole = self._ctx.peephole
         self._barriers: Barriers = Barriers(self, self._ctx, depot)
         self._barriers.learn(order.round)
-        self._ctx.safe_points.paused = order.paused
+        self._mind_the_budget()
         self._files: list[FileInUse] = []
         self._phase = Phase.STARTING
         self._started_at: float | None = None
@@ -117,7 +117,7 @@ class Instance:
         if self._ctx.stop_reason:
             return
         self.streams.follow(order)
-        self._ctx.safe_points.paused = order.paused and not order.successor
+        self._mind_the_budget()
         self.succession.heir = order.heir
         if order.heir and order.heir != earlier.heir and not self._listens:
             self._background.spawn(self.succession.call_on(order.heir))
@@ -150,6 +150,7 @@ class Instance:
             files=tuple(self._files),
             temporary_files=tuple(self._ctx.temporary_files),
             severed=tuple(self.streams.troubles),
+            paused=self._ctx.safe_points.paused,
             barrier=self._barriers.passed,
             overdue=self._barriers.overdue,
             contribution=self._barriers.contribution,
@@ -199,9 +200,15 @@ class Instance:
             self.result = await self._run(definition, arguments)
             for sender in self.streams.outputs.values():
                 sender.put(Frame(Kind.END))
+        self._mind_the_budget()
         with self._ctx.blocked:
             await self._ctx.wait(self.changed.until(self._is_done))
         self._enter(Phase.FINISHED)
+
+    def _mind_the_budget(self) -> None:
+        """A task that has returned sends nothing new, and no sink commits until it has finished."""
+        is_at_work = self.result is None and not self.order.successor
+        self._ctx.safe_points.paused = self.order.paused and is_at_work
 
     def _is_done(self) -> bool:
         return self.streams.delivered and not self.saving
@@ -284,7 +291,7 @@ class Instance:
         )
 
     def _note(self) -> str | None:
-        if self.order.paused:
+        if self._ctx.safe_points.paused:
             return "paused: its worker has used its monthly budget"
         for name, trouble in self.streams.troubles.items():
             return f'{NO_CONNECTION} with "{name}": {trouble}'

@@ -1,5 +1,6 @@
 """Streams with `via`, workers that do not listen, and workers' traffic."""
 
+import os
 import signal
 import socket
 
@@ -204,6 +205,8 @@ async def test_a_spent_budget_moves_a_relay_and_outlasts_the_daemon(make_bed, tm
     job = await bed.submit(stream(stop, via=None))
     status = await bed.until(job, lambda status: "budget" in (status.waiting_for or ""))
     await bed.until(job, lambda status: "paused" in (status.tasks["sink.via"].note or ""))
+    advice = "would help: a larger --monthly-budget on r1; or another worker with budget left"
+    assert advice in (await bed.client.why(job)).lines
     await bed.start_worker("r2")
     status = await bed.until(job, lambda status: status.migrations)
     assert status.migrations[0].reason == 'worker "r1" has used its monthly budget'
@@ -214,3 +217,29 @@ async def test_a_spent_budget_moves_a_relay_and_outlasts_the_daemon(make_bed, tm
     counted = await until_traffic(bed, "r1", lambda found: found.monthly_budget == 10**9)
     assert 10e6 <= counted.sent + counted.received < 25e6
     assert "MB of 1.0 GB" in (await cli("workers", env=bed.env)).out
+
+
+@pytest.mark.slow
+async def test_a_copy_that_is_all_on_its_way_ends_though_it_spends_the_budget(make_bed, tmp_path):
+    bed, source, target = await make_bed("a", "b", rate=1e5), tmp_path / "in", tmp_path / "out"
+    source.write_bytes(os.urandom(200_000))  # one block, which the window takes at once
+    await bed.workers["a"].stop()
+    await bed.start_worker("a", "--monthly-budget", "100KB")
+    job = await bed.submit(copy(source, target))
+    await bed.until(job, lambda status: status.state == "succeeded")
+    assert sha256(target) == sha256(source)
+    await until_traffic(bed, "a", lambda found: found.is_spent)
+
+
+@pytest.mark.slow
+async def test_a_job_that_needs_no_link_does_not_wait_for_the_budget(make_bed, tmp_path):
+    bed, stop = await make_bed("a", "b", rate=RATE), tmp_path / "stop"
+    await bed.workers["b"].stop()
+    await bed.start_worker("b", "--monthly-budget", "1MB")
+    tasks = stream(stop, via=None)
+    local = await bed.submit({name: task | {"worker": "b"} for name, task in tasks.items()})
+    await bed.until(local, lambda status: status.state == "running")
+    remote = await bed.submit(tasks, "remote")
+    await bed.until(remote, lambda status: "budget" in (status.waiting_for or ""))
+    assert (await bed.client.status(local)).waiting_for is None
+    await finish(bed, local, stop)

@@ -38,7 +38,7 @@ def task(worker, inputs="", outputs="", *, full="", stocked="", silence=0, load=
         return Reading(at, at, 0, *cpu, Counters(), gauges, ends)
 
     lately = Stretch(reading(0), reading(1))
-    return Activity(worker, inputs, outputs, lately, silence, (), 4, load, is_spent=False)
+    return Activity(worker, inputs, outputs, lately, silence, (), 4, load, is_paused=False)
 
 
 HELD = task("a", "", "t", full="t", blocked=0.95)
@@ -84,14 +84,14 @@ def test_the_slow_branch_is_followed_and_a_quiet_source_comes_last():
     ids=["idle", "busy", "hungry", "new"],
 )
 def test_a_spent_budget_is_the_one_limit_however_its_task_looks(consumer):
-    tasks = {"s": HELD, "t": consumer._replace(is_spent=True)}
+    tasks = {"s": HELD, "t": consumer._replace(is_paused=True)}
     assert find_limits(tasks) == [Finding("link", "t", "s")]
 
 
-def test_a_spent_budget_does_not_hold_up_a_stream_within_its_worker():
-    tasks = {"s": HELD, "t": task("a", "s", stocked="s", cpu=0.05)}
-    spent = {name: each._replace(is_spent=True) for name, each in tasks.items()}
-    assert find_limits(spent) == [Finding("sink", "t")]
+def test_only_the_streams_that_leave_a_spent_worker_are_put_down_to_its_budget():
+    paused = task("a", "s", "u", stocked="s")._replace(is_paused=True)
+    tasks = {"s": HELD, "t": paused, "u": task("b", "t", waiting=1)}
+    assert find_limits(tasks) == [Finding("link", "u", "t")]
 
 
 def test_nothing_is_blamed_before_it_has_been_measured():
