@@ -3,10 +3,13 @@
 A state means nothing without its server, so each connector's own tests set one up to match.
 """
 
+from collections import UserDict
 from hashlib import md5
+from unittest.mock import patch
 from zlib import crc32
 
 from streamgrid.protocol.status import Counters
+from streamgrid.runner.context import RunningContext
 from streamgrid.testing.case import Case
 from tests.compatibility import saves
 
@@ -14,11 +17,34 @@ S3_MARK = {"x-amz-meta-streamgrid-upload": "0123456789abcdef0123456789abcdef"}
 _PART = 5 * 2**20
 
 
+class _Watched(UserDict):
+    """A task's state, which crosses off each key that is read or written."""
+
+    def __init__(self, state, unused):
+        self.data, self._unused = state, unused
+
+    def __contains__(self, key):
+        self._unused.discard(key)
+        return key in self.data
+
+    def __getitem__(self, key):
+        self._unused.discard(key)
+        return self.data[key]
+
+    def __setitem__(self, key, value):
+        self._unused.discard(key)
+        self.data[key] = value
+
+
 async def go_on(task, state, options, inputs=None, *, endless=False):
     """What the task emits from there: all of it or, if it never ends, the first batch."""
     parks_at = (lambda save: save.counters.bytes_out) if endless else None
-    origin = saves.save_of(state, 0, Counters())
-    return (await saves.run(Case(task, inputs, options), origin, parks_at))[1]
+    origin, unused = saves.save_of(state, 0, Counters()), set(state)
+    state_of = RunningContext.state.fget
+    with patch.object(RunningContext, "state", property(lambda c: _Watched(state_of(c), unused))):
+        _, output = await saves.run(Case(task, inputs, options), origin, parks_at)
+    assert not unused, f"{task} no longer uses {sorted(unused)}"
+    return output
 
 
 def kafka_read(topic):
