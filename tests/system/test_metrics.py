@@ -123,11 +123,12 @@ async def test_prometheus_scrapes_them_and_the_rules_and_docs_fit(watched, write
             return []
         return json.loads(body)["data"]["result"] if status == 200 else []
 
+    firing = "ALERTS{alertstate='firing'}"
     try:
         async with asyncio.timeout(PATIENCE):
-            while not (len(await query("up==1")) == 2 and await query("ALERTS")):
+            while not (len(await query("up==1")) == 2 and (alerts := await query(firing))):
                 await asyncio.sleep(0.2)
-        [alert] = await query("ALERTS{alertstate='firing'}")
+        [alert] = alerts
         assert (alert["metric"]["alertname"], alert["metric"]["pipeline"]) == (
             "StreamgridJobFailed",
             "job",

@@ -132,7 +132,9 @@ async def test_parallelism_is_not_advised_where_it_would_be_refused(make_bed, wo
     source = {"uses": "workloads:prose", "with": {"until": "never"}}
     work = work | {"inputs": ["source"], "worker": "a"}
     await bed.submit({"source": source, "work": work, "sink": TIMED | {"inputs": ["work"]}})
-    assert advice in await until_told(bed, '"work"')
+    text = await until_told(bed, advice)
+    assert '"work"' in text
+    assert "more `parallelism`" not in text
 
 
 async def test_no_cpu_figure_is_given_for_a_command_at_an_end(make_bed):
