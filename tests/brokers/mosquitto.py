@@ -81,6 +81,14 @@ class Mosquitto:
         """A list that gains each message, also across restarts."""
         return await self._subscribe(self._client("listener"), "listener", topic)
 
+    async def catch_up(self, heard, count):
+        """Until `count` payloads differ. The backlog grows with load, so only a stall times out."""
+        payloads, seen = set(), 0
+        while len(payloads) < count:
+            fresh = await self._eventually(lambda seen=seen: heard[seen:])
+            payloads.update(message.payload for message in fresh)
+            seen += len(fresh)
+
     async def leave_unacknowledged(self, name, topic, payloads, acknowledged):
         """Leaves a session that has acknowledged only the first few. Needs a `verbose` broker."""
         client = self._client(name)

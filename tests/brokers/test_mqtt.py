@@ -230,7 +230,7 @@ async def test_a_sink_repeats_nothing_in_a_move_or_a_stop(make_rig, broker):
     await rig.flows()
     rig.gate.touch()
     count = (await rig.ended()).tasks["source"].result
-    await rig.eventually(lambda: len(heard) >= count)
+    await broker.catch_up(heard, count)
     assert [json.loads(message.payload) for message in heard] == [{"n": n} for n in range(count)]
 
 
@@ -248,7 +248,7 @@ async def test_a_sink_loses_nothing_in_a_kill_or_a_restart_of_the_broker(make_ri
     await rig.flows()
     rig.gate.touch()
     count = (await rig.ended()).tasks["source"].result
-    await rig.eventually(lambda: len({message.payload for message in heard}) >= count)
+    await broker.catch_up(heard, count)
     assert {int(message.payload) for message in heard} == set(range(count))
 
 
