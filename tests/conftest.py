@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -18,7 +19,21 @@ def pytest_runtest_setup(item):
 
 
 def pytest_asyncio_loop_factories(config, item):
-    return {"uvloop": uvloop.new_event_loop}
+    return {"uvloop": new_loop}
+
+
+def new_loop():
+    """uvloop would only log what pytest-timeout raises in it, and a test that hangs would go on."""
+
+    def on_exception(loop, context):
+        loop.default_exception_handler(context)
+        if isinstance(failure := context.get("exception"), pytest.fail.Exception):
+            for task in asyncio.all_tasks(loop):
+                task.cancel(str(failure))
+
+    loop = uvloop.new_event_loop()
+    loop.set_exception_handler(on_exception)
+    return loop
 
 
 @pytest.fixture(autouse=True)

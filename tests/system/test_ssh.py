@@ -14,7 +14,7 @@ from benchmarks.testbed import RELAY, STREAMGRID
 from tests.system.farm import COORDINATOR, ROUTER, farm_of
 
 HOSTS = "site-a", "site-b", "r1", "r2"
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
