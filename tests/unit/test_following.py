@@ -157,7 +157,23 @@ async def test_rotations_while_it_is_down_give_each_line_once_in_order(follow, l
     assert (tail.lines, tail.warnings) == (["header", "0", "rest", *later], [])
 
 
-@pytest.mark.parametrize("seed", [*range(6), 36, 111, 112])
+@pytest.mark.parametrize("second", ROTATIONS)
+@pytest.mark.parametrize("first", ROTATIONS)
+async def test_a_log_that_was_empty_when_last_seen_keeps_its_order(follow, log, first, second):
+    add(log, "0\n")
+    tail = await follow()
+    rename(log)
+    await tail.look()
+    await tail.kill()
+    for number, rotate in enumerate((first, second), 1):
+        add(log, f"{number}\n")
+        rotate(log)
+    add(log, "3\n")
+    await tail.look()
+    assert (tail.lines, tail.warnings) == (["0", "1", "2", "3"], [])
+
+
+@pytest.mark.parametrize("seed", [*range(6), 12, 28, 36, 111, 112, 382])
 async def test_any_history_of_rotations_and_crashes(follow, log, seed):
     dice, written = random.Random(seed), []
     log.touch()
@@ -179,7 +195,7 @@ async def test_any_history_of_rotations_and_crashes(follow, log, seed):
             tail.state = deepcopy(checkpoint[0])
             del tail.sent[checkpoint[1] :]
     await tail.look()
-    assert (sorted(tail.lines, key=int), tail.warnings) == (written, [])
+    assert (tail.lines, tail.warnings) == (written, [])
 
 
 @pytest.mark.parametrize("rotate", ROTATIONS)

@@ -1,6 +1,6 @@
 """Sends what is added to some logs, for ever. The keys of its state are a stored format.
 
-files    a `Track` for each file that is on disk
+files    a `Track` for each file that is on disk, in the order in which to read them
 kinds    what each CSV column has held so far
 habits   a `Habit` for each log
 """

@@ -62,8 +62,7 @@ class Survey:
             self._confirm(self._look(finder))
         for log in self._logs_with_unseen_files() - {track["log"] for track in self.lost}:
             self.gaps += gaps.between_files(log, self._before, self._tracks, self._found.values())
-        self.tracks = sorted(self._tracks.values(), key=itemgetter("live", "number"))
-        """In the order in which to read them."""
+        self.tracks = self._in_reading_order()
         for entry in self.entries.values():
             self.quiet_for(entry)
         handles.keep(self.tracks)
@@ -158,13 +157,12 @@ class Survey:
         numbers = count(max(self._before, default=0) + 1)
         # Originals first, so that their copies can be told.
         fresh = sorted(self._free.values(), key=lambda e: (not e.live, bool(e.unpacked_name)))
-        ages = dict(zip(self._free, numbers, strict=False))
         for entry in fresh:
             with entry.open() as file:
                 if not entry.live and self._is_being_copied(entry, file):
                     continue
                 track = Track(
-                    number=ages[entry.name],
+                    number=next(numbers),
                     name=entry.name,
                     log=entry.log,
                     identity=file.identity,
@@ -208,6 +206,28 @@ class Survey:
         if self.quiet_for(entry) > 1 or entry.status.st_size:
             self.unreadable.add(entry.name)
         return False
+
+    def _in_reading_order(self) -> list[Track]:
+        """Known files keep their order, and new ones follow by age.
+
+        A log that was empty counts as new: it may since have been filled, copied and truncated.
+        """
+        known = [
+            number
+            for number, old in self._before.items()
+            if number in self._tracks
+            and (old["head"][1] or not old["live"] or number not in self.entries)
+        ]
+        new = sorted(self._tracks.keys() - known, key=self._age)
+        return sorted((self._tracks[number] for number in known + new), key=itemgetter("live"))
+
+    def _age(self, number: int) -> tuple[object, ...]:
+        """A file that has lost its name goes by that of its copy."""
+        entry = self.entries[number]
+        if heir := self._tracks[number].get("heir"):
+            names = (e.name for e in self._found.values() if e.status.st_ino == heir[0])
+            entry = entry._replace(name=next(names, entry.name))
+        return age(entry)
 
     def _logs_with_unseen_files(self) -> set[str]:
         known = {number for number, track in self._before.items() if track["head"][1]}
