@@ -173,6 +173,40 @@ async def test_a_log_that_was_empty_when_last_seen_keeps_its_order(follow, log, 
     assert (tail.lines, tail.warnings) == (["0", "1", "2", "3"], [])
 
 
+@pytest.mark.parametrize(
+    ("path", "first", "second"),
+    [
+        ("app.log", "app.log.2", "app.log.1"),
+        ("app.log", "app.log-20260301", "app.log-20260302"),
+        ("app-*.log", "app-2026-03-01.log", "app-2026-03-02.log"),
+    ],
+)
+async def test_a_late_write_does_not_cost_a_once_empty_file_its_place(
+    follow, log, path, first, second
+):
+    first, second = log.with_name(first), log.with_name(second)
+    (empty := first if "*" in path else log).touch()
+    tail = await follow(log.with_name(path))
+    await tail.kill()
+    add(empty.rename(first), "1\n")
+    add(second, "2\n")
+    os.utime(second, (0, 0))
+    await tail.look()
+    assert tail.lines == ["1", "2"]
+
+
+async def test_a_copy_is_found_while_the_log_itself_is_missing(follow, log):
+    add(log, "0\n")
+    tail = await follow(log.with_name("app.log*"))
+    await tail.kill()
+    copytruncate(log)
+    add(log, "1\n")
+    rename(log)
+    log.unlink()
+    await tail.look()
+    assert (tail.lines, tail.warnings) == (["0", "1"], [])
+
+
 @pytest.mark.parametrize("seed", [*range(6), 12, 28, 36, 111, 112, 382])
 async def test_any_history_of_rotations_and_crashes(follow, log, seed):
     dice, written = random.Random(seed), []

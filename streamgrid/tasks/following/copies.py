@@ -46,9 +46,15 @@ def _heirs(track: Track, free: Mapping[str, Entry]) -> Iterator[Entry]:
     if name not in free and not number_of(name):  # it keeps its date, which spares a search
         yield from (free[each] for each in (f"{name}.gz", f"{name}.zst") if each in free)
     may_be_plain = track["live"] or "heir" in track
+
+    def is_rotated(entry: Entry) -> bool:
+        """While the log itself is missing, a glob takes its rotated files for live ones."""
+        return not entry.live or entry.name != name == track["log"]
+
     heirs = (
         entry
         for entry in free.values()
-        if entry.log == track["log"] and (entry.unpacked_name or (may_be_plain and not entry.live))
+        if entry.log == track["log"]
+        and (entry.unpacked_name or (may_be_plain and is_rotated(entry)))
     )
     yield from sorted(heirs, key=lambda entry: entry.unpacked_name in free)  # it may be half made

@@ -75,6 +75,15 @@ def age(entry: Entry) -> tuple[object, ...]:
     return entry.live, entry.status.st_mtime_ns, -number_of(entry.name), entry.name
 
 
+def was_rotated_before(one: Entry, other: Entry) -> bool:
+    """Names must say so, since a writer that lingers makes an old file look new."""
+    if one.live or one.log != other.log:
+        return False
+    if number_of(one.name) and number_of(other.name):
+        return number_of(one.name) > number_of(other.name)
+    return one.name < other.name and one.status.st_mtime_ns <= other.status.st_mtime_ns
+
+
 def number_of(name: str) -> int:
     """2 for `app.log.2` and `app.log.2.gz`, and 0 if it has none."""
     return int(found[1]) if (found := _NUMBER.search(name)) else 0

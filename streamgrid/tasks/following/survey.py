@@ -14,7 +14,7 @@ from operator import itemgetter
 
 from streamgrid.tasks.following import gaps
 from streamgrid.tasks.following.copies import find_copy, find_copy_of_held, is_start_of
-from streamgrid.tasks.following.finding import Entry, Finder, age
+from streamgrid.tasks.following.finding import Entry, Finder, age, was_rotated_before
 from streamgrid.tasks.following.handles import Handles
 from streamgrid.tasks.following.tracks import (
     MARK,
@@ -210,24 +210,27 @@ class Survey:
     def _in_reading_order(self) -> list[Track]:
         """Known files keep their order, and new ones follow by age.
 
-        A log that was empty counts as new: it may since have been filled, copied and truncated.
+        But a log that was empty may since have been filled, copied and truncated, with no sign.
+        Once it is rotated itself, it goes behind those copies.
         """
-        known = [
-            number
-            for number, old in self._before.items()
-            if number in self._tracks
-            and (old["head"][1] or not old["live"] or number not in self.entries)
-        ]
-        new = sorted(self._tracks.keys() - known, key=self._age)
-        return sorted((self._tracks[number] for number in known + new), key=itemgetter("live"))
+        known = [number for number in self._before if number in self._tracks]
+        new = sorted(self._tracks.keys() - known, key=lambda number: age(self.entries[number]))
+        order = known + new
+        for number in filter(self._has_left_since_empty, known):
+            entry = self._entry_or_heir(number)
+            if copies := [each for each in new if was_rotated_before(self.entries[each], entry)]:
+                order.remove(number)
+                order.insert(order.index(copies[-1]) + 1, number)
+        return sorted((self._tracks[number] for number in order), key=itemgetter("live"))
 
-    def _age(self, number: int) -> tuple[object, ...]:
-        """A file that has lost its name goes by that of its copy."""
-        entry = self.entries[number]
-        if heir := self._tracks[number].get("heir"):
-            names = (e.name for e in self._found.values() if e.status.st_ino == heir[0])
-            entry = entry._replace(name=next(names, entry.name))
-        return age(entry)
+    def _has_left_since_empty(self, number: int) -> bool:
+        old, entry = self._before[number], self.entries.get(number)
+        return bool(old["live"] and not old["head"][1] and entry and not entry.live)
+
+    def _entry_or_heir(self, number: int) -> Entry:
+        inode, *_ = self._tracks[number].get("heir", [None])
+        heirs = (entry for entry in self._found.values() if entry.status.st_ino == inode)
+        return next(heirs, self.entries[number])
 
     def _logs_with_unseen_files(self) -> set[str]:
         known = {number for number, track in self._before.items() if track["head"][1]}
