@@ -119,7 +119,7 @@ class RunningContext(Context):
         try:
             result = await coroutine
         finally:
-            self.returned = True
+            self.returned, self.safe_points.paused = True, False
             await self._sit_out_parking()
         await self._refuse_forgotten_emits()
         if self._emits:

@@ -207,8 +207,8 @@ class Instance:
 
     def _mind_the_budget(self) -> None:
         """A task that has returned sends nothing new, and no sink commits until it has finished."""
-        is_at_work = self.result is None and not self.order.successor
-        self._ctx.safe_points.paused = self.order.paused and is_at_work
+        order, has_returned = self.order, self._ctx.returned or self.result is not None
+        self._ctx.safe_points.paused = order.paused and not (has_returned or order.successor)
 
     def _is_done(self) -> bool:
         return self.streams.delivered and not self.saving

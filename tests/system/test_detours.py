@@ -232,6 +232,20 @@ async def test_a_copy_that_is_all_on_its_way_ends_though_it_spends_the_budget(ma
 
 
 @pytest.mark.slow
+async def test_a_task_that_returns_while_it_is_paused_finishes(make_bed, tmp_path):
+    bed, gate = await make_bed("a", "b", rate=1e5), tmp_path / "gate"
+    await bed.workers["a"].stop()
+    await bed.start_worker("a", "--monthly-budget", "100KB")
+    tasks = stream(None, via=None)
+    tasks["source"] |= {"uses": "usertasks:slow_to_return", "with": {"size": 200_000, "gate": gate}}
+    job = await bed.submit(tasks)
+    await bed.until(job, lambda status: "paused" in (status.tasks["source"].note or ""))
+    gate.touch()
+    status = await bed.until(job, lambda status: status.state == "succeeded")
+    assert status.tasks["sink"].bytes_in == 200_000
+
+
+@pytest.mark.slow
 async def test_a_job_that_needs_no_link_does_not_wait_for_the_budget(make_bed, tmp_path):
     bed, stop = await make_bed("a", "b", rate=RATE), tmp_path / "stop"
     await bed.workers["b"].stop()
