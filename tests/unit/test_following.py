@@ -195,6 +195,30 @@ async def test_a_late_write_does_not_cost_a_once_empty_file_its_place(
     assert tail.lines == ["1", "2"]
 
 
+@pytest.mark.parametrize("stem", ["app.log", "app.log.2026-03-01"])
+async def test_a_once_empty_log_keeps_its_place_under_rising_numbers(follow, log, stem):
+    log.touch()
+    tail = await follow()
+    await tail.kill()
+    for number in (1, 2):
+        add(log, f"{number}\n")
+        os.utime(log.rename(log.with_name(f"{stem}.{number}")), (number, number))
+    add(log, "3\n")
+    await tail.look()
+    assert (tail.lines, tail.warnings) == (["1", "2", "3"], [])
+
+
+async def test_a_number_in_the_logs_own_name_is_no_sign_of_a_gap(follow, log):
+    add(log := log.with_name("app.log.8080"), "0\n")
+    tail = await follow(log)
+    await tail.kill()
+    log.rename(f"{log}.2")
+    add(log.with_name(f"{log.name}.1"), "1\n")
+    add(log, "2\n")
+    await tail.look()
+    assert (tail.lines, tail.warnings) == (["0", "1", "2"], [])
+
+
 async def test_a_copy_is_found_while_the_log_itself_is_missing(follow, log):
     add(log, "0\n")
     tail = await follow(log.with_name("app.log*"))

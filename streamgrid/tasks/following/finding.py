@@ -76,12 +76,12 @@ def age(entry: Entry) -> tuple[object, ...]:
 
 
 def was_rotated_before(one: Entry, other: Entry) -> bool:
-    """Names must say so, since a writer that lingers makes an old file look new."""
-    if one.live or one.log != other.log:
+    """Names and times must agree: numbers may run either way, and a late write moves a time."""
+    if one.live or one.log != other.log or one.status.st_mtime_ns > other.status.st_mtime_ns:
         return False
     if number_of(one.name) and number_of(other.name):
         return number_of(one.name) > number_of(other.name)
-    return one.name < other.name and one.status.st_mtime_ns <= other.status.st_mtime_ns
+    return one.name < other.name
 
 
 def number_of(name: str) -> int:

@@ -45,7 +45,7 @@ def between_files(
         yield f"{log} has none of the files that were last seen, so some may be lost; {_WAY_OUT}"
         return
     unread = (each for each in after.values() if each["log"] == log and not is_closed(each))
-    numbers = {number_of(track["name"]) for track in unread} - {0}
+    numbers = {number_of(track["name"]) for track in unread if track["name"] != log} - {0}
     present = {number_of(entry.name) for entry in found if entry.log == log}
     for number in sorted(numbers)[:-1]:
         if number + 1 not in present:
