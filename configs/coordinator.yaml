@@ -16,6 +16,6 @@ keep_jobs: 1000               # how many ended jobs are remembered
 forecaster: battery           # or mean, similarity, or module:Class
 probes:                       # each job's budget; see docs/concepts/measurements.md
   share: 1%                   # what it earns, out of each byte that its sources send
-  unsteady_share: 15%         # the most that it earns on unsteady links
+  unsteady_share: 8%          # the most that it earns on unsteady links
   reserve: 32MB               # what it starts with, kept for probes that a decision waits for
   interval: 20s               # the least time between routine probes of one steady link

@@ -9,9 +9,19 @@ coordinator: 127.0.0.1:7410
 # state_dir: /var/lib/streamgrid/worker
 
 # listen: 0.0.0.0:7411                # its one inbound port; by default any free one
-# advertise: relay-1.example:7411     # where other workers reach that port, if not there
+# advertise: relay-1.example:7411     # where others reach that port, if not there; may be a list
 no_listen: false                      # true: open no port, and only dial out
 # metrics: 127.0.0.1:7431             # serve /metrics and /health there; off by default
+
+# The network devices to use together; by default the system's routing chooses one.
+# See docs/concepts/uplinks.md.
+# uplinks:
+#   - eth0
+#   - device: wwan0
+#     backup: true                    # use it only while no other path works
+#     max_rate: 20Mbit/s              # caps this uplink, in each direction
+#     monthly_budget: 50GB            # caps it, and keeps it for what the others cannot carry
+#     advertise: lte.example:7411     # where others reach the port by this uplink
 
 # secrets_dir: /etc/streamgrid/secrets    # a file for each {secret: NAME}
 # max_rate: 50Mbit/s                      # caps its traffic, in each direction
@@ -19,6 +29,6 @@ no_listen: false                      # true: open no port, and only dial out
 
 # The most data that one stream may have in flight. A stream uses the lesser setting of its two
 # workers. On a fast, long link, raise it past twice the rate times the round trip.
-max_window: 16MiB
+max_window: 32MiB
 connect_timeout: 30s          # a stream that has never connected fails its job after this
 drain_timeout: 60s            # after SIGTERM, how long it waits for its tasks to move away

@@ -69,6 +69,7 @@ class Parsed:
     name: str
     parse: Callable[[object], object]
     json_types: tuple[str, ...] = ("string", "number")
+    """With none, the schema is that of the annotated type."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
@@ -76,6 +77,8 @@ class Parsed:
         return core_schema.no_info_before_validator_function(self.parse, handler(source))
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        if not self.json_types:
+            return dict(handler(schema))
         return {"type": list(self.json_types), "format": self.name}
 
 

@@ -12,6 +12,7 @@ import click
 import msgspec
 
 from streamgrid.errors import printable
+from streamgrid.protocol import path_text
 from streamgrid.protocol.status import Decision, Fit, JobStatus, TaskStatus
 from streamgrid.protocol.status_text import (
     describe_grounds,
@@ -72,6 +73,8 @@ def print_status(status: JobStatus) -> None:
             for name, task in status.tasks.items()
         ),
     )
+    if paths := [*path_text.rows(status)]:
+        print_table(path_text.HEADINGS, paths)
     for migration in moves_of(status)[-10:]:
         click.echo(printable(describe_move(migration)))
     for recovery in status.recoveries[-5:]:

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Self
 import click
 
 from streamgrid.cli import display
+from streamgrid.cli.path_news import PathNews
 from streamgrid.cli.shared_options import FAILED, say
 from streamgrid.client import AsyncClient
+from streamgrid.client.async_client import report_outages
 from streamgrid.errors import ConnectError, printable
-from streamgrid.protocol import status_text
+from streamgrid.protocol import path_text, status_text
 from streamgrid.protocol.status import JobState, JobStatus, TaskStatus
 from streamgrid.units import format_duration, format_rate, format_size
 
@@ -41,6 +43,8 @@ class ProgressFollower:
         self._last_move = self._restarts = 0
         self._announced: dict[str, str | None] = {}
         self._warned: set[str] = set()
+        self._most_paths: dict[tuple[str, str], int] = {}
+        self._path_news = PathNews()
         self._quiet_until: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -71,6 +75,7 @@ class ProgressFollower:
         self, client: AsyncClient, job: str, timeout: float | None = None
     ) -> JobStatus:
         """Returns the latest status, once the job has ended or `timeout` is up."""
+        report_outages(client, self.say)
         statuses = client.watch(job)
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, _TIME_TO_ANSWER)):
@@ -91,6 +96,8 @@ class ProgressFollower:
             for name, task in status.tasks.items():
                 if result := display.result_text(task):
                     say(f"{name} {result}")
+        for line in path_text.describe_totals(status):
+            say(line)
         self._warn(status, final=True)
         say(status_text.headline(status))
         if status.resumable:
@@ -130,6 +137,9 @@ class ProgressFollower:
             if move.epoch > self._last_move:
                 self._last_move = move.epoch
                 self.say(status_text.describe_move(move))
+        for line in self._path_news.lines(status):
+            self.say(line)
+        self._announce_paths(status)
         self._may_prompt &= not any(task.bytes_out for task in status.tasks.values())
         if self._live and not self._may_prompt:
             self._live.update(self._render(status), refresh=True)
@@ -144,6 +154,18 @@ class ProgressFollower:
             self.say(f"{subject} {text}")
         self._announced[subject] = text
 
+    def _announce_paths(self, status: JobStatus) -> None:
+        """Speaks when a stream has kept more paths than ever, so trials of relays pass unsaid."""
+        if status.elapsed - self._recent[0].elapsed < _RATE_SPAN - 1:
+            return
+        recent = [_paths_in_use(each) for each in self._recent]
+        for channel in path_text.with_paths(status):
+            stream = channel.producer, channel.consumer
+            kept = min(each.get(stream, 0) for each in recent)
+            if kept > self._most_paths.get(stream, 1):
+                self._most_paths[stream] = kept
+                self.say(path_text.describe_sum(channel))
+
     def _render(self, status: JobStatus) -> "RenderableType":
         from rich.console import Group
         from rich.progress_bar import ProgressBar
@@ -156,6 +178,7 @@ class ProgressFollower:
         tasks.add_column("bytes", justify="right")
         tasks.add_column("rate", justify="right")
         tasks.add_column()
+        shares = _shares_by_consumer(status)
         for name, task in status.tasks.items():
             moved = _volume(task) - _volume(earlier.tasks[name])
             rate = format_rate(moved / span) if span and task.state == "running" else ""
@@ -165,7 +188,7 @@ class ProgressFollower:
                 task.state,
                 format_size(_volume(task)),
                 rate,
-                task.note or "",
+                task.note or shares.get(name, ""),
             )
             tasks.add_row(*(Text(printable(cell)) for cell in cells))
         if status.state.ended:
@@ -179,6 +202,16 @@ class ProgressFollower:
         amount = f"{format_size(done)} of {format_size(total)}"
         bar.add_row(ProgressBar(total, done, width=30), amount, left)
         return Group(Text(printable(status_text.headline(status))), bar, tasks)
+
+
+def _paths_in_use(status: JobStatus) -> dict[tuple[str, str], int]:
+    return {(each.producer, each.consumer): path_text.in_use(each) for each in status.channels}
+
+
+def _shares_by_consumer(status: JobStatus) -> dict[str, str]:
+    """A task with several such inputs has room only for its busiest."""
+    channels = sorted(path_text.with_paths(status), key=lambda channel: channel.flow)
+    return {channel.consumer: path_text.shares(channel) for channel in channels}
 
 
 def _volume(task: TaskStatus) -> int:

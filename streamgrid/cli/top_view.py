@@ -14,8 +14,15 @@ from msgspec import Struct
 from streamgrid.cli.display import tabulate
 from streamgrid.client import AsyncClient
 from streamgrid.errors import RequestError
-from streamgrid.protocol import status_text
-from streamgrid.protocol.status import JobStatus, WorkerState, WorkerStatus
+from streamgrid.protocol import path_text, status_text
+from streamgrid.protocol.status import (
+    ChannelStatus,
+    JobStatus,
+    PathState,
+    TaskState,
+    WorkerState,
+    WorkerStatus,
+)
 from streamgrid.units import format_duration, format_rate
 
 _EVERY = 1.0
@@ -129,18 +136,19 @@ def _share_out(room: int, sizes: list[int]) -> list[int]:
 
 def _workers(workers: list[WorkerStatus]) -> _Section:
     def interest(worker: WorkerStatus) -> tuple[bool, bool]:
-        return not worker.tasks, worker.state is WorkerState.UP
+        return not status_text.duties(worker), worker.state is WorkerState.UP
 
     return ("WORKER", "STATE", "BUSY CORES", "SENDING", "RECEIVING", "TASKS"), [
-        (
-            worker.name,
-            worker.state,
-            status_text.describe_load(worker),
-            *status_text.describe_traffic(worker.traffic)[:2],
-            " ".join(worker.tasks),
-        )
-        for worker in sorted(workers, key=interest)
+        row for worker in sorted(workers, key=interest) for row in _worker_and_uplinks(worker)
     ]
+
+
+def _worker_and_uplinks(worker: WorkerStatus) -> Iterator[Sequence[str]]:
+    load, rates = status_text.describe_load(worker), status_text.describe_traffic(worker.traffic)
+    yield worker.name, worker.state, load, *rates[:2], " ".join(status_text.duties(worker))
+    for uplink in worker.uplinks:
+        rates = status_text.describe_traffic(uplink.traffic)
+        yield f"  {uplink.device}", uplink.state, "", *rates[:2], ""
 
 
 def _jobs(jobs: list[JobStatus]) -> _Section:
@@ -159,16 +167,24 @@ def _jobs(jobs: list[JobStatus]) -> _Section:
 
 def _flows(jobs: list[JobStatus]) -> _Section:
     return ("JOB", "STREAM", "LINK", "FLOW", ""), [
-        (
-            job.name,
-            f"{each.producer} > {each.consumer}",
-            " > ".join(job.tasks[end].worker or "-" for end in (each.producer, each.consumer)),
-            format_rate(each.flow),
-            job.tasks[each.consumer].note or "",
-        )
+        row
         for job in jobs
-        for each in job.channels
+        for channel in job.channels
+        if job.tasks[channel.consumer].state in (TaskState.PENDING, TaskState.RUNNING)
+        for row in _stream_and_paths(job, channel)
     ]
+
+
+def _stream_and_paths(job: JobStatus, channel: ChannelStatus) -> Iterator[Sequence[str]]:
+    """Paths that are only standing by are left to `status`, since rows are scarce."""
+    ends, paths = (channel.producer, channel.consumer), channel.paths
+    link = " > ".join(job.tasks[end].worker or "-" for end in ends)
+    note = job.tasks[channel.consumer].note or ""
+    yield job.name, " > ".join(ends), link, format_rate(channel.flow), note
+    if not path_text.is_plain(paths):
+        for name, path in zip(path_text.names(paths), paths, strict=True):
+            if path.flow or path.state not in (PathState.STANDBY, PathState.CLOSED):
+                yield "", "", f"  {name}", path_text.flow_of(path, paths), path_text.remark(path)
 
 
 def _moves(jobs: list[JobStatus]) -> _Section:

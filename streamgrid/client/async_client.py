@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -218,6 +218,11 @@ class AsyncClient:
 async def ask(client: AsyncClient, request: m.Message, expected: type[R]) -> R:
     """Makes a request that only our own commands need, and that the public methods leave out."""
     return await client._session.ask(request, expected)
+
+
+def report_outages(client: AsyncClient, output: Callable[[str], None]) -> None:
+    """From now on, `output` gets one line each time that the client waits for the coordinator."""
+    client._session.on_loss = output
 
 
 async def submit_loaded(

@@ -1,13 +1,16 @@
 """Requests to the coordinator, each on a connection that is its own until the answer comes."""
 
+import math
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from streamgrid.concurrency import Backoff
 from streamgrid.errors import ConnectError, RejectedError, RequestError
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import Message, Refused
-from streamgrid.transport.control_connection import ControlConnection, dial_coordinator
+from streamgrid.transport.control_connection import ControlConnection
+from streamgrid.transport.coordinator_race import dial_by_any_route
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Role, Tls
@@ -16,15 +19,20 @@ R = TypeVar("R", bound=Message)
 
 _ANSWER_TIMEOUT = 15.0
 _MAX_IDLE = 4
+_KEEP_DETOUR = 60.0
+"""For how long a connection by another device is reused, since that line may cost money."""
 
 
 class CoordinatorSession:
     def __init__(self, address: Address, token: str, reconnect_for: float) -> None:
+        self.on_loss: Callable[[str], None] = lambda message: None
+        """Is told once of each outage that a request waits out."""
         self._address = address
         self._tls = Tls(certificates.issue(token, Role.CLIENT))
         self._reconnect_for = reconnect_for
-        self._idle: list[ControlConnection] = []
-        self._has_connected = False
+        self._idle: list[tuple[ControlConnection, float]] = []
+        """Each with the time until which it may be kept."""
+        self._has_connected = self._is_lost = False
 
     async def ask(self, request: Message, expected: type[R]) -> R:
         """Retries while a coordinator that has answered before is given time to come back."""
@@ -34,11 +42,16 @@ class CoordinatorSession:
                 reply = await self._exchange(request)
                 break
             except ConnectError as error:
+                is_retry = give_up_at is not None  # one broken connection is not yet an outage
                 give_up_at = give_up_at or time.monotonic() + self._reconnect_for
                 hopeless = isinstance(error, RejectedError) or not self._has_connected
                 if hopeless or time.monotonic() > give_up_at:
                     raise
+                if is_retry and not self._is_lost:
+                    self._is_lost = True
+                    self.on_loss(f"{error}; trying again")
                 await backoff.pause()
+        self._is_lost = False
         if isinstance(reply, Refused):
             raise RequestError(reply.reason)
         if not isinstance(reply, expected):
@@ -47,23 +60,27 @@ class CoordinatorSession:
 
     async def close(self) -> None:
         while self._idle:
-            self._idle.pop().abort()
+            connection, _ = self._idle.pop()
+            connection.abort()
 
     async def _exchange(self, request: Message) -> Message:
-        connection = (
-            self._idle.pop() if self._idle else await dial_coordinator(self._address, self._tls)
-        )
-        self._has_connected = True
+        connection, keep_until = self._idle.pop() if self._idle else await self._dial()
         try:
             connection.send(request)
             reply = await connection.answer(_ANSWER_TIMEOUT)
         except BaseException as error:
             connection.abort()
             if isinstance(error, ConnectError):
+                await self.close()  # on a dead line, each idle connection would take as long
                 raise ConnectError(f"lost the coordinator at {self._address}: {error}") from None
             raise
-        if len(self._idle) < _MAX_IDLE:
-            self._idle.append(connection)
+        if len(self._idle) < _MAX_IDLE and time.monotonic() < keep_until:
+            self._idle.append((connection, keep_until))
         else:
             connection.abort()
         return reply
+
+    async def _dial(self) -> tuple[ControlConnection, float]:
+        connection = await dial_by_any_route(self._address, self._tls)
+        self._has_connected = True
+        return connection, time.monotonic() + _KEEP_DETOUR if connection.device else math.inf

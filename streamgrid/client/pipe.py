@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from streamgrid.client import stdio
-from streamgrid.client.async_client import AsyncClient, ask
+from streamgrid.client.async_client import AsyncClient, ask, report_outages
 from streamgrid.errors import ConfigError, ConnectError, RequestError, suggest
 from streamgrid.files.permissions import parse_mode
-from streamgrid.pipeline.plan import detours
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.job_spec import (
     NAME,
@@ -23,7 +24,7 @@ from streamgrid.protocol.job_spec import (
     TaskSpec,
 )
 from streamgrid.protocol.messages import JobReply, Submit
-from streamgrid.protocol.status import WorkerState, WorkerStatus
+from streamgrid.protocol.status import JobStatus, WorkerState, WorkerStatus
 from streamgrid.spooling.endpoints.command import Command
 from streamgrid.spooling.spool import DEFAULT_CAPACITY, LEAST_CAPACITY
 
@@ -54,6 +55,7 @@ async def piping(
 ) -> AsyncIterator[str]:
     """Yields the job's id. An exception that leaves the block cancels the job."""
     spec, job, line = _spec(pipe), secrets.token_hex(6), pipe.source_command
+    report_outages(client, output)
     _check_workers(pipe, await client.workers(), output)
     source = (
         None
@@ -67,6 +69,12 @@ async def piping(
         except BaseException:
             await _cancel(client, job, output)
             raise
+
+
+def in_terms_of_flags(status: JobStatus) -> JobStatus:
+    """A task's advice names its options, which the user of `pipe` gives as flags."""
+    error = status.error and status.error.replace("or set if_exists to", "or pass --if-exists with")
+    return replace(status, error=error)
 
 
 async def _cancel(client: AsyncClient, job: str, output: Callable[[str], None]) -> None:
@@ -110,9 +118,9 @@ def _spec(pipe: PipeOptions) -> JobSpec:
         sink = pinned("file.write", pipe.target, ("source",), path=pipe.output, **writing)
     else:
         raise ConfigError(f'--output is a path on worker "{pipe.target}", so start it with /')
-    tasks = {"source": pinned("stdin", pipe.source, (), spool=spool), "sink": sink}
     if pipe.via is not None:
-        tasks = detours.insert(tasks, {("source", "sink"): pipe.via})
+        sink = replace(sink, via={"source": pipe.via})
+    tasks = {"source": pinned("stdin", pipe.source, (), spool=spool), "sink": sink}
     return JobSpec(
         name, tasks, SchedulerSpec("adaptive", value_codec.encode({})), recovery=_RECOVERY
     )
@@ -127,4 +135,4 @@ def _check_workers(
             raise RequestError(f'there is no worker "{name}"; {suggest(name, names)}')
     up = (worker for worker in workers if worker.state is WorkerState.UP)
     if pipe.via and not any(pipe.via.items() <= worker.labels.items() for worker in up):
-        output("warning: no worker that is up has the --via labels, so there is no detour for now")
+        output("warning: no worker that is up has the --via labels, so there is no relay for now")

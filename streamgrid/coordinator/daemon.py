@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +19,7 @@ from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.job_driver import Services
 from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.coordinator.scheduling.probes import LinkMonitor
-from streamgrid.coordinator.storage import checkpoint_server
+from streamgrid.coordinator.storage.checkpoint_server import CheckpointServer
 from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.coordinator.storage.history_store import History, HistoryStore
 from streamgrid.coordinator.storage.job_store import JobStore
@@ -98,7 +99,8 @@ class Coordinator:
                 await database.open()
                 stack.push_async_callback(database.close)
             checkpoint_store = CheckpointStore(state_dir / CHECKPOINTS)
-            cluster = Cluster(unless_revoked(each, config) for each in await store.workers())
+            workers = (unless_revoked(each, config) for each in await store.workers())
+            cluster = Cluster(workers, certificates.ticket_key(token))
             self = cls(config, store, checkpoint_store, history_store, cluster)
             self.address = Address.of(port)
             for close in (self._history.save, self._background.close, self._jobs.close):
@@ -116,10 +118,16 @@ class Coordinator:
                 await stack.enter_async_context(
                     metrics_server.serving(config.metrics, "coordinator", metrics)
                 )
+            checkpoints = CheckpointServer(
+                checkpoint_store, self._jobs.active_jobs, config.revoked, self._background
+            )
             accepting = await stack.enter_async_context(BackgroundTasks(log_crash))
             accepting.spawn(
                 accept.serve_tls(
-                    port, tls.accepting, lambda *streams: self._accept(ControlConnection(*streams))
+                    port,
+                    tls.accepting,
+                    lambda *streams: self._accept(ControlConnection(*streams)),
+                    partial(checkpoints.greet, tls),
                 )
             )
             yield self
@@ -143,8 +151,6 @@ class Coordinator:
             if isinstance(first, m.Join):
                 with connection.heartbeats(self._config.heartbeat):
                     await self._serve_worker(connection, first)
-            elif isinstance(first, m.StoreState | m.FetchState):
-                await self._serve_runner(connection, first)
             elif guest:
                 raise RequestError(
                     f"worker token {guest.id} can only run a worker; this takes the cluster's token"
@@ -168,19 +174,9 @@ class Coordinator:
                 connection.send(m.Refused(str(error)))
             request = await connection.receive(_CLIENT_IDLE)
 
-    async def _serve_runner(
-        self, connection: ControlConnection, request: m.StoreState | m.FetchState
-    ) -> None:
-        job, store = self._jobs.active_jobs().get(request.job), self._services.checkpoint_store
-        if job and isinstance(request, m.StoreState):
-            await checkpoint_server.receive(connection, request, job, store)
-        elif job and isinstance(request, m.FetchState):
-            await checkpoint_server.send(connection, request, job, store)
-
     async def _serve_worker(self, connection: ControlConnection, join: m.Join) -> None:
         async with self.membership.session(join, connection):
             self._inventory.ask([join.name])
-            self._jobs.bridge_pending()
             for job, driver in self._jobs.active.items():
                 driver.job.on_join(join.name, holds_job=job in join.jobs)
             self._jobs.poke()
@@ -223,6 +219,10 @@ class Coordinator:
                 self._inventory.hear(worker, message)
             case m.TrafficUsed():
                 self._services.cluster.note_traffic(worker, message.traffic)
+                self._services.cluster.uplinks[worker] = message.uplinks
+            case m.Advertise():
+                await self.membership.on_advertise(worker, message)
+                self._jobs.poke()
             case m.WorkerLoad():
                 self._monitor.measurements.on_load(worker, message, self._clock())
             case m.FetchBundle() if data := await self._services.store.bundle(message.digest):

@@ -1,6 +1,5 @@
 """All jobs: the active ones with their drivers, and the rest in the store."""
 
-import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -16,10 +15,10 @@ from streamgrid.coordinator.job.endless_jobs import (
 )
 from streamgrid.coordinator.job.job_record import Checkpoint, JobRecord, TaskRecord
 from streamgrid.coordinator.job.machine import Job
-from streamgrid.coordinator.job.placement import bridged
 from streamgrid.coordinator.job_driver import JobDriver, Services
 from streamgrid.coordinator.storage.leftover_files import Cleanup
 from streamgrid.coordinator.storage.sqlite import StoreError
+from streamgrid.coordinator.storage.version_2 import upgraded_checkpoint
 from streamgrid.errors import RequestError, suggest
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.pipeline.bundle import Bundle
@@ -33,7 +32,6 @@ class JobManager:
         self.cleanup = Cleanup(services)
         self._services = services
         self._drivers = BackgroundTasks(log_crash)
-        self._driving: dict[str, asyncio.Task[None]] = {}
 
     def active_jobs(self) -> dict[str, Job]:
         return {job_id: driver.job for job_id, driver in self.active.items()}
@@ -70,7 +68,6 @@ class JobManager:
                         f'a job named "{spec.name}" is already {other.state} ({other.id}); '
                         "wait for it, cancel it, or give this pipeline another name"
                     )
-            spec = bridged(spec, self._services.cluster)
             tasks, now = {name: TaskRecord() for name in spec.tasks}, self._services.clock()
             record = JobRecord(
                 request.id, spec, now, tasks, request.start_within, request.disposable
@@ -149,19 +146,6 @@ class JobManager:
     async def wait_until_over(self, job: str) -> None:
         await self._services.stepped.until(lambda: job not in self.active)
 
-    def bridge_pending(self) -> None:
-        """A job that was submitted before its workers joined may turn out to need detours."""
-        for driver in list(self.active.values()):
-            job, record = driver.job, driver.job.record
-            if (
-                job.is_untouched
-                and (spec := bridged(record.spec, self._services.cluster)) is not record.spec
-            ):
-                self._driving[record.id].cancel()
-                tasks = {name: record.tasks.get(name) or TaskRecord() for name in spec.tasks}
-                del self.active[record.id]
-                self._start(replace(record, spec=spec, tasks=tasks), job.checkpoints.kept)
-
     def poke(self) -> None:
         for driver in self.active.values():
             driver.poke()
@@ -219,23 +203,27 @@ class JobManager:
 
     async def _checkpoints_of(self, record: JobRecord) -> list[Checkpoint]:
         store = self._services.checkpoint_store
-        return await store.load(record.checkpoint_folder, record.checkpoints)
+        stored = await store.load(record.checkpoint_folder, record.checkpoints)
+        return [upgraded_checkpoint(each, record.tasks) for each in stored]
 
     def _job(self, record: JobRecord, checkpoints: Iterable[Checkpoint] = ()) -> Job:
         if driver := self.active.get(record.id):
             return driver.job
-        return Job(
-            record, self._services.cluster, self._services.config.safe_point_timeout, checkpoints
+        services = self._services
+        timeout, links = (
+            services.config.safe_point_timeout,
+            services.monitor.measurements.link_views,
         )
+        return Job(record, services.cluster, timeout, checkpoints, links)
 
     def _start(self, record: JobRecord, checkpoints: Iterable[Checkpoint] = ()) -> None:
         self._drive(self._job(record, checkpoints))
 
     def _drive(self, job: Job) -> None:
         driver = self.active[job.record.id] = JobDriver(job, self._services)
-        self._driving[job.record.id] = self._drivers.spawn(self._run_to_end(driver))
+        self._drivers.spawn(self._run_to_end(driver))
 
     async def _run_to_end(self, driver: JobDriver) -> None:
         await driver.run()
-        del self.active[driver.job.record.id], self._driving[driver.job.record.id]
+        del self.active[driver.job.record.id]
         self._services.stepped.notify()

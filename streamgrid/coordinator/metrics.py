@@ -1,5 +1,6 @@
 """The coordinator's metrics. Jobs are labelled `pipeline`, since `job` is Prometheus's own."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
@@ -8,7 +9,16 @@ from prometheus_client.core import Metric
 from streamgrid.coordinator.job_driver import Services
 from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.measurement.bottleneck import find_limits
-from streamgrid.protocol.status import JobState, JobStatus, JobSummary, LimitKind, WorkerState
+from streamgrid.protocol.job_spec import JobSpec
+from streamgrid.protocol.status import (
+    JobState,
+    JobStatus,
+    JobSummary,
+    LimitKind,
+    PathStatus,
+    TaskState,
+    WorkerState,
+)
 from streamgrid.transport.metrics_server import counter, gauge
 
 _ENDED_JOBS = 100
@@ -37,7 +47,9 @@ class CoordinatorMetrics:
                 for kind in get_args(LimitKind) * bool(found)
             ),
         )
-        return [*self._workers(), *self._events(), *_jobs(latest, active), limit, *self._links()]
+        specs = {name: driver.job.record.spec for name, driver in drivers.items()}
+        jobs = *_jobs(latest, active), limit, *_paths(active, specs)
+        return [*self._workers(), *self._events(), *jobs, *self._links()]
 
     def _workers(self) -> Iterator[Metric]:
         cluster, now = self._services.cluster, self._services.clock()
@@ -85,7 +97,7 @@ def _jobs(latest: dict[str, JobSummary], active: dict[str, JobStatus]) -> Iterat
     yield gauge("job_checkpoints_held_up", "1 while it is not being saved.", "pipeline", held_up)
     ages = ((name, job.checkpoint and job.elapsed - job.checkpoint.at) for name, job in jobs)
     yield gauge("job_checkpoint_age_seconds", "Since its latest checkpoint.", "pipeline", ages)
-    broken = ((name, sum(not each.connected for each in job.channels)) for name, job in jobs)
+    broken = ((name, _unconnected_streams(job)) for name, job in jobs)
     yield gauge("job_unconnected_streams", "Its streams with no connection.", "pipeline", broken)
     # Gauges, because a restart takes them back, and a counter that falls is read as reset to 0.
     for name, field, help in (
@@ -97,3 +109,37 @@ def _jobs(latest: dict[str, JobSummary], active: dict[str, JobStatus]) -> Iterat
     ):
         rows = ((p, t, getattr(task, field)) for p, job in jobs for t, task in job.tasks.items())
         yield gauge(f"task_{name}", help, "pipeline task", rows)
+
+
+def _unconnected_streams(job: JobStatus) -> int:
+    """A stream that has ended needs no connection."""
+    live = (TaskState.PENDING, TaskState.RUNNING)
+    return sum(
+        not each.connected
+        and all(job.tasks[end].state in live for end in (each.producer, each.consumer))
+        for each in job.channels
+    )
+
+
+def _paths(active: dict[str, JobStatus], specs: dict[str, JobSpec]) -> Iterator[Metric]:
+    """A series sums a task's instances and a worker's addresses, or there could be very many."""
+    series = defaultdict[tuple[str, ...], list[PathStatus]](list)
+    for name, job in active.items():
+        for channel in job.channels:
+            ends = [specs[name].group_of(end) for end in (channel.producer, channel.consumer)]
+            for path in channel.paths:
+                series[name, *ends, path.uplink or "", path.relay or ""].append(path)
+    labels = "pipeline producer consumer uplink relay"
+    for family, name, field, help in (
+        (gauge, "flow_bytes_per_second", "flow", "What a stream is sending by a path."),
+        (gauge, "connections", "connections", "The path's connections."),
+        (counter, "sent_bytes", "bytes_sent", "What the job has sent by it."),
+        (counter, "resent_bytes", "bytes_resent", "The part of that which was sent before."),
+    ):
+        rows = ((*key, sum(getattr(p, field) for p in paths)) for key, paths in series.items())
+        yield family(f"path_{name}", help, labels, rows)
+    down = ((*key, any(p.state.fails for p in paths)) for key, paths in series.items())
+    yield gauge("path_down", "1 while it is down or stalled.", labels, down)
+    trips = ((key, [p.round_trip for p in paths if p.round_trip]) for key, paths in series.items())
+    shortest = ((*key, min(known, default=None)) for key, known in trips)
+    yield gauge("path_round_trip_seconds", "Its shortest round trip.", labels, shortest)

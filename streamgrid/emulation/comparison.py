@@ -73,6 +73,7 @@ def compare(
     workers = plan_workers(spec, scenario.workers)
     scenario.check_names(workers)
     scenario.check_traits(spec.tasks)
+    scenario.refuse("simulate", "loss", "jitter", "lock_cubic")
     for name, task in spec.tasks.items():
         if task.uses in task_types.RESIZING and scenario.traits(name).ratio == 1:
             note(f'task "{name}" is taken to keep the size; give it a ratio in {network}')

@@ -1,19 +1,20 @@
 """Plays a scenario without root: a proxy that every connection between workers goes through.
 
 Workers advertise its address instead of their own. The preamble of each connection says which two
-workers it joins; after that the proxy passes bytes on at the link's rate and delay. It shapes a
-byte stream, so it has no packet loss and no TCP slow start.
+workers it joins; after that the proxy passes bytes on through the sender's uplink, the link and the
+receiver's uplink. It shapes a byte stream, so it has no packet loss and no TCP slow start.
 """
 
 import asyncio
 import math
+import random
 import socket
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from streamgrid.concurrency import BackgroundTasks
-from streamgrid.emulation.scenario import Conditions
+from streamgrid.emulation.scenario import Conditions, Direction
 from streamgrid.errors import ProtocolError
 from streamgrid.logging_setup import log_crash
 from streamgrid.measurement.scheduler_views import Link
@@ -22,6 +23,8 @@ from streamgrid.transport.net.addresses import Address, connect, listen, receive
 
 Script = Callable[[Link, float], Conditions]
 """What a link is like at a time, in seconds from the beginning."""
+UplinkScript = Callable[[str, Direction, float], Conditions]
+"""The same for one direction of a worker's uplink."""
 
 _QUANTUM = 0.005
 """The time that one read occupies its link."""
@@ -32,38 +35,57 @@ _QUEUE = 128 * 2**10
 _MAX_READS_IN_FLIGHT = 1024
 
 
-class _Shaper:
-    """One direction of one link."""
+class _Bottleneck:
+    """One direction of a link or of an uplink, at which connections take turns."""
 
     def __init__(self, conditions: Callable[[], Conditions]) -> None:
-        self._conditions = conditions
+        self.conditions = conditions
         self._free_at = 0.0
         self._turn = asyncio.Lock()
 
-    @property
-    def read_size(self) -> int:
-        return int(min(max(self._conditions().rate * _QUANTUM, _MIN_READ), _MAX_READ))
-
-    async def transmit(self, size: int) -> float:
-        """Waits until the link has taken `size` bytes, and says when they reach its far end."""
+    async def take(self, size: int) -> float:
+        """Waits until `size` bytes have passed, and returns the delay that they have yet to see."""
         async with self._turn:
-            while not (conditions := self._conditions()).rate:
+            while not (conditions := self.conditions()).rate:
                 await asyncio.sleep(_BURST)
             self._free_at = max(self._free_at, time.monotonic() - _BURST) + size / conditions.rate
             await _sleep_until(self._free_at)
-        return time.monotonic() + conditions.delay
+        return conditions.delay + random.uniform(0, conditions.jitter)
+
+
+class _Shaper:
+    """All that lies on the way from one worker to another."""
+
+    def __init__(self, *bottlenecks: _Bottleneck) -> None:
+        self._bottlenecks = bottlenecks
+
+    @property
+    def read_size(self) -> int:
+        rate = min(each.conditions().rate for each in self._bottlenecks)
+        return int(min(max(rate * _QUANTUM, _MIN_READ), _MAX_READ))
+
+    async def transmit(self, size: int) -> float:
+        """Waits until the way has taken `size` bytes, and says when they reach its far end."""
+        delays = [await each.take(size) for each in self._bottlenecks]
+        return time.monotonic() + sum(delays)
 
 
 class ProxyNetwork:
     def __init__(
-        self, script: Script, workers: Collection[str], locate: Callable[[str], str]
+        self,
+        script: Script,
+        workers: Collection[str],
+        locate: Callable[[str], str],
+        uplinks: UplinkScript = lambda *_: Conditions(),
     ) -> None:
         """`locate` gives the address on which a worker really listens."""
         self._script = script
+        self._uplinks = uplinks
         self._names = {tag(name): name for name in workers}
         self._locate = locate
         self._began_at = math.inf
-        self._shapers: dict[Link, _Shaper] = {}
+        self._links: dict[Link, _Bottleneck] = {}
+        self._uplink_ways: dict[tuple[str, Direction], _Bottleneck] = {}
         self._background = BackgroundTasks(log_crash)
         self._port = listen(Address("127.0.0.1", 0))
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _QUEUE)
@@ -78,11 +100,16 @@ class ProxyNetwork:
         await self._background.close()
         self._port.close()
 
-    def _shaper(self, link: Link) -> _Shaper:
-        def conditions() -> Conditions:
-            return self._script(link, max(0.0, time.monotonic() - self._began_at))
+    def _now(self) -> float:
+        return max(0.0, time.monotonic() - self._began_at)
 
-        return self._shapers.setdefault(link, _Shaper(conditions))
+    def _shaper(self, link: Link) -> _Shaper:
+        own = self._links.setdefault(link, _Bottleneck(lambda: self._script(link, self._now())))
+        return _Shaper(self._uplink(link[0], "out"), own, self._uplink(link[1], "in"))
+
+    def _uplink(self, worker: str, direction: Direction) -> _Bottleneck:
+        new = _Bottleneck(lambda: self._uplinks(worker, direction, self._now()))
+        return self._uplink_ways.setdefault((worker, direction), new)
 
     async def _serve(self) -> None:
         while True:

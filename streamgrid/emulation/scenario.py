@@ -1,4 +1,4 @@
-"""Scenario files: their schema, and what each link is like at each moment. No I/O once loaded.
+"""Scenario files: their schema, and what the network is like at each moment. No I/O once loaded.
 
 A scenario may replay trace files, each a link's bandwidth over time in rows `seconds,mbit_per_s`.
 """
@@ -10,10 +10,11 @@ import glob
 import math
 import random
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -23,7 +24,7 @@ from streamgrid.pipeline.file_format import Name, Section
 from streamgrid.pipeline.yaml.document import Document, read_text
 from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.status import Sample
-from streamgrid.units import Duration, Rate, Size
+from streamgrid.units import Duration, Rate, Share, Size
 
 HEADER = ("seconds", "mbit_per_s")
 _MBIT = 1e6 / 8
@@ -33,9 +34,16 @@ _NUMBER = re.compile(r"(\d{1,30}([.,]\d*)?|[.,]\d+)(e[-+]?\d\d?)?", re.IGNORECAS
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 ANY = "*"
-Workers = Annotated[
-    list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [str(value)])
-]
+DEVICE = "eth0"
+"""The one network device of a worker for which the scenario names none."""
+KERNEL_ONLY = ("loss", "queue", "device", "state", "lock_cubic")
+"""The keys that mean nothing without real packets and devices."""
+
+Direction = Literal["out", "in"]
+DeviceState = Literal["up", "disabled", "removed"]
+_ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [str(value)])
+Workers = Annotated[list[str], _ONE_OR_MORE]
+_DEVICE_NAME = re.compile(r"(?!lo$)[a-z][a-z0-9_-]{0,14}")
 
 
 class Trace(NamedTuple):
@@ -115,29 +123,49 @@ class TimeSpan(Section):
 
 
 class Rule(TimeSpan):
-    """Sets some conditions on some links for some time. Later rules override earlier ones."""
+    """Sets some conditions for some time. Later rules override earlier ones."""
 
-    source: Workers | None = Field(None, alias="from")
-    target: Workers | None = Field(None, alias="to")
-    between: tuple[Workers, Workers] | None = None
     rate: Annotated[Rate, Field(gt=0)] | None = None
     trace: str | None = None
     traces: str | None = None
     """A file pattern. By the seed, each link draws one of its files, and a time in that file."""
     delay: Duration | None = None
+    jitter: Duration | None = None
+    loss: Share | None = None
+    queue: Annotated[Duration, Field(gt=0)] | None = None
     down: bool = False
+
+    @model_validator(mode="after")
+    def _check_rate(self) -> Self:
+        if sum(each is not None for each in (self.rate, self.trace, self.traces)) > 1:
+            raise ValueError('give only one of "rate", "trace" and "traces"')
+        return self
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The fields of `Conditions` that the rule sets, apart from a rate that is traced."""
+        given = {key: value for key, value in self if key in Conditions._fields}
+        given = {key: value for key, value in given.items() if value is not None}
+        return given | {"rate": 0.0} if self.down else given
+
+    def _require_a_change(self) -> None:
+        if not self.settings and self.trace is None and self.traces is None:
+            raise ValueError(
+                'this rule changes nothing; give it "rate", "trace", "delay", "loss" or '
+                '"down: true"'
+            )
+
+
+class LinkRule(Rule):
+    source: Workers | None = Field(None, alias="from")
+    target: Workers | None = Field(None, alias="to")
+    between: tuple[Workers, Workers] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.between and (self.source or self.target):
             raise ValueError('use "between" for both directions, or "from" and "to" for one')
-        rates = sum(each is not None for each in (self.rate, self.trace, self.traces))
-        if rates > 1:
-            raise ValueError('give only one of "rate", "trace" and "traces"')
-        if not rates and self.delay is None and not self.down:
-            raise ValueError(
-                'this rule changes nothing; give it "rate", "trace", "delay" or "down: true"'
-            )
+        self._require_a_change()
         return self
 
     @property
@@ -150,6 +178,40 @@ class Rule(TimeSpan):
             all(ANY in names or end in names for end, names in zip(way, self.ends, strict=True))
             for way in ways
         )
+
+
+class UplinkRule(Rule):
+    """Is about the way between a worker and the rest of the network, which its links share."""
+
+    worker: Workers
+    device: Annotated[list[str], _ONE_OR_MORE] = []
+    """With none, the rule is for each device that the worker has."""
+    direction: Direction | None = None
+    state: DeviceState | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.device:
+            if not _DEVICE_NAME.fullmatch(name):
+                raise ValueError(
+                    f'"{name}" cannot name a device; use up to 15 small letters and digits, '
+                    'such as "lte0"'
+                )
+        if self.state and self.direction:
+            raise ValueError('"state" holds for both directions; remove "direction"')
+        if not self.state and not self.device:
+            self._require_a_change()
+        return self
+
+    @property
+    def ends(self) -> tuple[list[str], list[str]]:
+        return self.worker, self.device or [ANY]
+
+    def is_for(self, worker: str) -> bool:
+        return ANY in self.worker or worker in self.worker
+
+    def covers(self, worker: str, device: str) -> bool:
+        return self.is_for(worker) and (not self.device or device in self.device)
 
 
 class Throttler(Section):
@@ -193,7 +255,10 @@ class ScenarioModel(Section):
     seed: int = 0
     workers: dict[Name, dict[str, str] | None] = {}
     """Workers to start besides those that the pipeline calls for, each with its labels."""
-    links: list[Rule] = []
+    links: list[LinkRule] = []
+    uplinks: list[UplinkRule] = []
+    lock_cubic: bool = False
+    """No program may choose another congestion control."""
     throttlers: list[Throttler] = []
     tasks: dict[str, Traits] = {}
     loads: list[Load] = []
@@ -207,6 +272,26 @@ class Conditions(NamedTuple):
     """Bytes a second, shared by all connections; 0 in an outage."""
     delay: float = 0.0
     """Seconds, in one direction."""
+    loss: float = 0.0
+    """The share of packets that are lost at random."""
+    jitter: float = 0.0
+    """Each packet is delayed by up to this many seconds more, but overtakes no other."""
+    queue: float | None = None
+    """Seconds of traffic that may wait. With none, a short queue that a steep fall empties."""
+
+
+_Step = tuple[Rule, tuple[Trace, float] | None]
+"""A rule, with its trace and the time in that trace at which to begin."""
+
+
+def _play(steps: Iterable[_Step], time: float) -> Conditions:
+    settings: dict[str, Any] = {}
+    for rule, traced in steps:
+        if rule.holds_at(time):
+            if traced:
+                settings["rate"] = traced[0].rate_at(time - rule.at + traced[1])
+            settings |= rule.settings
+    return Conditions(**settings)
 
 
 class _Holds:
@@ -231,7 +316,12 @@ class Scenario:
         self._document = Document(path, variables)
         self._model = model = self._document.parse(ScenarioModel)
         self.workers = {name: labels or {} for name, labels in model.workers.items()}
-        self._traces = [self._read_traces(index) for index in range(len(model.links))]
+        self.lock_cubic = model.lock_cubic
+        self._rules: dict[tuple[str, int], LinkRule | UplinkRule] = {
+            **{("links", index): rule for index, rule in enumerate(model.links)},
+            **{("uplinks", index): rule for index, rule in enumerate(model.uplinks)},
+        }
+        self._traces = {place: self._read_traces(place) for place in self._rules}
         self._document.raise_problems()
         self._reseed(model.seed)
 
@@ -245,6 +335,7 @@ class Scenario:
         model = self._model
         sections = {
             "links": [{*rule.ends[0], *rule.ends[1]} - {ANY} for rule in model.links],
+            "uplinks": [{*rule.worker} - {ANY} for rule in model.uplinks],
             "throttlers": [{each.worker, *each.peers} for each in model.throttlers],
             "loads": [{load.worker} for load in model.loads],
         }
@@ -267,30 +358,62 @@ class Scenario:
                 self._document.complain(("tasks", name, key), problem)
         self._document.raise_problems()
 
-    def refuse_loads(self) -> None:
-        if self._model.loads:
-            self._document.complain(("loads",), "only `simulate` can play loads; remove them")
-            self._document.raise_problems()
+    def refuse(self, command: str, *keys: str) -> None:
+        """Reports each use of `keys`, which `command` cannot play and must not pass over."""
+        for place, section in [((), self._model), *self._rules.items()]:
+            for key in keys:
+                if getattr(section, key, None):
+                    player = "`simulate`" if key == "loads" else "the kernel test bed"
+                    problem = f'`{command}` cannot play "{key}", as only {player} can; remove it'
+                    self._document.complain((*place, key), problem)
+        self._document.raise_problems()
 
     def conditions(self, link: Link, time: float) -> Conditions:
-        """`time` is in seconds since the scenario began."""
-        if link not in self._scripts:
+        """`time` is in seconds since the scenario began. The uplinks at each end come on top."""
+        if link not in self._steps:
             rules = enumerate(self._model.links)
-            self._scripts[link] = [
-                (rule, self._trace_for(link, i)) for i, rule in rules if rule.covers(link)
+            self._steps[link] = [
+                self._step(("links", index), link) for index, rule in rules if rule.covers(link)
             ]
-        rate, delay = Conditions()
-        for rule, traced in self._scripts[link]:
-            if rule.holds_at(time):
-                if traced:
-                    rate = traced[0].rate_at(time - rule.at + traced[1])
-                rate = 0.0 if rule.down else rule.rate or rate
-                delay = delay if rule.delay is None else rule.delay
+        conditions = _play(self._steps[link], time)
         for holds in self._holds:
             worker = holds.throttler.worker
             if worker in link and {worker, holds.held_at(time)} == set(link):
-                rate = min(rate, holds.throttler.rate)
-        return Conditions(rate, delay)
+                conditions = conditions._replace(rate=min(conditions.rate, holds.throttler.rate))
+        return conditions
+
+    def uplink(
+        self, worker: str, direction: Direction, time: float, device: str = DEVICE
+    ) -> Conditions:
+        """What all the traffic that leaves or enters a worker by one device has to share."""
+        if (key := (worker, device, direction)) not in self._steps:
+            self._steps[key] = [
+                self._step(("uplinks", index), (worker, device))
+                for index, rule in enumerate(self._model.uplinks)
+                if rule.covers(worker, device) and rule.direction in (None, direction)
+            ]
+        return _play(self._steps[key], time)
+
+    def all_uplinks(self, worker: str, direction: Direction, time: float) -> Conditions:
+        """A worker's devices used together: their rates add up, and the fastest gives the rest."""
+        each = [
+            self.uplink(worker, direction, time, device)
+            for device in self.devices(worker) or [DEVICE]
+            if self.device_state(worker, device, time) == "up"
+        ]
+        return max(each, default=Conditions())._replace(rate=sum(one.rate for one in each))
+
+    def devices(self, worker: str) -> list[str]:
+        """The first is the one that the worker's routing prefers. Empty if no rule is for it."""
+        rules = [rule for rule in self._model.uplinks if rule.is_for(worker)]
+        named = dict.fromkeys(name for rule in rules for name in rule.device)
+        return list(named) or ([DEVICE] if rules else [])
+
+    def device_state(self, worker: str, device: str, time: float) -> DeviceState:
+        for rule in reversed(self._model.uplinks):
+            if rule.state and rule.covers(worker, device) and rule.holds_at(time):
+                return rule.state
+        return "up"
 
     def traits(self, task: str) -> Traits:
         return self._model.tasks.get(task, _ORDINARY)
@@ -301,29 +424,30 @@ class Scenario:
 
     def _reseed(self, seed: int) -> None:
         self.seed = seed
-        self._scripts: dict[Link, list[tuple[Rule, tuple[Trace, float] | None]]] = {}
+        self._steps: dict[tuple[str, ...], list[_Step]] = {}
         self._holds = [_Holds(each, f"{seed}/{i}") for i, each in enumerate(self._model.throttlers)]
 
-    def _trace_for(self, link: Link, index: int) -> tuple[Trace, float] | None:
-        """Chooses a link's trace, and the time in that trace at which to begin.
+    def _step(self, place: tuple[str, int], subject: tuple[str, str]) -> _Step:
+        """Chooses the trace of `subject`, which is a link, or a worker and its device.
 
-        Links that a rule names draw different files, for as long as there are enough.
+        Those that a rule names draw different files, for as long as there are enough.
         """
-        rule, traces = self._model.links[index], self._traces[index]
+        rule, traces = self._rules[place], self._traces[place]
         if rule.traces is None:
-            return (traces[0], 0.0) if traces else None
-        deck = random.Random(f"{self.seed}/traces/{index}").sample(traces, len(traces))
-        own = random.Random(f"{self.seed}/traces/{index}/{link}")
+            return rule, (traces[0], 0.0) if traces else None
+        seed = f"{self.seed}/traces/{list(self._rules).index(place)}"
+        deck = random.Random(seed).sample(traces, len(traces))
+        own = random.Random(f"{seed}/{subject}")
         named = list(
             product(*(sorted(self.workers) if ANY in names else names for names in rule.ends))
         )
-        turn = named.index(link) if link in named else own.randrange(len(deck))
+        turn = named.index(subject) if subject in named else own.randrange(len(deck))
         trace = deck[turn % len(deck)]
-        return trace, own.randrange(math.ceil(trace.length))
+        return rule, (trace, own.randrange(math.ceil(trace.length)))
 
-    def _read_traces(self, index: int) -> list[Trace]:
+    def _read_traces(self, place: tuple[str, int]) -> list[Trace]:
         """Paths start at the scenario's folder."""
-        rule, folder = self._model.links[index], self._document.path.parent
+        rule, folder = self._rules[place], self._document.path.parent
         names = [] if rule.trace is None else [rule.trace]
         try:
             if rule.traces is not None and not (
@@ -332,5 +456,5 @@ class Scenario:
                 raise ConfigError(f"no file matches {folder / rule.traces}")
             return [read_trace(folder / name) for name in names]
         except (ConfigError, ValueError) as error:
-            self._document.complain(("links", index), str(error))
+            self._document.complain(place, str(error))
             return []

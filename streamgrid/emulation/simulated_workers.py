@@ -1,16 +1,17 @@
 """Simulated workers. They follow real assignments and give real reports, about a fluid.
 
 There are no buffers: a stream flows at the rate of its bottleneck, or stands still while one of
-its tasks is starting or parked. The delays below are those of real daemons. Nothing crashes, and
-checkpoints cost nothing.
+its tasks is starting, parked or reconnecting. The delays below are those of real daemons. Nothing
+crashes, and checkpoints cost nothing.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from streamgrid.emulation.oracle import GroundTruth
+from streamgrid.emulation.oracle import GroundTruth, Traffic
+from streamgrid.emulation.simulated_network import SimulatedBond, SimulatedNetwork
 from streamgrid.measurement.scheduler_views import Link
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.assignments import (
@@ -24,16 +25,13 @@ from streamgrid.protocol.assignments import (
 )
 from streamgrid.protocol.checkpoints import CheckpointAck, TaskSnapshot
 from streamgrid.protocol.job_spec import JobSpec
-from streamgrid.protocol.messages import Probed, WorkerLoad
+from streamgrid.protocol.messages import WorkerLoad
 from streamgrid.protocol.status import ChannelStatus, Counters, Progress
-from streamgrid.scheduling.fluid_model import Flows, WorkerByTask
+from streamgrid.scheduling.fluid_model import Flows, Resource, Stream, WorkerByTask
 from streamgrid.transport.channel.flow_control import MIN_WINDOW
 from streamgrid.transport.net.dial import REACH_TIMEOUT
-from streamgrid.worker import probes
 
 _RUNNER_START = 0.25
-_DIAL, _DIAL_ROUND_TRIPS = 0.015, 5
-_LAN_ROUND_TRIP = 0.0005
 _HALF_FRAME = 128 * 2**10
 _NO_RESULT = value_codec.encode(None)
 
@@ -47,6 +45,7 @@ class _SimulatedInstance:
     error: str | None = None
     state_received: float = 0.0
     parked_at: float | None = None
+    resumes_at: float | None = None
     pause: float | None = None
     seconds: float = 0.0
     waiting: float = 0.0
@@ -65,6 +64,7 @@ class SimulatedWorkers:
         self.handled = dict.fromkeys(spec.tasks, 0.0)
         self.changed = False
         """Whether an instance has entered a phase since the last reports."""
+        self.network = SimulatedNetwork(truth)
         self._job = job
         self._truth = truth
         self._tasks = truth.fluid.tasks
@@ -72,6 +72,7 @@ class SimulatedWorkers:
         self._sizes = sizes
         self._instances: dict[int, _SimulatedInstance] = {}
         self._present: dict[str, _SimulatedInstance] = {}
+        self._bonds: dict[Stream, SimulatedBond] = {}
         self._ended: set[str] = set()
         self._resent = dict.fromkeys(sizes, 0.0)
         self._cpu_seconds: dict[str, float] = defaultdict(float)
@@ -80,10 +81,11 @@ class SimulatedWorkers:
     def assign(self, worker: str, assignment: Assignment, time: float) -> None:
         held = {epoch for epoch, each in self._instances.items() if each.worker == worker}
         for order in assignment.orders:
-            ready_at = time + (0 if held else _RUNNER_START)
-            instance = self._instances.setdefault(
-                order.epoch, _SimulatedInstance(order, worker, ready_at)
-            )
+            if (instance := self._instances.get(order.epoch)) is None:
+                instance = _SimulatedInstance(order, worker, time + (0 if held else _RUNNER_START))
+                self._instances[order.epoch] = instance
+                if order.predecessor:
+                    instance.ready_at += self._preparation(instance, time)
             instance.order = order
             if not order.predecessor:
                 self._present[order.task] = instance
@@ -102,10 +104,20 @@ class SimulatedWorkers:
             name: self._present[name].worker if name in self._present else ""
             for name in self._tasks
         }
-        flows = self._truth.flows(
-            placement, self._tasks.keys() - running.keys() | self._ended, time
-        )
-        self._account(self._net_of_resending(flows, seconds), flows, placement, seconds)
+        halted = self._tasks.keys() - running.keys() | self._ended
+        taken = self.network.taken_by_probes(time)
+
+        def capacity(resource: Resource) -> float:
+            return self._truth.capacity(resource, halted, time) - taken.get(resource, 0.0)
+
+        self._bond(placement)
+        joined = [stream for stream, bond in self._bonds.items() if bond.uses_relays(time)]
+        relays = {(p, c): self._present[p].order.relays[c] for p, c in joined}
+        traffic = self._truth.traffic(placement, relays, capacity)
+        self.network.advance(traffic, time, seconds)
+        for stream, bond in self._bonds.items():
+            bond.carry(traffic.paths.get(stream, {}), stream in traffic.held_back, seconds)
+        self._account(self._net_of_resending(traffic.flows, seconds), traffic, placement, seconds)
 
     def reports(self, time: float) -> Iterator[tuple[str, RunnerReport]]:
         self.changed = False
@@ -121,16 +133,6 @@ class SimulatedWorkers:
             1, min(1, self._truth.scenario.rivals(worker, time) + self._cpu_in_use.get(worker, 0))
         )
 
-    def probe(self, link: Link, time: float) -> tuple[float, Probed]:
-        """When a probe that starts at `time` ends, and what it finds."""
-        round_trip = self._round_trip(link, time)
-        if not (rate := min(self._rate(link, time), probes.MAX_BYTES * 100)):
-            return time + REACH_TIMEOUT, Probed(link[0], 0.0, error="timed out")
-        seconds = min(probes.MAX_BYTES / rate, probes.time_limit(round_trip))
-        end = time + _DIAL + _DIAL_ROUND_TRIPS * round_trip + seconds
-        settled = min(self._rate(link, end - seconds / 4), probes.MAX_BYTES * 100)
-        return end, Probed(link[0], settled, round_trip, round(rate * seconds))
-
     # Instances.
 
     def _live(self, instance: _SimulatedInstance, time: float, seconds: float) -> None:
@@ -138,7 +140,7 @@ class SimulatedWorkers:
         if phase is Phase.STARTING and time >= instance.ready_at:
             if not order.predecessor:
                 phase = Phase.RUNNING
-            elif all(self._rate(link, time) for link in self._links_of(instance)):
+            elif all(self._is_reachable(*way, time) for way in self._ways_of(instance)):
                 phase = Phase.PREPARED
             elif time >= instance.ready_at + REACH_TIMEOUT:
                 phase, instance.error = Phase.FAILED, "it cannot reach its neighbours"
@@ -147,10 +149,17 @@ class SimulatedWorkers:
             if old.order.park_for == order.epoch:
                 instance.parked_at = instance.parked_at or time
                 transfer_size = self._transfer_size(old)
-                carried = self._rate((old.worker, instance.worker), time) * seconds
+                link = old.worker, instance.worker
+                crossing = self.network.round_trip(link, time) / 2 + self.network.wait(link, time)
+                if time + seconds < instance.parked_at + crossing:
+                    return
+                carried = self.network.rate(link, time) * seconds
                 instance.state_received = min(instance.state_received + carried, transfer_size)
                 phase = Phase.RESTORED if instance.state_received >= transfer_size else phase
         elif phase is Phase.RESTORED and not order.predecessor:
+            instance.resumes_at = instance.resumes_at or time + self._resumption(instance, time)
+            if time + seconds / 2 < instance.resumes_at:
+                return
             phase, instance.pause = Phase.RUNNING, time - (instance.parked_at or time)
             for source in self._truth.fluid.sources_of(order.task):
                 self._resent[source] += _HALF_FRAME
@@ -177,7 +186,7 @@ class SimulatedWorkers:
             {producer: instance.input_ready[producer] for producer in order.inputs},
             {consumer: instance.backed_up[consumer] for consumer in order.outputs},
             {
-                c: self._round_trip((instance.worker, peer.worker), time)
+                c: self.network.round_trip((instance.worker, peer.worker), time)
                 for c, peer in order.outputs.items()
             },
             round(self._transfer_size(instance)),
@@ -192,6 +201,11 @@ class SimulatedWorkers:
                 ChannelStatus(p, name, True, 1, round(instance.received[p]), 0)
                 for p in order.inputs
             ),
+            paths={
+                consumer: bond.paths(relays, time)
+                for consumer, relays in order.relays.items()
+                if started and (bond := self._bonds.get((name, consumer)))
+            },
             stats=stats if started else None,
             barrier=order.round.number,
             ack=CheckpointAck(order.round.number, TaskSnapshot(counters)),
@@ -205,15 +219,53 @@ class SimulatedWorkers:
     def _transfer_size(self, instance: _SimulatedInstance) -> float:
         return self._truth.scenario.traits(instance.order.task).state + instance.backlog
 
-    def _links_of(self, successor: _SimulatedInstance) -> list[Link]:
-        order = successor.order
-        senders = [*order.inputs.values(), *([order.predecessor] if order.predecessor else [])]
-        inward = [(peer.worker, successor.worker) for peer in senders if peer.worker]
-        return inward + [
-            (successor.worker, peer.worker) for peer in order.outputs.values() if peer.worker
+    def _ways_of(self, successor: _SimulatedInstance) -> list[tuple[Link, Sequence[str]]]:
+        """Returns each link that a successor has to dial, with the relays that it has there."""
+        order, here = successor.order, successor.worker
+        links = {name: (peer.worker, here) for name, peer in order.inputs.items()}
+        links |= {name: (here, peer.worker) for name, peer in order.outputs.items()}
+        if order.predecessor:
+            links[order.task] = order.predecessor.worker, here
+        return [
+            (link, order.relays.get(name, ()))
+            for name, link in links.items()
+            if all(link) and link[0] != link[1]
         ]
 
+    def _is_reachable(self, link: Link, relays: Sequence[str], time: float) -> bool:
+        return any(self.network.rate(link, time, relay) for relay in (None, *relays))
+
+    def _preparation(self, successor: _SimulatedInstance, time: float) -> float:
+        """A successor dials its neighbours, and then its predecessor."""
+        dials = (self.network.dial_time(link, time) for link, _ in self._ways_of(successor))
+        *neighbours, predecessor = (min(each, REACH_TIMEOUT) for each in dials)
+        return max(neighbours, default=0.0) + predecessor
+
+    def _resumption(self, successor: _SimulatedInstance, time: float) -> float:
+        """Attaching takes a round trip, and about half of slow start is lost."""
+        network = self.network
+        delays = (
+            network.round_trip(link, time)
+            + network.wait(link, time)
+            + network.slow_start(link, time) / 2
+            for link, _ in self._ways_of(successor)
+        )
+        return min(max(delays, default=0.0), REACH_TIMEOUT)
+
     # Flows.
+
+    def _bond(self, placement: WorkerByTask) -> None:
+        """Gives each stream that has relays a bond, and a new one once either end has moved."""
+        earlier, self._bonds = self._bonds, {}
+        for producer, instance in self._present.items():
+            for consumer in filter(instance.order.relays.get, instance.order.outputs):
+                link, bond = (
+                    (instance.worker, placement[consumer]),
+                    earlier.get((producer, consumer)),
+                )
+                if bond is None or bond.link != link:
+                    bond = SimulatedBond(link, self.network)
+                self._bonds[producer, consumer] = bond
 
     def _net_of_resending(self, flows: Flows, seconds: float) -> Flows:
         rates = {}
@@ -226,9 +278,12 @@ class SimulatedWorkers:
                 self._ended.add(source)
         return Flows(rates, flows.limits)
 
-    def _account(self, net: Flows, gross: Flows, placement: WorkerByTask, seconds: float) -> None:
+    def _account(
+        self, net: Flows, traffic: Traffic, placement: WorkerByTask, seconds: float
+    ) -> None:
         """All that is upstream of a limit is backed up, and all that is downstream waits."""
-        fluid, limits = self._truth.fluid, set(gross.limits.values())
+        fluid, gross = self._truth.fluid, traffic.flows
+        limits = set(gross.limits.values())
         backed_up: dict[str, bool] = {}
         self._cpu_in_use = defaultdict(float)
         for name in reversed(list(self._tasks)):
@@ -236,7 +291,7 @@ class SimulatedWorkers:
             full = [
                 consumer
                 for consumer in self._consumers[name]
-                if backed_up[consumer] or ("link", worker, placement[consumer]) in limits
+                if backed_up[consumer] or (name, consumer) in traffic.held_back
             ]
             limiting = ("task", name, "") in limits or (
                 task.cpu > 0 and ("cpu", worker, "") in limits
@@ -259,12 +314,5 @@ class SimulatedWorkers:
             for producer in task.inputs:
                 arriving = fluid.intake(producer, gross) * fluid.sent(producer, name)
                 instance.received[producer] += arriving * seconds
-                if backed_up[name] and ("link", placement[producer], worker) not in limits:
+                if backed_up[name] and (producer, name) not in traffic.held_back:
                     instance.input_ready[producer] += seconds
-
-    def _rate(self, link: Link, time: float) -> float:
-        return self._truth.scenario.conditions(link, time).rate
-
-    def _round_trip(self, link: Link, time: float) -> float:
-        ways = (self._truth.scenario.conditions(way, time).delay for way in (link, link[::-1]))
-        return max(sum(ways), _LAN_ROUND_TRIP)

@@ -64,9 +64,7 @@ class SimulationSetup:
         object.__setattr__(self, "spec", structs.replace(self.spec, tasks=tasks))
 
     def cluster(self) -> Cluster:
-        cluster = Cluster(
-            WorkerRecord(name, "", labels, "") for name, labels in self.workers.items()
-        )
+        cluster = Cluster(WorkerRecord(name, "", labels) for name, labels in self.workers.items())
         for name in self.workers:
             cluster.connect(name)
         return cluster
@@ -81,7 +79,9 @@ class Simulation:
         self._setup = setup
         self._scheduler = scheduler
         record = JobRecord("simulated", spec, _EPOCH, {name: TaskRecord() for name in spec.tasks})
-        self._job = Job(record, cluster, setup.config.safe_point_timeout)
+        self._job = Job(
+            record, cluster, setup.config.safe_point_timeout, links=self.measurements.link_views
+        )
         self._prober = Prober(self.measurements, cluster.connected)
         self._scheduling = SchedulingLoop(
             self._job, self.measurements, self._prober, setup.config.probes
@@ -127,7 +127,7 @@ class Simulation:
         self._consult_at = self.time + step.ask_again_in - STEP / 2
         self._record(step.decisions)
         for link in step.probes:
-            end, result = self._workers.probe(link, self.time)
+            end, result = self._workers.network.probe(link, self.time)
             heapq.heappush(self._probes, (end, link, result))
 
     def _record(self, decisions: list[Decision]) -> None:
@@ -162,7 +162,13 @@ def run_oracle(setup: SimulationSetup) -> SimulationOutcome | None:
     """Runs the job at its best placement. Returns None if there are too many to try them all."""
     spec, cluster = setup.spec, setup.cluster()
     truth = GroundTruth(spec, setup.scenario)
-    oracle = Oracle(truth, {name: cluster.candidates(task) for name, task in spec.tasks.items()})
+    candidates = {name: cluster.candidates(task) for name, task in spec.tasks.items()}
+    relays = {
+        (producer, name): cluster.relays(labels)
+        for name, task in spec.tasks.items()
+        for producer, labels in task.via.items()
+    }
+    oracle = Oracle(truth, candidates, relays)
     if not oracle.is_feasible:
         return None
     sent, ended, steps = dict.fromkeys(setup.sizes, 0.0), set[str](), 0

@@ -3,19 +3,25 @@
 A link is what limits a channel when the producer is backed up although the consumer is waiting
 with nothing to take. Those facts come from two workers, at different moments. So each interval
 between two of the consumer's reports is judged once the producer's reports span all of it.
+
+What arrives is divided among the stream's paths as the producer divided it. The direct link is
+credited with its own part alone, and each relay's part is a lower bound on both of its hops.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from types import MappingProxyType
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streamgrid.measurement.displayed_rate import Throughput
-from streamgrid.measurement.scheduler_views import Flow, Link, Usage
+from streamgrid.measurement.scheduler_views import Flow, Link, Usage, hops
 from streamgrid.protocol.assignments import InstanceReport, InstanceStats, RunnerReport
-from streamgrid.protocol.status import ChannelStatus, Counters
+from streamgrid.protocol.status import ChannelStatus, Counters, PathState, PathStatus
 
 COMPUTING = 0.6
 """A busy task that uses less than this share of a core is waiting for something else."""
@@ -35,6 +41,9 @@ _CONNECTING = 1.5
 _TELLING = 1.0
 """The shortest interval that people are shown."""
 _SLOW_START_ROUND_TRIPS = 10
+_LOSSY_RAMP = 2.0
+"""The further seconds that a bond takes to fill a path that loses packets."""
+_ALL_DIRECT: Mapping[str | None, float] = {None: 1.0}
 
 
 class Reading(NamedTuple):
@@ -50,6 +59,7 @@ class Reading(NamedTuple):
     counters: Counters
     stats: InstanceStats
     inputs: Mapping[str, ChannelStatus]
+    paths: Mapping[str, Sequence[PathStatus]] = MappingProxyType({})
 
     @property
     def busy(self) -> float:
@@ -114,11 +124,19 @@ class Interval(NamedTuple):
     def backed_up(self, consumer: str) -> float:
         return self.rate(lambda reading: reading.stats.backed_up[consumer])
 
+    def shares(self, consumer: str) -> dict[str | None, float]:
+        """How what was sent to a consumer was divided among relays. None is the direct link."""
+        before, after = (_sent(reading.paths.get(consumer, ())) for reading in self)
+        sent = after - before
+        return {relay: size / sent.total() for relay, size in sent.items()}
+
 
 class Observation(NamedTuple):
     link: Link
     flow: Flow
     round_trip: float | None
+    fills_path: bool = False
+    """The link is a hop of a relay that could carry no more."""
 
 
 @dataclass
@@ -144,6 +162,7 @@ class _MeteredChannel:
     connection: object = None
     judged_until: float = -math.inf
     warm_at: float = math.inf
+    shares: Mapping[str | None, float] = field(default_factory=lambda: _ALL_DIRECT)
 
 
 class _TaskCosts:
@@ -246,7 +265,7 @@ class Meter:
         inputs = {end.producer: end for end in report.inputs}
         counters = report.counters or Counters()
         clocks = report.seconds_here, runner.lag, instance.cpu, runner.cpu, runner.queued
-        latest = Reading(now, *clocks, counters, report.stats, inputs)
+        latest = Reading(now, *clocks, counters, report.stats, inputs, report.paths)
         readings = instance.readings
         if readings:
             instance.count(Interval(readings[-1], latest))
@@ -271,6 +290,8 @@ class Meter:
             return
         channel = self._channels[producer, consumer]
         round_trip = sender.readings[-1].stats.round_trips.get(consumer)
+        paths = sender.readings[-1].paths.get(consumer, ())
+        lossy_ramp = _LOSSY_RAMP if any(path.lossy for path in paths) else 0.0
         unjudged = [each for each in receiver.readings if each.heard_at >= channel.judged_until]
         for interval in map(Interval._make, pairwise(unjudged)):
             start, end = interval
@@ -281,20 +302,51 @@ class Meter:
             connection = sender.epoch, receiver.epoch, status.connections, status.connected
             if connection != channel.connection:
                 ramp = _SLOW_START_ROUND_TRIPS * (round_trip or 0)
-                channel.connection = connection
+                channel.connection, channel.shares = connection, _ALL_DIRECT
                 channel.warm_at = start.heard_at + max(_SHORTEST / 2, ramp)
                 channel.warm_at += 0 if status.connected else _CONNECTING
-            rate = interval.flow_from(producer)
+            rate, cover = interval.flow_from(producer), _cover(sender.readings, interval)
             limited = (
-                start.heard_at >= channel.warm_at
-                and (cover := _cover(sender.readings, interval)) is not None
+                start.heard_at >= channel.warm_at + lossy_ramp
+                and cover is not None
                 and _is_starved(interval, producer, silent=not rate)
                 and _is_backed_up(cover, consumer, silent=not rate)
             )
             flow = Flow(
                 self._job, producer, consumer, end.heard_at, interval.seconds, rate, limited
             )
-            yield Observation((sender.worker, receiver.worker), flow, round_trip)
+            channel.shares = (cover and cover.shares(consumer)) or channel.shares
+            direct = rate * channel.shares.get(None, 0.0)
+            link = sender.worker, receiver.worker
+            yield _on_direct_link(link, replace(flow, rate=direct), paths, round_trip)
+            yield from _on_hops(link, flow, channel.shares)
+
+
+def _on_direct_link(
+    link: Link, flow: Flow, paths: Sequence[PathStatus], round_trip: float | None
+) -> Observation:
+    """A link that is left on standby has not shown what it can carry."""
+    direct = [path for path in paths if not path.relay]
+    if direct and all(path.state is PathState.STANDBY for path in direct):
+        flow = replace(flow, limited=False)
+    if len(direct) < len(paths):
+        round_trip = min((path.round_trip for path in direct if path.round_trip), default=None)
+    return Observation(link, flow, round_trip)
+
+
+def _on_hops(link: Link, whole: Flow, shares: Mapping[str | None, float]) -> Iterator[Observation]:
+    for relay, share in shares.items():
+        if relay:
+            flow = replace(whole, rate=whole.rate * share, limited=False)
+            for hop in hops(link, relay):
+                yield Observation(hop, flow, None, fills_path=whole.limited)
+
+
+def _sent(paths: Sequence[PathStatus]) -> Counter[str | None]:
+    sent = Counter[str | None]()
+    for path in paths:
+        sent[path.relay] += path.bytes_sent
+    return sent
 
 
 def _cover(readings: Sequence[Reading], interval: Interval) -> Interval | None:

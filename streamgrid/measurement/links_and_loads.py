@@ -61,7 +61,7 @@ class LinkRecord:
         self.restore(sample)
         self._on_sample(sample)
 
-    def carried(self, flow: Flow) -> None:
+    def carried(self, flow: Flow, fills_path: bool) -> None:
         """The flows on a link add up to its bandwidth, if the link holds any of them back."""
         channel = flow.job, flow.producer, flow.consumer
         self._flows[channel] = flow
@@ -75,7 +75,7 @@ class LinkRecord:
             self._instants.append(total)
         if any(each.time < flow.time - _OVERDUE for each in self._flows.values()):
             self._pending.clear()  # it has left, perhaps, and the others have taken its share
-        elif flow.limited or self._outruns_forecast(total.value):
+        elif flow.limited or self._is_news(total.value, fills_path):
             if not self._pending:
                 self._pending_since = flow.time - flow.seconds
             self._pending.append(total)
@@ -110,9 +110,9 @@ class LinkRecord:
     def is_due(self, now: float) -> bool:
         return now >= self._forecast_expires or bool(self._flows or self.view.flows)
 
-    def _outruns_forecast(self, rate: float) -> bool:
-        """A lower bound is news only if it shows the forecast to be too low."""
-        return self.view.forecast is not None and rate > _OUTRUN * self.view.forecast.next
+    def _is_news(self, rate: float, fills_path: bool) -> bool:
+        """A lower bound is news if the forecast is too low, or if a full path gives the first."""
+        return rate > _OUTRUN * self.view.forecast.next if self.view.forecast else fills_path
 
     def _expire(self, now: float) -> None:
         past = now - _PRESENT
@@ -164,8 +164,10 @@ class MeasurementService:
         elif quantity.kind == "round_trip":
             self._link(link).round_trip = sample.value
 
-    def on_flow(self, link: Link, flow: Flow, round_trip: float | None) -> None:
-        self._link(link).carried(flow)
+    def on_flow(
+        self, link: Link, flow: Flow, round_trip: float | None, fills_path: bool = False
+    ) -> None:
+        self._link(link).carried(flow, fills_path)
         self._on_round_trip(link, round_trip, flow.time)
 
     def on_probed(self, link: Link, result: Probed, now: float) -> None:

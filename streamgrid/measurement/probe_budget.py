@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from statistics import median
+from statistics import quantiles
 from typing import NamedTuple
 
 from streamgrid.measurement.links_and_loads import MeasurementService
@@ -22,7 +22,9 @@ _REST_FACTOR = 2
 _REFILL = 10_000.0
 """A budget gains these bytes a second, so that a job whose links are idle can probe again."""
 _SHORTEST_INTERVAL = 2.0
-_SWINGS = 30
+_SWINGS, _FEWEST_SWINGS = 120, 8
+_HEAD_START = 0.25
+"""The share of the reserve that routine probes of unsteady links may spend in advance."""
 _STEADY = 0.05
 """A typical swing below this is noise in the measurement."""
 
@@ -33,7 +35,7 @@ class ProbePolicy:
 
     share: Share = 0.01
     """What a job earns for probes, out of each byte that it delivers."""
-    unsteady_share: Share = 0.15
+    unsteady_share: Share = 0.08
     """The most that a job earns, on links that change much from second to second."""
     reserve: Size = 32 * 10**6
     """What a job starts with. This is kept for probes that a decision waits for."""
@@ -46,14 +48,16 @@ class ProbeBudget:
 
     def __init__(self, policy: ProbePolicy) -> None:
         self.credit = float(policy.reserve)
+        self._unspent = _HEAD_START * policy.reserve
+        """What routine probes have left of the earnings."""
         self._policy = policy
         self._share = policy.share
         self._swings: deque[float] = deque(maxlen=_SWINGS)
 
     @property
     def has_spare(self) -> bool:
-        """Unsteady links need looking at from the start, so they may have half of the reserve."""
-        return self.credit > self._policy.reserve / min(self._boost, 2)
+        """Unsteady links must be looked at, whatever urgent probes have taken of the reserve."""
+        return self.credit > self._policy.reserve or (self._boost > 1 and self._unspent > 0)
 
     @property
     def interval(self) -> float:
@@ -65,12 +69,17 @@ class ProbeBudget:
         reserve = self._policy.reserve
         refilled = max(self.credit, min(self.credit + _REFILL * seconds, reserve))
         self.credit = min(refilled + self._share * payload, 2 * reserve)
+        self._unspent = min(self._unspent + self._share * payload, reserve)
+
+    def spend(self, size: int, *, routine: bool) -> None:
+        self.credit -= size
+        self._unspent -= size if routine else 0
 
     def note_swing(self, before: float, after: float) -> None:
         """Takes two successive bandwidths of a link that the job is using."""
         self._swings.append(abs(after - before) / max(before, after, 1.0))
-        if self._policy.share and len(self._swings) >= _SWINGS // 6:
-            typical = median(self._swings)
+        if self._policy.share and len(self._swings) >= _FEWEST_SWINGS:
+            typical = quantiles(self._swings, method="inclusive")[-1]
             earned = min(2 * typical, self._policy.unsteady_share) if typical > _STEADY else 0
             self._share = max(self._policy.share, earned)
 
@@ -82,6 +91,7 @@ class ProbeBudget:
 class _Probe(NamedTuple):
     began: float
     budget: ProbeBudget | None
+    routine: bool = False
 
 
 class Prober:
@@ -127,6 +137,7 @@ class Prober:
             rested = all(self._rested_at.get(end, now) <= now for end in link)
             due = now - measured_at >= budget.interval
             if rested and due and self.start([link], now, budget):
+                self._running[link] = _Probe(now, budget, routine=True)
                 return [link]
         return []
 
@@ -134,9 +145,10 @@ class Prober:
         if (probe := self._running.pop(link, None)) is None:
             return
         self._sent_until[link[0]] = self._received_until[link[1]] = now
-        self._rested_at |= dict.fromkeys(link, now + _REST_FACTOR * (now - probe.began))
+        if not result.error:  # waiting for a dead link has taken nothing from the others
+            self._rested_at |= dict.fromkeys(link, now + _REST_FACTOR * (now - probe.began))
         if probe.budget:
-            probe.budget.credit -= result.bytes_used
+            probe.budget.spend(result.bytes_used, routine=probe.routine)
         self._measurements.on_probed(link, result, now)
 
     def forget(self, worker: str, now: float) -> None:

@@ -81,6 +81,11 @@ class Usage(Struct, frozen=True, kw_only=True):
     """About how many bytes a move would carry: its state, and its untaken output."""
 
 
+def hops(link: Link, relay: str) -> tuple[Link, Link]:
+    """The two links that a path through a relay is made of."""
+    return (link[0], relay), (relay, link[1])
+
+
 def recent_mean(samples: Sequence[Sample], now: float, seconds: float = PAPER_HISTORY) -> float:
     """The mean of the last `seconds`; failing that the latest sample, and failing that 0."""
     recent = [sample for sample in samples if sample.time >= now - seconds] or samples[-1:]

@@ -37,7 +37,7 @@ class PluginModel(Section):
 class EdgeModel(Section):
     producer: str = Field(alias="from", description="The task that streams to this one")
     via: dict[str, str] | None = Field(
-        None, description="Go through a worker with these labels whenever that is faster"
+        None, description="Also use relays with these labels, whenever that is faster"
     )
 
 

@@ -10,14 +10,16 @@ from msgspec import Struct
 
 from streamgrid.protocol.checkpoints import CheckpointAck, Round, TaskSnapshot
 from streamgrid.protocol.job_spec import TaskSpec
-from streamgrid.protocol.status import ChannelStatus, Counters
+from streamgrid.protocol.paths import Ticket, Uplink, Usage
+from streamgrid.protocol.status import ChannelStatus, Counters, PathStatus
 
 
 class Peer(Struct, frozen=True):
     """Where another task of the job is. Epoch 0 is a task that has not started."""
 
     worker: str = ""
-    address: str = ""
+    addresses: tuple[str, ...] = ()
+    """Where its worker listens, the best first."""
     epoch: int = 0
     finished: bool = False
     index: int = 0
@@ -25,6 +27,8 @@ class Peer(Struct, frozen=True):
     listens: bool = True
     guest: str | None = None
     """The id of its worker's token, if that is a worker token."""
+    uplinks: tuple[Uplink, ...] = ()
+    """Its worker's usable uplinks, the cheapest first."""
 
 
 class Order(Struct, frozen=True):
@@ -37,6 +41,8 @@ class Order(Struct, frozen=True):
     """The results of the tasks in `needs`, in the value codec. Empty once the instance runs."""
     inputs: dict[str, Peer]
     outputs: dict[str, Peer]
+    relays: dict[str, tuple[str, ...]] = {}
+    """For each input and output, the workers that its stream may pass through, the best first."""
     resumes: bool = False
     """The task is under way, so only its predecessor can give a new instance its state."""
     restore: TaskSnapshot | None = None
@@ -79,6 +85,10 @@ class Assignment(Struct, frozen=True, tag=True):
     """This job, or another, may yet go on from its checkpoint."""
     discard: tuple[str, ...] = ()
     """The temporary files to remove, once the job's runners have gone."""
+    tickets: tuple[Ticket, ...] = ()
+    """Those of the job's tickets in which this worker is the relay or an end."""
+    uplinks: tuple[Uplink, ...] | None = None
+    """The worker fills in its usable ones, for its runner. None if it has named none."""
 
 
 class Phase(StrEnum):
@@ -128,6 +138,8 @@ class InstanceStats(Struct, frozen=True):
     """For each output, the shortest round trip on its connection."""
     transfer_size: int = 0
     """The bytes of state and of untaken output."""
+    capped_windows: dict[str, int] = {}
+    """For each output that would send more with a larger window, the `max_window` in force."""
 
 
 class Handover(Struct, frozen=True):
@@ -153,6 +165,8 @@ class InstanceReport(Struct, frozen=True):
     """How long the instance had been running when its inputs' counters were read."""
     inputs: tuple[ChannelStatus, ...] = ()
     inputs_ended: bool = False
+    paths: dict[str, tuple[PathStatus, ...]] = {}
+    """For each output, its paths. For each input, those that this end has failed to dial."""
     stats: InstanceStats | None = None
     files: tuple[FileInUse, ...] = ()
     temporary_files: tuple[str, ...] = ()
@@ -192,9 +206,8 @@ class RunnerReport(Struct, frozen=True, tag=True):
     lag: float = 0.0
     """The seconds by which reports have been late, as when a task holds the loop."""
     lane: int = 0
-    sent: int = 0
-    """The bytes sent to other workers since the runner started. `received` is the reverse."""
-    received: int = 0
+    usage: Usage = {}
+    """The runner's traffic since its last report. This is for its daemon, which misses none."""
     queued: float = 0.0
     """The seconds for which the runner has waited for a core."""
 

@@ -13,6 +13,8 @@ MAX_PAYLOAD = 16 * 2**20
 """Only a single large record makes a frame this big."""
 PIECE = 256 * 2**10
 """Anything too large for one frame is cut into pieces of this size."""
+MAX_PIECE = 2**20
+"""The largest payload on a socket. A bond cuts larger frames up."""
 
 
 class Kind(IntEnum):
@@ -26,18 +28,26 @@ class Kind(IntEnum):
     ACCESS = 7
     BREAK = 8
     """Marks the boundary between two files in a stream of bytes."""
-    # About one connection of a channel.
-    PING = 16
-    PONG = 17
-    RESUME = 18
-    ACK = 19
+    # About a channel's present connection.
+    READY = 16
+    RESUME = 17
+    ACK = 18
     # Outside any channel.
     MESSAGE = 32
     CHUNK = 33
+    PING = 34
+    PONG = 35
+    # On the connections of a bond, which carry all of the above.
+    PIECE = 48
+    """Its number is the offset of its payload in the bond's stream."""
+    RECEIPT = 49
+    """Its number is how many bytes have been read from this connection."""
+    WIDTH = 50
+    """Its number is how many connections the sender wants on this path."""
 
     @property
     def is_numbered(self) -> bool:
-        return self < Kind.PING
+        return self < Kind.READY
 
 
 class Frame(NamedTuple):
@@ -58,7 +68,7 @@ class Frame(NamedTuple):
         return HEADER.size + len(self.payload)
 
 
-_POSITION = struct.Struct("!QQQ")
+_POSITION, _RECEIPT = struct.Struct("!QQ"), struct.Struct("!QQII")
 
 
 class ConsumerPosition(NamedTuple):
@@ -68,8 +78,6 @@ class ConsumerPosition(NamedTuple):
     """The number of frames handed to the task."""
     received: int
     """The number of frames that have arrived whole."""
-    bytes_received: int
-    """The bytes that have arrived on this connection, whole frames or not."""
 
     def pack(self) -> bytes:
         return _POSITION.pack(*self)
@@ -81,8 +89,32 @@ class ConsumerPosition(NamedTuple):
         return cls(*_POSITION.unpack_from(payload))
 
 
+class Receipt(NamedTuple):
+    """The payload of RECEIPT."""
+
+    arrived: int
+    """The first byte of the bond's stream that has not arrived."""
+    limit: int
+    """The first byte for which there is no room."""
+    held_for: float
+    """The seconds from the last read until this receipt."""
+    reordered: int
+    """How many packets the kernel has seen arrive out of order."""
+
+    def pack(self) -> bytes:
+        microseconds = min(round(self.held_for * 1e6), 2**32 - 1)
+        return _RECEIPT.pack(self.arrived, self.limit, microseconds, self.reordered)
+
+    @classmethod
+    def unpack(cls, payload: bytes | memoryview) -> Self:
+        if len(payload) < _RECEIPT.size:
+            raise ProtocolError("a receipt is cut short")
+        arrived, limit, microseconds, reordered = _RECEIPT.unpack_from(payload)
+        return cls(arrived, limit, microseconds / 1e6, reordered)
+
+
 class FrameParser:
-    """Cuts a byte stream into frames. The stream is read straight into `buffer()`."""
+    """Cuts a socket's bytes into frames. They are read straight into `buffer()`."""
 
     _READ_AHEAD = 16 * 2**10
 
@@ -90,6 +122,11 @@ class FrameParser:
         self._buffer = memoryview(bytearray(self._READ_AHEAD))
         self._start = self._end = 0
         self._awaited = HEADER.size
+
+    @property
+    def partial(self) -> int:
+        """How many bytes have come of a frame that is not whole yet."""
+        return self._end - self._start
 
     def buffer(self) -> memoryview:
         """Returns free space for several small frames, or for exactly the rest of a large one.
@@ -109,18 +146,54 @@ class FrameParser:
         """Yields the frames that `count` more bytes in the buffer complete."""
         self._end += count
         while self._end - self._start >= HEADER.size:
-            code, number, length, lineage = HEADER.unpack_from(self._buffer, self._start)
-            if code not in _KINDS:
-                raise ProtocolError(f"unknown kind of frame {code}")
-            if length > MAX_PAYLOAD:
-                raise ProtocolError(f"a frame of {length} bytes is over the limit of {MAX_PAYLOAD}")
+            kind, number, length, lineage = _read_header(self._buffer, self._start, MAX_PIECE)
             self._awaited = HEADER.size + length
             stop = self._start + self._awaited
             if stop > self._end:
                 return
             payload = bytes(self._buffer[stop - length : stop])
             self._start, self._awaited = stop, HEADER.size
-            yield Frame(_KINDS[code], number, payload, lineage)
+            yield Frame(kind, number, payload, lineage)
+
+
+class FrameAssembler:
+    """Cuts a bond's stream into frames. A payload that comes as one piece is not copied."""
+
+    def __init__(self) -> None:
+        self._header: tuple[Kind, int, int, int] | None = None
+        self._parts: list[bytes | memoryview] = []
+        self._missing = HEADER.size
+
+    def feed(self, data: bytes | memoryview) -> Iterator[Frame]:
+        """`data` is not copied until its frame is whole, so it must not change."""
+        at = 0
+        while len(data) - at >= self._missing:
+            stop = at + self._missing
+            self._parts.append(data if stop - at == len(data) else memoryview(data)[at:stop])
+            whole, self._parts, at = b"".join(self._parts), [], stop
+            if self._header is None:
+                self._header = _read_header(whole, 0, MAX_PAYLOAD)
+                self._missing = self._header[2]
+            else:
+                kind, number, _, lineage = self._header
+                self._header, self._missing = None, HEADER.size
+                yield Frame(kind, number, whole, lineage)
+        if at < len(data):
+            self._parts.append(memoryview(data)[at:])
+            self._missing -= len(data) - at
+            if len(self._parts) > _MAX_PARTS:
+                self._parts = [b"".join(self._parts)]
+
+
+def _read_header(data: bytes | memoryview, at: int, largest: int) -> tuple[Kind, int, int, int]:
+    code, number, length, lineage = HEADER.unpack_from(data, at)
+    if code not in _KINDS:
+        raise ProtocolError(f"unknown kind of frame {code}")
+    if length > largest:
+        raise ProtocolError(f"a frame of {length} bytes is over the limit of {largest}")
+    return _KINDS[code], number, length, lineage
 
 
 _KINDS = {kind.value: kind for kind in Kind}
+_MAX_PARTS = 2**14
+"""Beyond this they are joined, so that tiny pieces take no more memory than large ones."""

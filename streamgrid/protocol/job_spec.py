@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -52,17 +51,8 @@ class Wiring(Struct, frozen=True, omit_defaults=True):
     """How many lineages each input has, if windows of event time depend on them."""
     ticks: bool = False
     """The task passes ticks on, or as a source makes them."""
-    origins: dict[str, str] = {}
-    """For each input that is the relay of a detour, the task behind it."""
     groups: dict[str, str] = {}
     """For each sender that is one of several instances, its name in the pipeline."""
-
-
-class Detour(NamedTuple):
-    """The ends of the stream that a relay was put on."""
-
-    producer: str
-    consumer: str
 
 
 class TaskSpec(Struct, frozen=True):
@@ -78,7 +68,8 @@ class TaskSpec(Struct, frozen=True):
     wiring: Wiring = Wiring()
     secrets: tuple[str, ...] = ()
     """The names of the secrets among the task's options."""
-    detour: Detour | None = None
+    via: dict[str, dict[str, str]] = {}
+    """For each input that may pass through relays, the labels that those must have."""
     resumable: bool = True
     spool_server: str | None = field(default=None, name="holder")
     """The address of the client, if the client is the task's spool server."""

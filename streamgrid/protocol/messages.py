@@ -10,6 +10,8 @@ from msgspec import Struct
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.assignments import Assignment, JobCleared, RunnerReport
 from streamgrid.protocol.job_spec import JobSpec
+from streamgrid.protocol.paths import Path as NetworkPath
+from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import (
     Decision,
     Explanation,
@@ -23,6 +25,7 @@ from streamgrid.protocol.status import (
     Sample,
     TaskOutline,
     Traffic,
+    UplinkStatus,
     WorkerStatus,
 )
 
@@ -66,12 +69,21 @@ class Join(_Message, frozen=True):
     incarnation: str
     """This is new each time the daemon starts, which tells a restart from a reconnection."""
     labels: dict[str, str]
-    address: str
-    """Empty if the worker does not listen."""
+    addresses: tuple[str, ...]
     listening_on: str
+    """Empty if the worker does not listen."""
     jobs: list[str]
     """The jobs that the worker holds something of, so that it can be told how each stands."""
     allow: tuple[str, ...] | None = None
+    uplinks: tuple[Uplink, ...] = ()
+    """Those that are usable, the cheapest first."""
+
+
+class Advertise(_Message, frozen=True):
+    """Replaces what the worker said in its Join, since an uplink has come or gone."""
+
+    addresses: tuple[str, ...]
+    uplinks: tuple[Uplink, ...]
 
 
 class Joined(_Message, frozen=True):
@@ -117,11 +129,11 @@ class FoundPackages(_Message, frozen=True):
 
 
 class Probe(_Message, frozen=True):
-    """Dial the link's other end at `address`, pass this on to it, and measure the link."""
+    """Dial the link's other end by `paths`, pass this on to it, and measure the link."""
 
     source: str
     target: str
-    address: str
+    paths: tuple[NetworkPath, ...]
 
 
 class ExpectProbe(_Message, frozen=True):
@@ -149,6 +161,7 @@ class WorkerLoad(_Message, frozen=True):
 
 class TrafficUsed(_Message, frozen=True):
     traffic: Traffic
+    uplinks: tuple[UplinkStatus, ...] = ()
 
 
 class LogLines(_Message, frozen=True):
@@ -209,7 +222,6 @@ class RunnerSetup(_Message, frozen=True):
     lanes: int = 1
     listens: bool = True
     spools: str = ""
-    max_rate: float | None = None
     rate_limit_file: str = ""
     restricted: bool = False
     """The worker has --allow."""
@@ -228,11 +240,12 @@ class SpoolServerReady(_Message, frozen=True):
     """None if the spool server did not start."""
 
 
-# From a runner to the coordinator, on a connection that serves for one large state.
+# From a runner to the coordinator, on a bond that serves for one large state. The runner has the
+# last word, which is Accepted.
 
 
 class StoreState(_Message, frozen=True):
-    """Chunks follow. The answer is Stored."""
+    """Once this is Accepted, chunks follow. Their answer is Stored."""
 
     job: str
     task: str
@@ -252,8 +265,22 @@ class FetchState(_Message, frozen=True):
     file: str
 
 
-class Chunk(_Message, frozen=True):
-    data: bytes
+# First on each connection of a bond.
+
+
+class JoinBond(_Message, frozen=True):
+    """Each end of a bond has a name. The answer is BondJoined, or Refused."""
+
+    sender: str
+    addressee: str
+    """Empty until the far end has answered, and then this may begin a new bond."""
+    path: NetworkPath
+
+
+class BondJoined(_Message, frozen=True):
+    name: str
+    uplink: Uplink | None
+    """The uplink by which the connection came in."""
 
 
 # Between two runners.

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol import VERSION
 
-_MAGIC = b"SGRD"
+MAGIC = b"SGRD"
 _PREAMBLE = struct.Struct("!4sH8s8s8s")
 _ANSWER = struct.Struct("!4sHB")
 PREAMBLE_SIZE = _PREAMBLE.size
@@ -26,6 +26,12 @@ def tag(name: str) -> bytes:
 
 DAEMON = tag("")
 """The route to the worker daemon itself."""
+RELAY = tag("/relay")
+"""The route to a worker's relay service, which goes on as `relaying` describes."""
+RELAYED = tag("/relayed")
+"""A relay opens with this to say who is dialling. The preamble that it forwards follows at once."""
+CHECKPOINTS = tag("/checkpoints")
+"""The one route on the coordinator's port. It is not answered: TLS follows at once."""
 
 
 def route_to(job: str, index: int) -> bytes:
@@ -40,12 +46,12 @@ class Preamble(NamedTuple):
     version: int = VERSION
 
     def pack(self) -> bytes:
-        return _PREAMBLE.pack(_MAGIC, self.version, self.origin, self.target, self.route)
+        return _PREAMBLE.pack(MAGIC, self.version, self.origin, self.target, self.route)
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
         magic, version, origin, target, route = _PREAMBLE.unpack(data)
-        if magic != _MAGIC:
+        if magic != MAGIC:
             raise ProtocolError("the peer is not a streamgrid worker")
         return cls(origin, target, route, version)
 
@@ -57,13 +63,13 @@ class PreambleAnswer(IntEnum):
     WRONG_VERSION = 3
 
     def pack(self) -> bytes:
-        return _ANSWER.pack(_MAGIC, VERSION, self)
+        return _ANSWER.pack(MAGIC, VERSION, self)
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
         magic, version, code = _ANSWER.unpack(data)
-        if magic == _MAGIC and version != VERSION:
+        if magic == MAGIC and version != VERSION:
             raise ProtocolError(f"it speaks protocol {version}, and this worker {VERSION}")
-        if magic != _MAGIC or code not in set(cls):
+        if magic != MAGIC or code not in set(cls):
             raise ProtocolError("what answers there is not a streamgrid worker")
         return cls(code)

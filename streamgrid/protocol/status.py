@@ -99,6 +99,90 @@ class TaskStatus(Struct, frozen=True):
     """The task is live, but its worker is not connected to the coordinator."""
 
 
+class PathState(StrEnum):
+    ACTIVE = "active"
+    STANDBY = "standby"
+    """The path works, and carries no data for now."""
+    STALLED = "stalled"
+    """The path has connections, but none of them answers."""
+    DOWN = "down"
+    CLOSED = "closed"
+    """The stream has ended, or no longer has the path."""
+
+    @property
+    def works(self) -> bool:
+        return self in (PathState.ACTIVE, PathState.STANDBY)
+
+    @property
+    def fails(self) -> bool:
+        return self in (PathState.STALLED, PathState.DOWN)
+
+
+class Standby(StrEnum):
+    """Why a path that works carries no data."""
+
+    UNNEEDED = "unneeded"
+    """The active paths carry all that there is to send."""
+    BACKUP = "backup"
+    NO_GAIN = "no_gain"
+    """It was tried, and was too slow to raise the total."""
+    SHARED = "shared"
+    """It was tried, and what it carried was taken from the active paths."""
+    CONTENDED = "contended"
+    """It shares a bottleneck with the active paths, and would only crowd out others' traffic."""
+
+
+class Remedy(StrEnum):
+    """What an administrator could change on a host, so that a path does better."""
+
+    LOAD_BBR = "load_bbr"
+    ALLOW_BBR = "allow_bbr"
+    UNLOCK_ROUTE = "unlock_route"
+    """The route locks its congestion control."""
+    RAISE_WMEM = "raise_wmem"
+
+
+class PathStatus(Struct, frozen=True):
+    """One of a stream's paths, as its producer sees it.
+
+    A runner's counters may begin again. Clients get totals for the whole job in their place.
+    """
+
+    uplink: str | None
+    """The producer's device, or else the consumer's. None if neither has named its uplinks."""
+    relay: str | None
+    address: str
+    """The address that was dialled. Empty if the two ends meet at the relay."""
+    state: PathState
+    connections: int = 0
+    flow: float = 0.0
+    """Bytes a second, over the last second or two."""
+    round_trip: float | None = None
+    """The shortest, in seconds."""
+    bytes_sent: int = 0
+    bytes_resent: int = 0
+    """The part of `bytes_sent` that had been sent before, on any path."""
+    standby: Standby | None = None
+    error: str | None = None
+    """Why the path is down, or why one that is closed never connected."""
+    full: bool = False
+    """More is waiting than the path takes, so `flow` is all that it can carry."""
+    loss: float = 0.0
+    """The share of packets that the producer's host has lately had to send again."""
+    lossy: bool = False
+    """Packets are lost although no queue is full, on either side of a relay."""
+    queueing: float = 0.0
+    """The seconds that packets wait in queues, on the way to the relay or to the consumer."""
+    contended: bool = False
+    """Other traffic keeps a queue on the path."""
+    congestion_control: str | None = None
+    remedy: Remedy | None = None
+    """What would help on the producer's host."""
+    backup: bool = False
+    metered: bool = False
+    """This and `backup` say what an uplink at either end is. The coordinator fills them in."""
+
+
 class ChannelStatus(Struct, frozen=True):
     """A stream edge, as its consumer has seen it since it came to its worker."""
 
@@ -110,6 +194,8 @@ class ChannelStatus(Struct, frozen=True):
     bytes_queued: int
     flow: float = 0.0
     """Bytes a second. The coordinator fills it in."""
+    paths: tuple[PathStatus, ...] = ()
+    """The coordinator fills these in. There are none between two tasks on one worker."""
 
 
 class Migration(Struct, frozen=True):
@@ -225,12 +311,33 @@ class Traffic(Struct, frozen=True):
         return self.monthly_budget is not None and self.sent + self.received >= self.monthly_budget
 
 
+class UplinkState(StrEnum):
+    UP = "up"
+    DOWN = "down"
+    """The device is there, but cannot be used."""
+    MISSING = "missing"
+    SPENT = "spent"
+    """It has used its monthly budget."""
+
+
+class UplinkStatus(Struct, frozen=True):
+    device: str
+    state: UplinkState
+    traffic: Traffic
+    """Unlike its worker's, this includes checkpoints and the control connection."""
+    backup: bool = False
+    error: str | None = None
+    """What is wrong with the device, or else why the coordinator was not reached by it."""
+    control: bool = False
+    """The worker's connection to the coordinator goes by it."""
+
+
 class WorkerStatus(Struct, frozen=True):
     name: str
     labels: dict[str, str]
     state: WorkerState
     address: str | None
-    """None if the worker does not listen."""
+    """The first of `addresses`. None if the worker does not listen."""
     tasks: list[str]
     """Each task is written JOB/TASK."""
     cores: int | None = None
@@ -241,6 +348,11 @@ class WorkerStatus(Struct, frozen=True):
     """The id of its worker token, if it joined with one."""
     allow: tuple[str, ...] | None = None
     """The only task types that the worker runs."""
+    addresses: tuple[str, ...] = ()
+    uplinks: tuple[UplinkStatus, ...] = ()
+    """Empty if the worker leaves the choice of device to the system's routing."""
+    relaying: tuple[str, ...] = ()
+    """The names of the jobs whose streams may pass through the worker."""
 
 
 class Fit(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Statuses in words, the same on a terminal, in a job's log and in the dashboard."""
 
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, tzinfo
 
 from streamgrid.protocol.status import (
@@ -11,6 +12,8 @@ from streamgrid.protocol.status import (
     Migration,
     Recovery,
     Traffic,
+    UplinkState,
+    UplinkStatus,
     WorkerStatus,
 )
 from streamgrid.units import format_duration, format_rate, format_size
@@ -53,6 +56,15 @@ def describe_connection_errors(errors: dict[str, str]) -> str | None:
     return next((f'no connection with "{task}": {cause}' for task, cause in errors.items()), None)
 
 
+def describe_outage(worker: str, uplink: UplinkStatus, *, in_full: bool = False) -> str:
+    """Describes an uplink that is not up."""
+    subject = f"uplink {uplink.device} of {worker}"
+    if uplink.state is UplinkState.SPENT:
+        return f"{subject} has used its monthly budget"
+    cause = f": {uplink.error}" if in_full and uplink.error else ""
+    return f"{subject} is {uplink.state}{cause}"
+
+
 def describe_verdict(decision: Decision) -> str:
     verb = {"place": "goes to", "move": "moves to", "stay": "stays on"}[decision.action]
     text = f"{decision.task} {verb} {decision.worker}" + " (aborted)" * decision.aborted
@@ -83,6 +95,10 @@ def describe_load(worker: WorkerStatus) -> str:
     return "-" if worker.load is None else f"{worker.load:.1f} of {worker.cores}"
 
 
+def duties(worker: WorkerStatus) -> list[str]:
+    return [*worker.tasks, *(f"(relays {job})" for job in worker.relaying)]
+
+
 def describe_traffic(traffic: Traffic | None) -> tuple[str, str, str]:
     """Returns the sending rate, the receiving rate, and this month's total."""
     if traffic is None:
@@ -94,6 +110,19 @@ def describe_traffic(traffic: Traffic | None) -> tuple[str, str, str]:
         format_rate(traffic.receiving) + cap,
         format_size(traffic.sent + traffic.received) + budget,
     )
+
+
+def uplink_rows(workers: Iterable[WorkerStatus]) -> Iterator[tuple[str, ...]]:
+    """Yields each uplink's worker, device, state and traffic, and a remark."""
+    for worker in workers:
+        for uplink in worker.uplinks:
+            notes = (
+                "backup" * uplink.backup,
+                "reaches the coordinator" * uplink.control,
+                uplink.error,
+            )
+            note = "; ".join(filter(None, notes))
+            yield worker.name, uplink.device, uplink.state, *describe_traffic(uplink.traffic), note
 
 
 def _gain(gain: float | None) -> str:

@@ -17,14 +17,24 @@ def addressee(purpose: Purpose) -> int:
             return purpose.successor
 
 
+def caller(order: Order, purpose: Purpose) -> int:
+    """The epoch of the instance that opened the connection."""
+    match purpose:
+        case Attach():
+            return purpose.epoch
+        case AwaitState():
+            return purpose.successor
+        case OfferState():
+            return order.predecessor.epoch if order.predecessor else 0
+
+
 def vouches(order: Order, purpose: Purpose, guest: str) -> bool:
     match purpose:
-        case Attach(producer, consumer, epoch):
+        case Attach(producer, consumer):
             is_input = consumer == order.task
             peer = order.inputs.get(producer) if is_input else order.outputs.get(consumer)
-        case AwaitState(successor=epoch):
+        case AwaitState():
             peer = order.successor
         case OfferState():
             peer = order.predecessor
-            epoch = peer.epoch if peer else 0
-    return peer is not None and (peer.guest, peer.epoch) == (guest, epoch)
+    return peer is not None and (peer.guest, peer.epoch) == (guest, caller(order, purpose))

@@ -5,6 +5,7 @@ import socket
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from streamgrid.api import StopReason
@@ -16,21 +17,26 @@ from streamgrid.protocol.assignments import Assignment, Order, Peer, RunnerRepor
 from streamgrid.protocol.messages import (
     Attach,
     AwaitState,
+    JoinBond,
     NeedSpoolServer,
     RecordsSampled,
     RunnerSetup,
     SampleRecords,
     SpoolServerReady,
 )
-from streamgrid.protocol.preamble import route_to
 from streamgrid.runner.cpu import CpuClock
-from streamgrid.runner.guest_check import Purpose, addressee, vouches
+from streamgrid.runner.dialler import PeerDialler
+from streamgrid.runner.guest_check import Purpose, addressee, caller, vouches
 from streamgrid.runner.instance.driver import Instance
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
+from streamgrid.transport.channel.flow_control import DEFAULT_CAP
 from streamgrid.transport.control_connection import ControlConnection
+from streamgrid.transport.multipath.bond import Bond
+from streamgrid.transport.multipath.bonds import Bonds
 from streamgrid.transport.net import dial
 from streamgrid.transport.net.accept import PendingHandshakes
 from streamgrid.transport.net.connection import Connection, LocalConnection
+from streamgrid.transport.net.devices import device_of
 from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.security.tls import Tls
 
@@ -45,14 +51,18 @@ class Runner:
         self._setup = setup
         self._daemon = daemon
         self._tls = Tls(setup.credentials)
-        self._checkpoint_client = CheckpointClient(setup, self._tls)
         self._handshakes = PendingHandshakes()
         self._cpu = CpuClock()
-        self._limiter = RateLimiter(setup.max_rate, Path(setup.rate_limit_file))
+        self._limiter = RateLimiter(Path(setup.rate_limit_file))
         self._instances: dict[int, Instance] = {}
         self._spool_servers: dict[str, str | None] = {}
         self._background = BackgroundTasks(traceback.print_exception)
         self._retiring = BackgroundTasks(traceback.print_exception)
+        self._bonds = Bonds(max(setup.max_window, DEFAULT_CAP), self._background)
+        self._assignment = Assignment(setup.job)
+        self._checkpoint_client = CheckpointClient(
+            setup, self._tls, self._limiter, self._bonds, lambda: self._assignment.uplinks
+        )
         self._changed = Signal()
         self._report_due = False
 
@@ -70,6 +80,7 @@ class Runner:
             self._follow(Assignment(self._setup.job, over=True, resumable=assignment.resumable))
             self._report(0.0)  # for the last of its traffic
             await self._retiring.join()
+            self._bonds.close()
             await self._background.close()
 
     def adopt(self, sock: socket.socket, preamble: bytes) -> None:
@@ -108,6 +119,7 @@ class Runner:
         return SpoolServerInfo(address, folder, is_ending=order.is_ending)
 
     def _follow(self, assignment: Assignment) -> None:
+        self._assignment = assignment
         orders = {order.epoch: order for order in assignment.orders}
         for epoch in self._instances.keys() - orders.keys():
             self._retiring.spawn(self._instances.pop(epoch).retire(self._stop_reason(assignment)))
@@ -118,7 +130,7 @@ class Runner:
                 self._instances[epoch] = Instance(
                     order,
                     self._setup,
-                    self._dial,
+                    partial(self._dial, epoch),
                     self._checkpoint_client,
                     self._find_spool_server,
                     self._report_now,
@@ -131,28 +143,30 @@ class Runner:
         restarting = assignment.attempt != self._setup.attempt
         return StopReason.SUSPENDED if restarting else StopReason.MOVED
 
-    async def _dial(self, peer: Peer) -> Connection:
+    async def _dial(self, epoch: int, peer: Peer) -> Connection:
         setup = self._setup
         if peer.worker == setup.worker and peer.index % setup.lanes == setup.lane:
             near, far = LocalConnection.pair()
             self._background.spawn(self._route(far))
             return near
-        route = route_to(setup.job, peer.index)
-        connection = await dial.dial(
-            self._tls, setup.worker, peer.worker, peer.address, route, self._limiter
+        return await self._bonds.open(self._dialler(epoch, peer))
+
+    def _dialler(self, epoch: int, peer: Peer) -> PeerDialler:
+        return PeerDialler(
+            self._setup, self._tls, self._limiter, lambda: self._assignment, epoch, peer
         )
-        if connection.guest not in (None, peer.guest):
-            connection.abort()
-            raise ConnectError(
-                f"worker token {connection.guest} answers at {peer.address} "
-                f'in place of "{peer.worker}"'
-            )
-        return connection
 
     async def _accept(self, sock: socket.socket, preamble: bytes) -> None:
         with suppress(ConnectError):
+            device = device_of(sock)
             greeting = dial.accept(self._tls, sock, preamble, self._limiter)
-            await self._route(await self._handshakes.hold(sock, greeting))
+            connection, request = await self._handshakes.hold(sock, greeting)
+            usable = self._assignment.uplinks or ()
+            connection.uplink = next((each for each in usable if each.device == device), None)
+            if not isinstance(request, JoinBond) or (device and not connection.uplink):
+                connection.abort()
+            elif bond := await self._bonds.accept(connection, request):
+                await self._route(bond)
 
     async def _route(self, connection: Connection) -> None:
         """Gives a connection to the instance that its first message asks for."""
@@ -165,7 +179,11 @@ class Runner:
             isinstance(purpose, Purpose) and (instance := await self._taker(purpose, connection))
         ):
             connection.abort()
-        elif isinstance(purpose, Attach):
+            return
+        if isinstance(connection, Bond) and self._assignment.uplinks is not None:
+            far = Peer(epoch=caller(instance.machine.order, purpose))
+            self._bonds.dial_too(connection, self._dialler(addressee(purpose), far))
+        if isinstance(purpose, Attach):
             instance.channels.accept(purpose, connection)
         elif isinstance(purpose, AwaitState):
             instance.succession.expect_successor(purpose, connection)
@@ -197,7 +215,7 @@ class Runner:
                 self._report(lag)
 
     def _report(self, lag: float) -> None:
-        setup, traffic = self._setup, (self._limiter.sent, self._limiter.received)
+        setup, usage = self._setup, self._limiter.take_usage()
         reports = tuple(instance.report() for instance in self._instances.values())
         cpu, queued = self._cpu.read(), self._cpu.queued()
-        self._daemon.send(RunnerReport(setup.job, reports, cpu, lag, setup.lane, *traffic, queued))
+        self._daemon.send(RunnerReport(setup.job, reports, cpu, lag, setup.lane, usage, queued))

@@ -4,7 +4,15 @@ from streamgrid.measurement.scheduler_views import LinkView, Usage
 from streamgrid.protocol.status import Candidate
 from streamgrid.scheduling.adaptive import Adaptive
 from streamgrid.scheduling.paper import Paper, Static
-from streamgrid.scheduling.scheduler_api import Move, Scheduler, Stay, TaskView, View, WorkerView
+from streamgrid.scheduling.scheduler_api import (
+    Move,
+    Relaying,
+    Scheduler,
+    Stay,
+    TaskView,
+    View,
+    WorkerView,
+)
 
 __all__ = [
     "Adaptive",
@@ -12,6 +20,7 @@ __all__ = [
     "LinkView",
     "Move",
     "Paper",
+    "Relaying",
     "Scheduler",
     "Static",
     "Stay",

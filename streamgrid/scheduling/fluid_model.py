@@ -8,15 +8,21 @@ time. Sources speed up together, and each stops when something that it loads is 
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from streamgrid.measurement.scheduler_views import Link
 from streamgrid.scheduling.scheduler_api import LOCAL_BANDWIDTH
 
-Resource = tuple[Literal["link", "cpu", "task"], str, str]
-"""("link", from, to) in bytes a second, ("cpu", worker, "") in cores, or ("task", name, "")."""
+Resource = tuple[Literal["link", "uplink", "cpu", "task"], str, str]
+"""("link", from, to) or ("uplink", worker, direction) in bytes a second, ("cpu", worker, "") in
+cores, or ("task", name, "")."""
 WorkerByTask = Mapping[str, str]
+Stream = tuple[str, str]
+"""A producer and a consumer."""
+Loads = dict[str, dict[Resource, float]]
+"""How much of each resource one byte from each source takes."""
 
 
 class FluidTask(NamedTuple):
@@ -65,35 +71,15 @@ class FluidModel:
         return list(self._intakes[task])
 
     def flows(self, placement: WorkerByTask, capacity: Callable[[Resource], float]) -> Flows:
-        loads = self._loads(placement)
-        users: dict[Resource, list[str]] = defaultdict(list)
-        demand: dict[Resource, float] = defaultdict(float)
-        for source, own in loads.items():
-            for resource, load in own.items():
-                users[resource].append(source)
-                demand[resource] += load
-        room = {resource: capacity(resource) for resource in users}
-        levels = [(room[resource] / demand[resource], resource) for resource in users]
-        heapq.heapify(levels)
+        return fill(self.loads(placement), capacity)
 
-        flows = Flows(dict.fromkeys(loads, LOCAL_BANDWIDTH), {})
-        while levels and len(flows.limits) < len(loads) and levels[0][0] < LOCAL_BANDWIDTH:
-            level, resource = heapq.heappop(levels)
-            rising = [source for source in users[resource] if source not in flows.limits]
-            if not rising:
-                continue
-            present = room[resource] / sum(loads[source][resource] for source in rising)
-            if present > level and not math.isclose(present, level):  # some left room by stopping
-                heapq.heappush(levels, (present, resource))
-                continue
-            for source in rising:
-                flows.rates[source], flows.limits[source] = level, resource
-                for other, load in loads[source].items():
-                    room[other] -= level * load
-        return flows
-
-    def _loads(self, placement: WorkerByTask) -> dict[str, dict[Resource, float]]:
-        loads: dict[str, dict[Resource, float]] = {}
+    def loads(
+        self,
+        placement: WorkerByTask,
+        crossed: Callable[[Stream, Link], Iterable[Resource]] = lambda _, link: [("link", *link)],
+    ) -> Loads:
+        """`crossed` says what a stream between two workers passes through."""
+        loads: Loads = {}
 
         def add(task: str, resource: Resource, per_byte: float) -> None:
             for source, share in self._intakes[task].items():
@@ -107,9 +93,39 @@ class FluidModel:
                 loads[name] = {}
             for producer in task.inputs:
                 if placement[producer] != worker:
-                    add(producer, ("link", placement[producer], worker), self.sent(producer, name))
+                    for each in crossed((producer, name), (placement[producer], worker)):
+                        add(producer, each, self.sent(producer, name))
             if task.cpu:
                 add(name, ("cpu", worker, ""), task.cpu)
             if task.time:
                 add(name, ("task", name, ""), task.time)
         return loads
+
+
+def fill(loads: Loads, capacity: Callable[[Resource], float]) -> Flows:
+    """Speeds the sources up together, until each is stopped by something that is full."""
+    users: dict[Resource, list[str]] = defaultdict(list)
+    demand: dict[Resource, float] = defaultdict(float)
+    for source, own in loads.items():
+        for resource, load in own.items():
+            users[resource].append(source)
+            demand[resource] += load
+    room = {resource: capacity(resource) for resource in users}
+    levels = [(room[resource] / demand[resource], resource) for resource in users]
+    heapq.heapify(levels)
+
+    flows = Flows(dict.fromkeys(loads, LOCAL_BANDWIDTH), {})
+    while levels and len(flows.limits) < len(loads) and levels[0][0] < LOCAL_BANDWIDTH:
+        level, resource = heapq.heappop(levels)
+        rising = [source for source in users[resource] if source not in flows.limits]
+        if not rising:
+            continue
+        present = room[resource] / sum(loads[source][resource] for source in rising)
+        if present > level and not math.isclose(present, level):  # some left room by stopping
+            heapq.heappush(levels, (present, resource))
+            continue
+        for source in rising:
+            flows.rates[source], flows.limits[source] = level, resource
+            for other, load in loads[source].items():
+                room[other] -= level * load
+    return flows

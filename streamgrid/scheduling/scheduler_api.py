@@ -19,6 +19,17 @@ LOCAL_BANDWIDTH = 1e12
 """Stands for a stream that stays on one worker. Finite, so that sums of it can be compared."""
 
 
+class Relaying(Struct, frozen=True, kw_only=True):
+    """The paths that one stream has besides its direct link."""
+
+    relays: tuple[str, ...] = ()
+    """The workers that its `via` lets it pass through, if they are not its own ends."""
+    flows: dict[str, float] = {}
+    """What each of its present relays carries, in bytes a second."""
+    shared: bool = False
+    """Some of its paths have been found to share a bottleneck."""
+
+
 class TaskView(Struct, frozen=True, kw_only=True, gc=False):
     name: str
     uses: str
@@ -26,14 +37,14 @@ class TaskView(Struct, frozen=True, kw_only=True, gc=False):
     outputs: tuple[str, ...] = ()
     shares: dict[str, float] = {}
     """How much of an input's output comes here, where that is not all, as with `parallelism`."""
+    relaying: dict[str, Relaying] = {}
+    """For each input that has `via`, or that passes through relays for want of a direct link."""
     worker: str | None = None
     """None until the task is placed, unless it is pinned."""
     candidates: tuple[str, ...] = ()
     """The workers that are up, are not draining, and match the task's pin and labels."""
     fixed: bool = False
     """The task's definition or a pin keeps it on the worker where it starts."""
-    detour: bool = False
-    """The task is the relay of a stream with `via`. Beside either end, the stream is direct."""
     running: bool = False
     movable: bool = False
     """The task is running, and not fixed."""

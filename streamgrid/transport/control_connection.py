@@ -3,8 +3,11 @@
 import asyncio
 import socket
 import ssl
+import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Self
 
 from streamgrid.errors import (
@@ -18,16 +21,23 @@ from streamgrid.errors import (
 from streamgrid.protocol import VERSION, messages
 from streamgrid.protocol.messages import MAX_MESSAGE, Accepted, Heartbeat, Hello, Message, Refused
 from streamgrid.transport.net.addresses import Address, connect
+from streamgrid.transport.net.devices import device_of
 from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT, Guest, Role, Tls, guest_in
 
 _PREFIX_SIZE = 4
+_DEFLATED, _MAX_DEFLATED = 2**31, 256 * 2**10
+"""This bit of a prefix marks a message as the next part of the connection's one zlib stream."""
 _CLOSE_TIMEOUT = 1.0
+_TCP_INFO = struct.Struct("120x2Q")
+"""Picks `tcpi_bytes_acked` and `tcpi_bytes_received` out of Linux's `tcp_info`."""
 
 
 class ControlConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.bytes_received = 0
         self.guest: Guest | None = guest_in(writer.get_extra_info("peercert"))
+        self.device: str | None = None
+        """The device that the connection was dialled by, if it is bound to one."""
         self._reader = reader
         self._writer = writer
 
@@ -39,6 +49,19 @@ class ControlConnection:
     @property
     def local_host(self) -> str:
         return str(self._writer.get_extra_info("sockname")[0])
+
+    @property
+    def remote_host(self) -> str:
+        return str(self._writer.get_extra_info("peername")[0])
+
+    def kernel_counts(self) -> tuple[int, int]:
+        """Returns the bytes that the peer's host has acknowledged, and those that it has sent."""
+        if self._writer.is_closing():
+            raise ConnectError("the connection was closed")
+        sock = self._writer.get_extra_info("socket")
+        return _TCP_INFO.unpack(
+            sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        )
 
     @property
     def congested(self) -> bool:
@@ -53,17 +76,16 @@ class ControlConnection:
             raise ProtocolError(
                 f"a message of {len(body)} bytes is over the limit of {MAX_MESSAGE}"
             )
-        if not self._writer.is_closing():
-            self._writer.write(len(body).to_bytes(_PREFIX_SIZE) + body)
+        self._write(len(body), body)
 
-    async def drain(self, patience: float) -> None:
-        """Waits until the peer has taken most of what was sent."""
-        try:
-            async with asyncio.timeout(patience):
-                await self._writer.drain()
-        except OSError as error:
-            raise ConnectError(cause_of(error)) from None
-        await asyncio.sleep(0)  # a drain that need not wait lets nothing else run
+    def send_routine(self, message: Message) -> None:
+        """Sends a message that is much like earlier ones, in a fraction of its size."""
+        body = messages.encode(message)
+        if len(body) > _MAX_DEFLATED:
+            self.send_bytes(body)
+        else:
+            deflated = self._deflater.compress(body) + self._deflater.flush(zlib.Z_SYNC_FLUSH)
+            self._write(len(deflated) | _DEFLATED, deflated)
 
     @contextmanager
     def heartbeats(self, every: float) -> Iterator[None]:
@@ -94,11 +116,12 @@ class ControlConnection:
             pass
         return message
 
-    async def receive_bytes(self, patience: float | None = None) -> bytearray:
-        size = int.from_bytes(await self._read(_PREFIX_SIZE, patience))
-        if size > MAX_MESSAGE:
+    async def receive_bytes(self, patience: float | None = None) -> bytes | bytearray:
+        prefix = int.from_bytes(await self._read(_PREFIX_SIZE, patience))
+        if (size := prefix & ~_DEFLATED) > MAX_MESSAGE:
             raise ProtocolError(f"a message of {size} bytes is over the limit of {MAX_MESSAGE}")
-        return await self._read(size, patience)
+        body = await self._read(size, patience)
+        return self._inflate(body) if prefix & _DEFLATED else body
 
     async def close(self) -> None:
         """Sends what is still buffered, unless the peer has stopped reading."""
@@ -112,6 +135,27 @@ class ControlConnection:
 
     def abort(self) -> None:
         self._writer.transport.abort()
+
+    @cached_property
+    def _deflater(self) -> "zlib._Compress":
+        return zlib.compressobj()
+
+    @cached_property
+    def _inflater(self) -> "zlib._Decompress":
+        return zlib.decompressobj()
+
+    def _inflate(self, deflated: bytearray) -> bytes:
+        try:
+            body = self._inflater.decompress(deflated, _MAX_DEFLATED + 1)
+        except zlib.error as error:
+            raise ProtocolError(f"cannot decode a message: {error}") from None
+        if len(body) > _MAX_DEFLATED or self._inflater.eof:
+            raise ProtocolError("a compressed message is too long, or ends its stream")
+        return body
+
+    def _write(self, prefix: int, body: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(prefix.to_bytes(_PREFIX_SIZE) + body)
 
     async def _read(self, size: int, patience: float | None) -> bytearray:
         data = bytearray()
@@ -128,10 +172,13 @@ class ControlConnection:
         return data
 
 
-async def dial_coordinator(address: Address, tls: Tls) -> ControlConnection:
+async def dial_coordinator(
+    address: Address, tls: Tls, device: str | None = None
+) -> ControlConnection:
     """Returns once the hello is answered: TLS 1.3 completes even if our certificate is refused."""
     try:
-        sock = await connect(address, HANDSHAKE_TIMEOUT)
+        sock = await connect(address, HANDSHAKE_TIMEOUT, device)
+        device = device and device_of(sock)
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             streams = await asyncio.open_connection(
                 sock=sock, ssl=tls.dialling, server_hostname=Role.COORDINATOR.hostname
@@ -148,6 +195,7 @@ async def dial_coordinator(address: Address, tls: Tls) -> ControlConnection:
             f"cannot reach the coordinator at {address}: {cause_of(error)}"
         ) from None
     connection = ControlConnection(*streams)
+    connection.device = device
     try:
         connection.send(Hello(VERSION))
         answer = await connection.receive(HANDSHAKE_TIMEOUT)

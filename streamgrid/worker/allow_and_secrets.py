@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from streamgrid.errors import cause_of
 from streamgrid.logging_setup import log
-from streamgrid.pipeline import allowlist, task_types
+from streamgrid.pipeline import allowlist
 from streamgrid.pipeline.secrets import SECRET_NAME
 from streamgrid.protocol.assignments import Assignment, Fault, InstanceReport, Order, Peer, Phase
 from streamgrid.worker.config import WorkerConfig
@@ -25,9 +25,7 @@ def apply_allowlist(
     """Returns the part of the assignment that may run, and a report on each refused instance."""
     orders, refusals = [], []
     for order in assignment.orders:
-        # A detour's relay may be placed beside either end of its stream.
-        is_detour = order.spec.detour and order.spec.uses == task_types.RELAY
-        if not is_detour and (refusal := allowlist.refusal(config.allow, order.spec)):
+        if refusal := allowlist.refusal(config.allow, order.spec):
             failure = InstanceReport(order.task, order.epoch, Phase.FAILED, fault=Fault.PERMANENT)
             refusals.append(replace(failure, error=f"the worker {refusal}"))
         else:
@@ -44,7 +42,7 @@ def complete_order(
     def with_address(peer: Peer) -> Peer:
         is_in_other_lane = (peer.index - order.spec.wiring.index) % LANES
         if peer.worker == config.name and is_in_other_lane:
-            return replace(peer, address=own_address())
+            return replace(peer, addresses=(own_address(),), uplinks=())
         return peer
 
     peers = (order.inputs | order.outputs).values()

@@ -3,25 +3,34 @@
 import asyncio
 import secrets
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from itertools import count
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from streamgrid.concurrency import BackgroundTasks, Backoff, Signal, first_of
-from streamgrid.errors import ConnectError, ProtocolError, RejectedError, UnreachableError, cause_of
+from streamgrid.errors import (
+    ConfigError,
+    ConnectError,
+    ProtocolError,
+    RejectedError,
+    UnreachableError,
+    cause_of,
+)
 from streamgrid.files.durability import remove_temporary
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.pipeline import requirements
 from streamgrid.pipeline.secrets import redact_samples
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.assignments import Assignment, JobCleared, RunnerReport
-from streamgrid.protocol.preamble import DAEMON
-from streamgrid.protocol.status import Traffic
+from streamgrid.protocol.paths import Usage
+from streamgrid.protocol.preamble import DAEMON, RELAY
+from streamgrid.protocol.status import UplinkStatus
 from streamgrid.spooling import spool
 from streamgrid.state_dir import default_state_dir, hold_state_dir
-from streamgrid.transport.control_connection import ControlConnection, dial_coordinator
-from streamgrid.transport.net import rate_limit
+from streamgrid.transport.control_connection import ControlConnection
+from streamgrid.transport.net import devices, rate_limit
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.security import certificates
@@ -35,8 +44,13 @@ from streamgrid.worker.log_buffer import LogBuffer
 from streamgrid.worker.monthly_traffic import TrafficCount
 from streamgrid.worker.pidfiles import Pidfiles
 from streamgrid.worker.probes import ProbeService
+from streamgrid.worker.relay.duties import RelayDuties
+from streamgrid.worker.relay.forwarder_process import ForwarderProcess
 from streamgrid.worker.runners import LANES, RunnerPool, RunnerServices
 from streamgrid.worker.spool_servers import SpoolServers
+from streamgrid.worker.uplinks.availability import Uplinks
+from streamgrid.worker.uplinks.control import CoordinatorDialler
+from streamgrid.worker.uplinks.ports import UplinkPorts
 
 _SPOOLS = "spools"
 _RATE_LIMIT_FILE = "pace"
@@ -48,9 +62,13 @@ class Worker:
     _bundles: BundleCache
     _spool_servers: SpoolServers
     _counter: TrafficCount
+    _limiter: RateLimiter
     _probes: ProbeService
+    _relaying: RelayDuties
     _runners: RunnerPool
     _server: WorkerServer
+    _uplinks: Uplinks
+    _uplink_ports: UplinkPorts
 
     def __init__(self, config: WorkerConfig, token: str) -> None:
         self._config = config
@@ -63,7 +81,7 @@ class Worker:
         self._assignments: dict[str, Assignment] = {}
         self._given_secrets: dict[str, set[str]] = {}
         """The values given to each job. A task keeps a value even if the secret's file changes."""
-        self._reported_traffic: Traffic | None = None
+        self._reported_traffic: m.TrafficUsed | None = None
         self._coordinator: ControlConnection | None = None
         self._has_joined = self._drained = self._over_budget = False
         self._log_buffer = LogBuffer()
@@ -76,7 +94,8 @@ class Worker:
             membership = asyncio.create_task(self._stay_joined())
             membership.add_done_callback(lambda _: stop.set())
             await stop.wait()
-            if self._runners.jobs and self._coordinator and config.drain_timeout:
+            is_busy = self._runners.jobs or self._relaying.jobs
+            if is_busy and self._coordinator and config.drain_timeout:
                 stop.clear()
                 await self._drain(stop)
             await self._runners.stop(self._assign)
@@ -89,7 +108,7 @@ class Worker:
                     await membership
             finally:
                 await self._background.close()
-                self._probes.count_into(self._counter)
+                self._counter.add(self._limiter.take_usage())
                 self._counter.save()
         log.info("stopped")
 
@@ -101,14 +120,21 @@ class Worker:
         self._bundles = BundleCache(state_dir / "code", self._send)
         pidfiles = Pidfiles(state_dir / "runners")
         self._spool_servers = SpoolServers(pidfiles, self._background)
-        self._counter = TrafficCount(
-            state_dir / "traffic.json", config.max_rate, config.monthly_budget
-        )
+        self._counter = TrafficCount(state_dir / "traffic.json", config)
         await pidfiles.end_survivors()
-        if config.max_rate:
-            rate_limit.reset(state_dir / _RATE_LIMIT_FILE)
-        limiter = RateLimiter(config.max_rate, state_dir / _RATE_LIMIT_FILE)
-        self._probes = ProbeService(config.name, self._tls, limiter, self._send, self._background)
+        rate_limit.reset(state_dir / _RATE_LIMIT_FILE, config.max_rate)
+        for uplink in config.uplinks:
+            rate_limit.reset(state_dir / _RATE_LIMIT_FILE, uplink.max_rate, uplink.device)
+        self._limiter = limiter = RateLimiter(state_dir / _RATE_LIMIT_FILE)
+        self._uplinks = Uplinks(config, self._counter, limiter, self._follow_uplinks)
+        self._probes = ProbeService(
+            config.name,
+            self._tls,
+            limiter,
+            self._send,
+            self._background,
+            lambda: self._uplinks.usable,
+        )
         services = RunnerServices(
             self._runner_setup(),
             self._bundles,
@@ -122,8 +148,14 @@ class Worker:
         self._runners = RunnerPool(services, self._background)
         self._server = WorkerServer(config, self._handler_for, self._background)
         resources.callback(self._server.close)
+        forwarder = ForwarderProcess(
+            config, state_dir / _RATE_LIMIT_FILE, pidfiles, self._count_relayed
+        )
+        self._relaying = RelayDuties(config, forwarder, self._server.admit, self._background)
         if config.listen:
             self._server.open(Address.parse(config.listen))
+        if config.uplinks:
+            self._start_uplinks()
         self._background.spawn(cpu_load.report(self._send))
         self._background.spawn(self._count_traffic())
         self._background.spawn(self._send_logs_regularly())
@@ -132,7 +164,11 @@ class Worker:
             from streamgrid.worker.metrics import WorkerMetrics
 
             metrics = WorkerMetrics(
-                config.name, self._counter, self._runners, lambda: bool(self._coordinator)
+                config.name,
+                self._counter,
+                self._runners,
+                lambda: bool(self._coordinator),
+                self._uplink_statuses,
             )
             await resources.enter_async_context(
                 metrics_server.serving(config.metrics, "worker", metrics)
@@ -151,15 +187,24 @@ class Worker:
     async def _stay_joined(self) -> None:
         """Runners carry on while the coordinator is away."""
         address = Address.parse(self._config.coordinator)
+        dialler = CoordinatorDialler(address, self._tls, self._uplinks, self._counter)
         backoff, last_error = Backoff(0.05, 2.0), ""
         while True:
             try:
-                connection = await dial_coordinator(address, self._tls)
+                connection = await dialler.dial()
                 try:
                     joined = await self._join(connection)
                     backoff.reset()
                     last_error = ""
-                    await self._serve(connection, joined)
+                    while connection.device:
+                        serving = self._serve(connection, joined, joined.timeout)
+                        better = await dialler.replacement(connection, serving, joined.timeout)
+                        with ExitStack() as once_joined:
+                            once_joined.callback(connection.abort)
+                            self._coordinator = connection = better
+                            joined = await self._join(connection)
+                    # Half of the timeout leaves the other half to reconnect in.
+                    await self._serve(connection, joined, joined.timeout / 2)
                 finally:
                     self._coordinator = None
                     self._changed.notify()
@@ -177,11 +222,18 @@ class Worker:
 
     async def _join(self, connection: ControlConnection) -> m.Joined:
         config = self._config
-        address, bound = self._server.advertise(connection.local_host)
-        jobs = sorted({*self._runners.jobs, *self._spool_servers.jobs})
+        addresses, bound = self._whereabouts(connection)
+        jobs = sorted({*self._runners.jobs, *self._spool_servers.jobs, *self._relaying.jobs})
         connection.send(
             m.Join(
-                config.name, self._incarnation, config.labels, address, bound, jobs, config.allow
+                config.name,
+                self._incarnation,
+                config.labels,
+                addresses,
+                bound,
+                jobs,
+                config.allow,
+                self._uplinks.usable or (),
             )
         )
         answer = await connection.answer(HANDSHAKE_TIMEOUT)
@@ -193,14 +245,18 @@ class Worker:
         self._bundles.ask_again()
         self._reported_traffic = None
         self._report_traffic()
-        log.info("joined", name=config.name, coordinator=config.coordinator, address=address)
+        self._advertise()  # an uplink may have changed while the answer was on its way
+        address = next(iter(addresses), "")
+        by = {"uplink": connection.device} if connection.device else {}
+        log.info("joined", name=config.name, coordinator=config.coordinator, address=address, **by)
         return answer
 
-    async def _serve(self, connection: ControlConnection, joined: m.Joined) -> None:
+    async def _serve(
+        self, connection: ControlConnection, joined: m.Joined, patience: float
+    ) -> NoReturn:
         with connection.heartbeats(joined.heartbeat):
             while True:
-                # Half of the timeout leaves the other half to reconnect in.
-                match await connection.receive(joined.timeout / 2):
+                match await connection.receive(patience):
                     case Assignment() as assignment:
                         self._assign(assignment)
                     case m.BundleData() as bundle:
@@ -239,9 +295,8 @@ class Worker:
     def _report(self, report: RunnerReport) -> None:
         if self._coordinator and not self._coordinator.congested:  # a later report supersedes it
             self._send_logs()  # so that a task's last words come before the news of its end
-            self._coordinator.send(report)
-        if self._config.monthly_budget and not self._over_budget and self._counter.traffic.is_spent:
-            self._report_traffic()
+            self._coordinator.send_routine(report)
+        self._check_budgets()
 
     def _buffer_log_line(self, job: str, line: str) -> None:
         self._log_buffer.add(job, line, time.time())
@@ -264,6 +319,7 @@ class Worker:
         self._assignments[assignment.job] = assignment
         if not assignment.orders:
             del self._assignments[assignment.job]
+        self._relaying.assign(assignment)
         assignment, refusals = apply_allowlist(assignment, self._config)
         if refusals:
             self._send(RunnerReport(assignment.job, refusals))
@@ -273,12 +329,16 @@ class Worker:
             )
             for order in assignment.orders
         )
-        self._runners.assign(replace(assignment, orders=orders))
+        self._runners.assign(replace(assignment, orders=orders, uplinks=self._uplinks.usable))
         for order in orders:
             self._given_secrets.setdefault(assignment.job, set()).update(order.secrets.values())
         if assignment.over:
             self._given_secrets.pop(assignment.job, None)
             self._background.spawn(self._clear(assignment.job, assignment.discard))
+
+    def _assign_again(self) -> None:
+        for assignment in list(self._assignments.values()):
+            self._assign(assignment)
 
     def _runner_setup(self) -> m.RunnerSetup:
         return m.RunnerSetup(
@@ -292,13 +352,13 @@ class Worker:
             lanes=LANES,
             listens=not self._config.no_listen,
             spools=str(self._state_dir / _SPOOLS),
-            max_rate=self._config.max_rate,
             rate_limit_file=str(self._state_dir / _RATE_LIMIT_FILE),
             restricted=self._config.allow is not None,
         )
 
     def _handler_for(self, route: bytes) -> Handler | None:
-        return self._probes.adopt if route == DAEMON else self._runners.handler_for(route)
+        own: dict[bytes, Handler] = {DAEMON: self._probes.adopt, RELAY: self._relaying.adopt}
+        return own.get(route) or self._runners.handler_for(route)
 
     async def _clear(self, job: str, discard: tuple[str, ...]) -> None:
         await self._runners.until_gone(job)
@@ -311,25 +371,72 @@ class Worker:
                 log.warning("cannot remove a temporary file", path=path, cause=cause_of(error))
         self._send(JobCleared(job, discard))
 
+    # Uplinks.
+
+    def _start_uplinks(self) -> None:
+        config = self._config
+        if problem := devices.why_unbindable():
+            raise ConfigError(f"cannot use uplinks: {problem}")
+        anywhere = "::" if ":" in Address.parse(config.coordinator).host else "0.0.0.0"
+        self._uplink_ports = UplinkPorts(self._server, self._background)
+        self._uplinks.start(None if config.no_listen else self._server.open(Address(anywhere, 0)))
+        self._follow_uplinks()
+        self._background.spawn(self._uplinks.watch())
+
+    def _follow_uplinks(self) -> None:
+        uplinks = self._uplinks
+        if not self._config.no_listen:
+            self._uplink_ports.follow(uplinks.present)
+        self._relaying.set_uplinks(uplinks.usable)
+        self._assign_again()
+        self._advertise()
+        self._report_traffic()
+
+    def _advertise(self) -> None:
+        if self._coordinator and (usable := self._uplinks.usable) is not None:
+            self._send(m.Advertise(self._whereabouts(self._coordinator)[0], usable))
+
+    def _whereabouts(self, connection: ControlConnection) -> tuple[tuple[str, ...], str]:
+        """Returns the addresses to advertise, and the one that is bound.
+
+        A worker that shares the coordinator's host can be reached there with no uplink.
+        """
+        addresses, bound = self._server.advertise(connection.local_host)
+        is_by_uplinks = connection.device or self._uplinks.addresses
+        return self._uplinks.addresses if is_by_uplinks else addresses, bound
+
+    def _uplink_statuses(self) -> tuple[UplinkStatus, ...]:
+        return self._uplinks.statuses(self._coordinator.device if self._coordinator else None)
+
     # Traffic.
 
     async def _count_traffic(self) -> None:
         for second in count():
             await asyncio.sleep(1.0)
-            self._probes.count_into(self._counter)
+            self._counter.add(self._limiter.take_usage())
             self._counter.update_rates()
             self._report_traffic()
             if second % _SAVE_TRAFFIC_EVERY == 0:
                 await asyncio.to_thread(self._counter.save)
 
+    def _count_relayed(self, usage: Usage) -> None:
+        self._counter.add(usage)
+        self._check_budgets()
+
+    def _check_budgets(self) -> None:
+        self._uplinks.review()
+        if self._config.monthly_budget and not self._over_budget and self._counter.traffic.is_spent:
+            self._report_traffic()
+
     def _report_traffic(self) -> None:
-        if (traffic := self._counter.traffic) != self._reported_traffic:
-            self._send(m.TrafficUsed(traffic))
-            self._reported_traffic = traffic
+        traffic = self._counter.traffic
+        if (used := m.TrafficUsed(traffic, self._uplink_statuses())) != self._reported_traffic:
+            self._send(used)
+            self._reported_traffic = used
         if traffic.is_spent != self._over_budget:
             self._over_budget = traffic.is_spent
+            self._relaying.set_spent(traffic.is_spent)
             log.warning(
                 "the monthly budget is used" if self._over_budget else "a new month's budget"
             )
-            for assignment in list(self._assignments.values()):
-                self._assign(assignment)
+            self._assign_again()

@@ -1,25 +1,28 @@
-"""A worker's traffic this month, which outlasts its daemon.
+"""The traffic of a worker and of each of its uplinks this month, which outlasts its daemon.
 
-The file is a stored format: JSON, with `version`, `month`, `sent` and `received`.
+The file is a stored format: JSON, with `version`, `month`, `sent` and `received`. Version 2 adds
+`uplinks`, which has the bytes sent and received by each device.
 """
 
 import time
+from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from streamgrid.errors import StreamgridError, cause_of
 from streamgrid.files.format_versions import read_versioned
 from streamgrid.files.staging import replace_file
 from streamgrid.logging_setup import log
 from streamgrid.measurement.displayed_rate import Throughput
+from streamgrid.protocol.paths import WHOLE_WORKER, Usage
 from streamgrid.protocol.status import Traffic
+from streamgrid.worker.config import WorkerConfig
 
-_VERSION = 1
+_VERSION = 2
 
 
 class _Stored(Struct, frozen=True):
@@ -27,32 +30,49 @@ class _Stored(Struct, frozen=True):
     month: str = ""
     sent: int = 0
     received: int = 0
+    uplinks: Usage = {}
+
+    @property
+    def usage(self) -> Usage:
+        return {WHOLE_WORKER: (self.sent, self.received), **self.uplinks}
 
 
 class TrafficCount:
-    def __init__(self, file: Path, max_rate: float | None, budget: int | None) -> None:
+    def __init__(self, file: Path, config: WorkerConfig) -> None:
         self._file = file
         self._saved = self._total = self._read()
-        self._limits = max_rate, budget
-        self._uncounted = 0, 0
-        self._sending, self._receiving = Throughput(), Throughput()
+        self._limits = {WHOLE_WORKER: (config.max_rate, config.monthly_budget)} | {
+            each.device: (each.max_rate, each.monthly_budget) for each in config.uplinks
+        }
+        self._uncounted: Usage = {}
+        self._rates = defaultdict[str, tuple[Throughput, Throughput]](
+            lambda: (Throughput(), Throughput())
+        )
         self._rated_at = time.monotonic()
 
     @property
     def traffic(self) -> Traffic:
-        total, rates = self._this_month(), (self._sending.rate, self._receiving.rate)
-        return Traffic(total.month, total.sent, total.received, *rates, *self._limits)
+        return self.of(WHOLE_WORKER)
 
-    def add(self, sent: int, received: int) -> None:
-        total = self._this_month()
-        self._total = replace(total, sent=total.sent + sent, received=total.received + received)
-        self._uncounted = self._uncounted[0] + sent, self._uncounted[1] + received
+    def of(self, device: str) -> Traffic:
+        total, (sending, receiving) = self._this_month(), self._rates[device]
+        used = total.usage.get(device, (0, 0))
+        return Traffic(total.month, *used, sending.rate, receiving.rate, *self._limits[device])
+
+    def add(self, usage: Usage) -> None:
+        if usage:
+            total = self._this_month()
+            uplinks = _sum(total.usage, usage)
+            self._total = _Stored(_VERSION, total.month, *uplinks.pop(WHOLE_WORKER), uplinks)
+            self._uncounted = _sum(self._uncounted, usage)
 
     def update_rates(self) -> None:
-        (sent, received), now = self._uncounted, time.monotonic()
-        self._sending.add(now - self._rated_at, sent)
-        self._receiving.add(now - self._rated_at, received)
-        self._uncounted, self._rated_at = (0, 0), now
+        now = time.monotonic()
+        for device in self._limits:
+            sizes = self._uncounted.get(device, (0, 0))
+            for rate, size in zip(self._rates[device], sizes, strict=True):
+                rate.add(now - self._rated_at, size)
+        self._uncounted, self._rated_at = {}, now
 
     def save(self) -> None:
         """This call blocks. No job depends on the file, so a failing disk costs only the count."""
@@ -78,3 +98,11 @@ class TrafficCount:
                 f"cannot read {self._file}: {cause_of(error)}; remove it to count from 0"
             ) from None
         return _Stored(_VERSION)
+
+
+def _sum(earlier: Usage, more: Usage) -> Usage:
+    total = dict(earlier)
+    for device, (sent, received) in more.items():
+        before = total.get(device, (0, 0))
+        total[device] = before[0] + sent, before[1] + received
+    return total

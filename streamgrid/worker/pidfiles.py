@@ -12,7 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from streamgrid.child_process import Child
 from streamgrid.logging_setup import log
+
+FROZEN_AFTER = 5
+"""Seconds for which a child may be stopped by a signal. A busy child has no limit."""
 
 
 class Pidfiles:
@@ -45,7 +49,20 @@ class Pidfiles:
             entry.unlink()
 
 
-def is_stopped(pid: int) -> bool:
+async def ended_or_frozen(child: Child) -> str:
+    ending, stopped_for = asyncio.create_task(child.ended()), 0
+    try:
+        while stopped_for < FROZEN_AFTER:
+            await asyncio.wait([ending], timeout=1)
+            if ending.done():
+                return ending.result()
+            stopped_for = stopped_for + 1 if _is_stopped(child.pid) else 0
+    finally:
+        ending.cancel()
+    return f"was stopped by a signal for {FROZEN_AFTER} s"
+
+
+def _is_stopped(pid: int) -> bool:
     with suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False

@@ -1,7 +1,10 @@
 """Measuring a link: one end dials the other, and the receiving one times what it is sent.
 
 Short probes lie, because shapers let a burst through and TCP starts slowly. So a probe is bounded
-in both bytes and time, and only its second half counts.
+in both bytes and time, and only its second half counts. It ends early once its rate is steady.
+
+A probe travels on a bond, as a stream does. It is over before a bond could notice random loss, so
+its connections take BBR at once.
 """
 
 import asyncio
@@ -9,28 +12,54 @@ import math
 import os
 import socket
 import time
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.protocol.frames import Frame, Kind
-from streamgrid.protocol.messages import ExpectProbe, Message, Probe, Probed
+from streamgrid.protocol.messages import ExpectProbe, JoinBond, Message, Probe, Probed
+from streamgrid.protocol.paths import Path, Uplink
 from streamgrid.protocol.preamble import DAEMON
+from streamgrid.transport.multipath.bonds import Bonds
 from streamgrid.transport.net import dial
 from streamgrid.transport.net.accept import PendingHandshakes
 from streamgrid.transport.net.connection import Connection
+from streamgrid.transport.net.devices import device_of
 from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT, Tls
-from streamgrid.worker.monthly_traffic import TrafficCount
 
 MAX_BYTES = 2 * 2**20
 _MIN_SECONDS, _MAX_SECONDS = 0.5, 3.0
 _ROUND_TRIPS = 12
 _CHUNK = 16 * 2**10
+MIN_BYTES = 12 * _CHUNK
+"""Fewer bytes are too coarse to show that a rate is steady."""
+_STEADY = 0.15
 _ANNOUNCEMENT_TIMEOUT = 3.0
 """A guest may dial before the coordinator's notice of it has arrived."""
+
+
+@dataclass
+class _ProbeDialler:
+    _origin: str
+    _target: str
+    _paths: Sequence[Path]
+    _tls: Tls
+    _limiter: RateLimiter
+
+    def paths(self) -> Sequence[Path]:
+        return self._paths
+
+    async def dial(self, path: Path, request: JoinBond) -> Connection:
+        connection = await dial.dial(
+            self._tls, self._origin, self._target, path, DAEMON, self._limiter, request
+        )
+        connection.use_bbr()
+        return connection
 
 
 @dataclass
@@ -42,30 +71,30 @@ class ProbeService:
     _limiter: RateLimiter
     _send: Callable[[Message], None]
     _background: BackgroundTasks
+    _uplinks: Callable[[], Sequence[Uplink] | None]
+    """Returns those that are usable now, or None if the system's routing decides."""
     _handshakes: PendingHandshakes = field(default_factory=PendingHandshakes)
     _expected: dict[ExpectProbe, float] = field(default_factory=dict)
     """The time until which each announced guest may come."""
     _changed: Signal = field(default_factory=Signal)
 
-    def count_into(self, traffic: TrafficCount) -> None:
-        """Adds the bytes that probes have used since the last call."""
-        limiter = self._limiter
-        if limiter.sent or limiter.received:
-            traffic.add(limiter.sent, limiter.received)
-            limiter.sent = limiter.received = 0
+    def __post_init__(self) -> None:
+        self._bonds = Bonds(2 * MAX_BYTES, self._background)
 
     async def probe(self, probe: Probe) -> None:
         """Dials the other end of the link, which may be the sending or the receiving one."""
         other = probe.target if self._name == probe.source else probe.source
         try:
-            connection = await dial.dial(
-                self._tls, self._name, other, probe.address, DAEMON, self._limiter
+            if (usable := self._uplinks()) is not None and not usable:
+                raise ConnectError(f'worker "{self._name}" has no uplink that is up')
+            bond = await self._bonds.open(
+                _ProbeDialler(self._name, other, probe.paths, self._tls, self._limiter)
             )
         except ConnectError as error:
             self._report_failure(probe, error)
         else:
-            connection.send_message(probe)
-            await self._take_part(probe, connection)
+            bond.send_message(probe)
+            await self._take_part(probe, bond)
 
     def expect(self, notice: ExpectProbe) -> None:
         """Lets a guest have one probe, if it comes in time."""
@@ -81,15 +110,23 @@ class ProbeService:
 
     async def _answer_probe(self, sock: socket.socket, preamble: bytes) -> None:
         with suppress(ConnectError, ProtocolError, TimeoutError):
+            device = device_of(sock)
             greeting = dial.accept(self._tls, sock, preamble, self._limiter)
-            connection = await self._handshakes.hold(sock, greeting)
-            try:
-                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                    probe = await connection.receive_message()
-                if isinstance(probe, Probe) and await self._admits(probe, connection.guest):
-                    await self._take_part(probe, connection)
-            finally:
+            connection, request = await self._handshakes.hold(sock, greeting)
+            usable = self._uplinks() or ()
+            connection.uplink = next((each for each in usable if each.device == device), None)
+            if not isinstance(request, JoinBond) or (device and not connection.uplink):
                 connection.abort()
+                return
+            connection.use_bbr()
+            if bond := await self._bonds.accept(connection, request):
+                try:
+                    async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                        probe = await bond.receive_message()
+                    if isinstance(probe, Probe) and await self._admits(probe, bond.guest):
+                        await self._take_part(probe, bond)
+                finally:
+                    bond.abort()
 
     async def _admits(self, probe: Probe, guest: str | None) -> bool:
         if guest is None:
@@ -141,6 +178,8 @@ async def _measure(probe: Probe, connection: Connection) -> Probed:
                 for _ in range(MAX_BYTES // _CHUNK):
                     await connection.receive(Kind.CHUNK)
                     readings.append((time.monotonic() - began, connection.bytes_received))
+                    if is_steady(readings, round_trip):
+                        break
     finally:
         connection.abort()
     readings.append((time.monotonic() - began, connection.bytes_received))
@@ -152,11 +191,28 @@ def time_limit(round_trip: float) -> float:
     return min(max(_ROUND_TRIPS * round_trip, _MIN_SECONDS), _MAX_SECONDS)
 
 
+def is_steady(readings: Sequence[tuple[float, int]], round_trip: float) -> bool:
+    """Says whether half of the time has passed, and the last two thirds of that half agree.
+
+    In slow start, or at the end of a shaper's burst, they would not.
+    """
+    first, (end, total) = readings[1][0], readings[-1]
+    if total < MIN_BYTES or end - first < time_limit(round_trip) / 2:
+        return False
+    thirds = (bisect(readings, (first + (end - first) * n / 3, math.inf)) for n in (1, 2))
+    marks = [*(readings[index - 1] for index in thirds), readings[-1]]
+    if marks[0] == marks[1]:
+        return False
+    middle, last = ((b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(marks))
+    return math.isclose(middle, last, rel_tol=_STEADY)
+
+
 def settled_rate(readings: Sequence[tuple[float, int]], round_trip: float) -> float:
     """The rate over the later half of (seconds, total bytes) readings that start at 0 seconds.
 
-    A receiver that was held up finds a backlog, and reads too high a rate. So the result is no
-    more than the rate since TCP's slow start.
+    On a long link the rate is still rising, so the later half of the bytes counts, if that came in
+    less time. A receiver that was held up finds a backlog, and reads too high a rate. So the result
+    is no more than the rate since TCP's slow start.
     """
     first, (end, total) = readings[1][0], readings[-1]
 
@@ -165,5 +221,6 @@ def settled_rate(readings: Sequence[tuple[float, int]], round_trip: float) -> fl
         since, before = earlier[-1] if earlier else readings[0]
         return (total - before) / (end - since)
 
-    halfway = (first + end) / 2
+    half_had_come = next(seconds for seconds, size in readings if 2 * size >= total)
+    halfway = max((first + end) / 2, min(half_had_come, end - round_trip))
     return min(rate_since(halfway), rate_since(min(first + _ROUND_TRIPS * round_trip, halfway)))

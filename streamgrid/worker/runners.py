@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamgrid.child_process import GRACE, Child, running
+from streamgrid.child_process import GRACE, running
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.errors import ConnectError, StreamgridError, cause_of
 from streamgrid.logging_setup import log, log_crash
@@ -29,11 +29,9 @@ from streamgrid.transport.net.fd_passing import SocketSender
 from streamgrid.worker.bundles import BundleCache
 from streamgrid.worker.inbound_port import Handler
 from streamgrid.worker.monthly_traffic import TrafficCount
-from streamgrid.worker.pidfiles import Pidfiles, is_stopped
+from streamgrid.worker.pidfiles import Pidfiles, ended_or_frozen
 from streamgrid.worker.spool_servers import SpoolServers
 
-FROZEN_AFTER = 5
-"""Seconds for which a runner may be stopped by a signal. A busy runner has no limit."""
 _GRACE_AT_RESTART = 1.0
 LANES = max(8, os.cpu_count() or 1)
 """The most runners that one job has on this worker."""
@@ -133,18 +131,15 @@ class RunnerSupervisor:
             background.spawn(self._listen_to(runner))
             runner.send(setup)
             runner.send(self.assignment)
-            return await _ended_or_frozen(child)
+            return await ended_or_frozen(child)
 
     async def _listen_to(self, runner: ControlConnection) -> None:
-        latest = RunnerReport(self.job, ())
         with suppress(ConnectError):
             while True:
                 match await runner.receive():
                     case RunnerReport() as report:
-                        self._services.traffic.add(
-                            report.sent - latest.sent, report.received - latest.received
-                        )
-                        self._services.report(latest := report)
+                        self._services.traffic.add(report.usage)
+                        self._services.report(report)
                     case RecordsSampled() as sampled:
                         self._services.send(sampled)
                     case NeedSpoolServer(task=task) if not self.dismissed:
@@ -166,19 +161,6 @@ class RunnerSupervisor:
                 for order in self.assignment.orders
             )
             self._services.report(RunnerReport(self.job, tuple(failures), lane=self._lane))
-
-
-async def _ended_or_frozen(child: Child) -> str:
-    ending, stopped_for = asyncio.create_task(child.ended()), 0
-    try:
-        while stopped_for < FROZEN_AFTER:
-            await asyncio.wait([ending], timeout=1)
-            if ending.done():
-                return ending.result()
-            stopped_for = stopped_for + 1 if is_stopped(child.pid) else 0
-    finally:
-        ending.cancel()
-    return f"was stopped by a signal for {FROZEN_AFTER} s"
 
 
 class RunnerPool:

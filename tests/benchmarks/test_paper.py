@@ -6,6 +6,7 @@ from benchmarks.paper import plot
 from benchmarks.paper.__main__ import report
 from benchmarks.paper.results import (
     UNTHROTTLED,
+    VIA,
     Move,
     Results,
     Run,
@@ -52,6 +53,12 @@ def test_a_slow_scheduler_or_a_bad_copy_misses_its_target(tmp_path):
     results.runs.append(made_up(FULL_SIZES[0], "paper", 11, 1.0, error="the copy differs"))
     assert report(results, tmp_path).missed == 1
     assert "seed 11: the copy differs" in (tmp_path / "table.md").read_text()
+
+
+def test_via_is_judged_against_the_one_relay_oracle_even_when_it_runs_alone(tmp_path):
+    for elapsed, missed in (60.0, 0), (62.0, 1):
+        run = made_up(FULL_SIZES[-1], VIA, 1, elapsed, first_relay=None)
+        assert report(Results(Setup("kernel", 1.0, 2), [run]), tmp_path).missed == missed
 
 
 def test_only_throttles_on_the_relay_in_use_are_shaded():

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from streamgrid import JobStatus
-from tests.chaos.stage import FAST, RELAYS, Stage
+from tests.chaos.stage import BLIND_RELAY, FAST, RELAYS, Stage
 from tests.testbed.faults import Victim, killed
 from tests.testbed.workloads import Gate
 
@@ -28,7 +28,7 @@ async def streaming(stage: Stage):
 async def preparing(stage: Stage):
     """The successor cannot reach the source."""
     await stage.choose_move()
-    with stage.bed.links.silenced(stage.target, ["a"]):
+    with stage.bed.links.silenced(stage.target, ["a", BLIND_RELAY]):
         stage.begin_move()
         yield _noted("preparing")
 
@@ -45,11 +45,11 @@ async def parking(stage: Stage):
 
 @asynccontextmanager
 async def _prepared_move(stage: Stage, cut_from: str, note: str):
-    """Once the successor has dialled, its link to the worker of task `cut_from` goes silent."""
+    """Once the successor has dialled, its paths to the worker of task `cut_from` go silent."""
     with ExitStack() as stack:
         async with parking(stage) as is_parking:
             worker = (await stage.until(is_parking)).tasks[cut_from].worker
-            stack.enter_context(stage.bed.links.silenced(stage.target, [worker]))
+            stack.enter_context(stage.bed.links.silenced(stage.target, [worker, BLIND_RELAY]))
         yield _noted(note)
 
 

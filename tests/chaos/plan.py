@@ -14,6 +14,7 @@ SIGNALS = {"SIGKILL": faults.killed, "SIGSTOP": faults.stopped}
 CONTROL_CUTS = {"reset": faults.reset, "control cut": faults.control_cut}
 FAULTS = SIGNALS | CONTROL_CUTS | {"data cut": faults.data_cut, "isolated": faults.isolated}
 TASK_AT = {"source": "read", "stateful": "stamp", "relay": "relay", "sink": "write"}
+_PLACES = *TASK_AT, "move target", "blind relay"
 
 
 class Role(NamedTuple):
@@ -21,7 +22,8 @@ class Role(NamedTuple):
     part: Part
 
     def __str__(self) -> str:
-        return f"{self.place} {self.part}"
+        is_forwarder = self == ("blind relay", "runner")
+        return f"{self.place} {'forwarder' if is_forwarder else self.part}"
 
     def exists_in(self, phase: str) -> bool:
         if self.place == "move target":
@@ -37,7 +39,7 @@ class Role(NamedTuple):
 
 ROLES = [
     Role("coordinator", "daemon"),
-    *(Role(place, part) for place in (*TASK_AT, "move target") for part in get_args(Part)),
+    *(Role(place, part) for place in _PLACES for part in get_args(Part)),
 ]
 
 

@@ -2,6 +2,8 @@
 
 read ─▶ stamp ─▶ relay ─┬▶ write
  a      r1, r2 or r3    └▶ witness      both on b
+
+The first stream has two paths: the direct one, and one through the blind relay v.
 """
 
 from contextlib import suppress
@@ -17,13 +19,14 @@ from tests.testbed.uplinks import UplinkBed
 from tests.testbed.workloads import Gate
 
 RELAYS = ("r1", "r2", "r3")
+BLIND_RELAY, _VIA = "v", {"role": "blind"}
 SOURCE_SIZE = 32 * 10**6 + 1
-FAST, SLOW = 40e6, 2.5e6
+FAST, SLOW = 40e6, 1.25e6
 RECOVERY = {"checkpoint_every": "0.2s", "restarts": 50}
 
 
 def make_bed(folder: Path) -> UplinkBed:
-    workers = {"a": {}, "b": {}} | dict.fromkeys(RELAYS, RELAY)
+    workers = {"a": {}, "b": {}, BLIND_RELAY: _VIA} | dict.fromkeys(RELAYS, RELAY)
     return UplinkBed(folder, workers, Conditions(FAST), heartbeat="0.4s", worker_timeout="2s")
 
 
@@ -47,7 +50,7 @@ class Stage:
             "stamp": {
                 "uses": "workloads:stamp",
                 "with": gates | {"lag": self.lag},
-                "inputs": ["read"],
+                "inputs": [{"from": "read", "via": _VIA}],
                 "labels": RELAY,
             },
             "relay": {"uses": "relay", "inputs": ["stamp"], "labels": RELAY},
@@ -55,7 +58,7 @@ class Stage:
         sink = {"inputs": ["relay"], "worker": "b"}
         tasks["write"] = sink | {"uses": "file.write", "with": {"path": self.copy}}
         tasks["witness"] = sink | {"uses": "workloads:witness", "with": gates}
-        for relay in RELAYS:
+        for relay in (*RELAYS, BLIND_RELAY):
             self.bed.links.set("a", relay, SLOW)
         self.job = await self.bed.submit(tasks, scheduler=scheduler, recovery=RECOVERY)
 
@@ -83,6 +86,11 @@ class Stage:
 
     def begin_move(self) -> None:
         self.background.spawn(self.move("stamp", self.target))
+
+
+def is_relaying(status: JobStatus) -> bool:
+    paths = (path for channel in status.channels for path in channel.paths)
+    return any(path.relay and path.state == "active" and path.flow for path in paths)
 
 
 def _idle(status: JobStatus) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from streamgrid import JobStatus
 from tests.chaos.phases import PHASES
 from tests.chaos.plan import FAULTS, INLINED, TASK_AT, Plan, Role
-from tests.chaos.stage import Stage
+from tests.chaos.stage import BLIND_RELAY, Stage, is_relaying
 from tests.testbed.cluster import within
 from tests.testbed.faults import Victim, send
 from tests.testbed.files import sha256
@@ -32,6 +32,7 @@ class Outcome:
     plan: Plan
     landed: bool = False
     """The victim was there to be hit, while the job was seen to be in the planned phase."""
+    restarts_before: int = 0
     status: JobStatus | None = None
     problems: list[str] = field(default_factory=list)
     log: list[dict[str, Any]] = field(default_factory=list)
@@ -67,6 +68,8 @@ async def run(bed: UplinkBed, source: Path, plan: Plan, expected: Output) -> Out
             await bed.client.cancel(stage.job)
         elif (output := await _output(stage, status)) != expected:
             outcome.problems.append(f"its output is {output}, and not {expected}")
+        if plan.role.place == "blind relay" and status.restarts > outcome.restarts_before:
+            outcome.problems.append(f"a relay cost a restart: {status.recoveries[-1].reason}")
         outcome.problems += await _leftovers(bed)
     outcome.problems += [f"a daemon logged {e}" for each in bed.daemons for e in each.crashes()]
     outcome.log = _log(bed)
@@ -77,9 +80,12 @@ async def _disturb(stage: Stage, plan: Plan, outcome: Outcome) -> None:
     await stage.until(lambda s: s.state == "running" and s.tasks["read"].bytes_out >= plan.after)
     if plan.move_before:
         await stage.move(plan.move_before)
+    if plan.role.place == "blind relay":
+        await stage.until(is_relaying)
     async with AsyncExitStack() as fault:
         async with PHASES[plan.phase](stage) as in_phase:
             before = await stage.until(lambda s: in_phase(s) and _victim(stage, plan.role, s))
+            outcome.restarts_before = before.restarts
             if before.state.ended or not (victim := _victim(stage, plan.role, before)):
                 return
             await fault.enter_async_context(FAULTS[plan.fault](victim))
@@ -98,6 +104,8 @@ def _victim(stage: Stage, role: Role, status: JobStatus) -> Victim | None:
         return Victim(stage.bed, None, role.part)
     if role.place == "move target":
         worker = stage.target
+    elif role.place == "blind relay":
+        worker = BLIND_RELAY
     elif role.place == "stateful" and stage.origin:
         worker = stage.origin
     else:
@@ -107,7 +115,7 @@ def _victim(stage: Stage, role: Role, status: JobStatus) -> Victim | None:
 
 
 async def _noticed(stage: Stage, victim: Victim, before: JobStatus) -> None:
-    """Waits until the job has failed over, given up a move, or begun to wait for a worker.
+    """Waits until the job has failed over, given up a move or a relay, or begun to wait.
 
     Or, without a coordinator, until the workers have hung up on it. Some faults call for none of
     that, such as one to a worker that the job has just left.
@@ -118,6 +126,7 @@ async def _noticed(stage: Stage, victim: Victim, before: JobStatus) -> None:
             status.restarts > before.restarts
             or status.aborted_migrations != before.aborted_migrations
             or "to return" in (status.waiting_for or "")
+            or (victim.worker == BLIND_RELAY and not is_relaying(status))
         )
 
     with suppress(TimeoutError):

@@ -20,7 +20,7 @@ from streamgrid.spooling.spool import Spool
 from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Guest
 from tests.compatibility import cuts, saves
-from tests.testbed.cluster import Bed
+from tests.testbed.cluster import RELAY, Bed
 
 SAMPLES = Path(__file__).with_name("samples")
 JOB = Path(__file__).with_name("job")
@@ -30,8 +30,8 @@ LARGE = {"run": [7] * 400_000, "bytes": bytes(2**21), "text": "é" * 2**21, "sma
 DAEMON = SshDaemon("farm", "r1", "rented.example", "streamgrid", ("-F", "config"), "/srv")
 
 
-async def halted(bed, name):
-    job = await bed.client.submit(JOB / "pipeline.yaml", variables={"NAME": name})
+async def halted(bed, name, pipeline="pipeline.yaml"):
+    job = await bed.client.submit(JOB / pipeline, variables={"NAME": name})
     await bed.until(job, lambda status: status.tasks["source"].progress == Progress(600, 1000))
     return job
 
@@ -44,14 +44,19 @@ async def unsettle(bed, job):
         runner.kill()
     await bed.until(job, lambda status: status.recoveries)
     await bed.until(job, lambda status: status.tasks["source"].progress == Progress(600, 1000))
+    await until_saved(bed, job)
+
+
+async def until_saved(bed, job):
     since = (await bed.client.status(job)).elapsed
     await bed.until(job, lambda status: status.checkpoint and status.checkpoint.at > since)
 
 
 async def make(sample, folder):
-    async with Bed(folder, {"a": {}, "b": {}}) as bed:
+    async with Bed(folder, {"a": {}, "b": {}, "r1": RELAY}) as bed:
         await bed.client.stop(await halted(bed, "stopped"))
         await unsettle(bed, await halted(bed, "active"))
+        await until_saved(bed, await halted(bed, "relayed", "via.yaml"))
         await bed.coordinator.stop()
     shutil.copytree(bed.state_dir / "coordinator", sample / "coordinator")
     shutil.copy(bed.state_dir / "workers" / "a" / "traffic.json", sample)

@@ -4,28 +4,38 @@ import gzip
 import json
 import shutil
 import zlib
+from pathlib import Path
 
 import pytest
 
+from streamgrid.client.validation import load
+from streamgrid.coordinator.storage.job_store import JobStore
 from streamgrid.deploy import started_daemons
 from streamgrid.protocol import value_codec
 from streamgrid.runner.state.large_state import StateAssembler
 from streamgrid.spooling.spool import Spool
 from streamgrid.state_dir import default_state_dir
 from streamgrid.worker import monthly_traffic
+from streamgrid.worker.config import WorkerConfig
 from tests.compatibility import cuts, saves
 from tests.compatibility.sample import DAEMON, JOB, LARGE, SAMPLES, SPOOLED
 from tests.testbed.cluster import Bed
 
+WITH_RELAY_TASKS = pytest.mark.parametrize("old", ["0.1-via", "database-2-via"])
 
-@pytest.fixture(params=sorted(each.name for each in SAMPLES.iterdir()))
+
+@pytest.fixture(params=sorted(each.parent.name for each in SAMPLES.glob("*/spool")))
 def sample(request, tmp_path):
     return shutil.copytree(SAMPLES / request.param, tmp_path / "sample")
 
 
 @pytest.fixture
 def bed(sample, tmp_path):
-    bed = Bed(tmp_path, {"a": {}})
+    return bed_from(sample, tmp_path, {"a": {}})
+
+
+def bed_from(sample, folder, workers):
+    bed = Bed(folder, workers)
     bed.token = (sample / "cluster.token").read_text()
     shutil.copytree(sample / "coordinator", bed.state_dir / "coordinator")
     return bed
@@ -40,12 +50,52 @@ async def test_an_active_job_and_a_stopped_one_go_on_under_the_same_tokens(sampl
         job = await bed.client.submit(
             JOB / "pipeline.yaml", variables={"NAME": "stopped"}, resume="stopped"
         )
+        await bed.client.wait(job)
+        ended = [await bed.client.wait(each.id) for each in await bed.client.jobs()]
+
+    whole = [each for each in ended if each.state != "stopped"]
+    assert len(whole) == len(ended) - 1 >= 2
+    for status in whole:
+        assert_whole(status)
+    assert "pack" in [move.task for move in active.migrations]
+    assert len(active.recoveries) > 1
+
+
+@WITH_RELAY_TASKS
+async def test_jobs_that_had_relay_tasks_go_on_without_them(tmp_path, old):
+    workers = {"a": {}, "b": {}, "r1": {"role": "relay"}}
+    async with bed_from(SAMPLES / old, tmp_path, workers) as bed:
+        cancelled = await bed.client.status("cancelled")
+        active = await bed.client.wait("active")
+        job = await bed.client.submit(
+            JOB / "via.yaml", variables={"NAME": "stopped"}, resume="stopped"
+        )
         resumed = await bed.client.wait(job)
 
     assert_whole(active)
     assert_whole(resumed)
-    assert "pack" in [move.task for move in active.migrations]
-    assert len(active.recoveries) > 1
+    assert (cancelled.state, resumed.warnings) == ("cancelled", [])
+    assert cancelled.tasks.keys() == active.tasks.keys() == resumed.tasks.keys()
+    assert [move.task for move in active.migrations] == ["sum.via"]
+
+
+@WITH_RELAY_TASKS
+async def test_a_job_that_had_relay_tasks_is_wired_as_its_pipeline_is_now(tmp_path, old):
+    def streams(task):
+        wiring = task.wiring
+        return task.inputs, wiring.routes, wiring.shares, wiring.lineages, wiring.ticks
+
+    store = JobStore(Path(shutil.copy(SAMPLES / old / "coordinator/coordinator.db", tmp_path)), 9)
+    await store.open()
+    stored = (await store.find_job("active")).spec.tasks
+    addresses = {worker.name: len(worker.addresses) for worker in await store.workers()}
+    await store.close()
+
+    fresh = load(JOB / "via.yaml", local=False, variables={"NAME": "active"}).spec.tasks
+    for name, task in fresh.items():
+        assert streams(stored[name]) == streams(task)
+        assert task.via.items() <= stored[name].via.items()
+    assert addresses == {"a": 0, "b": 0, "r1": 1, "r2": 1}
 
 
 def assert_whole(status):
@@ -94,7 +144,7 @@ def test_a_spool(sample):
 def test_a_count_of_traffic(sample):
     stored = json.loads((sample / "traffic.json").read_text())
     assert (
-        monthly_traffic.TrafficCount(sample / "traffic.json", None, None)._total.sent
+        monthly_traffic.TrafficCount(sample / "traffic.json", WorkerConfig())._total.sent
         == stored["sent"]
         > 0
     )

@@ -3,10 +3,11 @@
 import tempfile
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from itertools import cycle
+from itertools import cycle, permutations
 from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
@@ -14,24 +15,68 @@ from uuid import UUID
 from streamgrid import tasks
 from streamgrid.errors import ConfigError, ProtocolError
 from streamgrid.pipeline import admission, loader
-from streamgrid.protocol import messages, value_codec
-from streamgrid.protocol.frames import HEADER, MAX_PAYLOAD, Frame, FrameParser, Kind
+from streamgrid.protocol import messages, relaying, value_codec
+from streamgrid.protocol.frames import (
+    HEADER,
+    MAX_PAYLOAD,
+    MAX_PIECE,
+    Frame,
+    FrameAssembler,
+    FrameParser,
+    Kind,
+)
+from streamgrid.protocol.paths import Path as NetworkPath
+from streamgrid.protocol.paths import Ticket, Uplink
+from streamgrid.protocol.preamble import ANSWER_SIZE, Preamble, PreambleAnswer, route_to, tag
 from streamgrid.scheduling import registry as schedulers
+from tests.fuzz.bond_script import STEP, Action, bond_holds
 
 
 def frames_hold(data):
     """However a stream is cut, it gives the frames that encode it, up to the first bad header."""
-    frames, refused = _parse(data, [len(data)])
+    _check_framing(data, _parse, MAX_PIECE)
+    _check_framing(data, _assemble, MAX_PAYLOAD)
+
+
+def _check_framing(data, parse, largest):
+    frames, refused = parse(data, [len(data)])
     cuts = [1 + byte * len(data) // 256 for byte in data[-4:]]
-    assert _parse(data, [1, HEADER.size, len(data) // 8 + 1, *cuts]) == (frames, refused)
+    assert parse(data, [1, HEADER.size, len(data) // 8 + 1, *cuts]) == (frames, refused)
     encoded = b"".join(frame.header + frame.payload for frame in frames)
     assert data.startswith(encoded)
     if len(rest := data[len(encoded) :]) < HEADER.size:
         assert not refused
     else:
         kind, _, length, _ = HEADER.unpack_from(rest)
-        assert refused == (kind not in set(Kind) or length > MAX_PAYLOAD)
+        assert refused == (kind not in set(Kind) or length > largest)
         assert refused or len(rest) < HEADER.size + length
+
+
+def messages_hold(data):
+    """Bytes are refused, or they are a message that can travel on. A path can serve as a key."""
+    try:
+        message = messages.decode(data)
+    except ProtocolError:
+        return
+    again = messages.decode(messages.encode(message))
+    assert type(again) is type(message)
+    if isinstance(message, messages.JoinBond):
+        assert again.path in {message.path}
+
+
+def relaying_holds(data):
+    """Before TLS, a claim leads only where its ticket does, and a refusal is one plain line."""
+    assert relaying.cause_in(data[: relaying.VERDICT_SIZE]).isprintable()
+    with suppress(ProtocolError):
+        answer = data[:ANSWER_SIZE].ljust(ANSWER_SIZE, b"\0")
+        assert PreambleAnswer.unpack(answer).pack() == answer
+    with suppress(ProtocolError):
+        claim = relaying.Claim.unpack(data[: relaying.CLAIM_SIZE].ljust(relaying.CLAIM_SIZE, b"\0"))
+        assert relaying.Claim.unpack(claim.signed(_TICKET.secret, b"")) == claim
+        if relaying.covers(_TICKET, claim.preamble):
+            origin, target, route, _ = claim.preamble
+            assert (origin, target) in permutations([tag("a"), tag("b")])
+            assert route[:-1] == tag(_TICKET.job)[:-1]
 
 
 def values_hold(data):
@@ -74,11 +119,23 @@ def _parse(data, read_sizes):
     try:
         while at < len(data):
             buffer = parser.buffer()
-            assert 0 < len(buffer) <= HEADER.size + MAX_PAYLOAD
+            assert 0 < len(buffer) <= HEADER.size + MAX_PIECE
             piece = data[at : at + min(next(sizes), len(buffer))]
             buffer[: len(piece)] = piece
             at += len(piece)
             for frame in parser.advance(len(piece)):
+                frames.append(frame)
+    except ProtocolError:
+        return frames, True
+    return frames, False
+
+
+def _assemble(data, piece_sizes):
+    assembler, frames, at, sizes = FrameAssembler(), [], 0, cycle(piece_sizes)
+    try:
+        while piece := data[at : at + next(sizes)]:
+            at += len(piece)
+            for frame in assembler.feed(piece):
                 frames.append(frame)
     except ProtocolError:
         return frames, True
@@ -104,6 +161,31 @@ _STREAMS = [
     [Frame(kind, number, b"ab" * number) for number, kind in enumerate(Kind)],
     [Frame(Kind.PING), Frame(Kind.BYTES, 1, bytes(17_000)), Frame(Kind.END, 2)],
 ]
+_EXCHANGES = [
+    [
+        *((Action.CONNECT, path, 0, 0) for path in range(4)),
+        (Action.WRITE, 0, 60_000, 0),
+        *[(Action.WAIT, 0, 300, 0), (Action.RECEIPT, 0, 9000, 0), (Action.RECEIPT, 1, 99, 0)] * 8,
+        (Action.RESET, 0, 0, 0),
+        (Action.WAIT, 0, 40_000, 0),
+    ],
+    [
+        *((Action.CONNECT, path, 1, 0) for path in range(2)),
+        *((Action.PIECE, start % 2, start, 700) for start in (2001, 500, 900, 0, 1501, 0)),
+        (Action.WIDTH, 0, 4, 0),
+        (Action.WAIT, 0, 500, 0),
+    ],
+]
+_UPLINK = Uplink("lte", metered=True, addresses=("b:1",))
+_MESSAGES = [
+    messages.JoinBond("one", "", NetworkPath("b:1", "r", Uplink("fibre"), _UPLINK)),
+    messages.BondJoined("other", _UPLINK),
+    messages.Refused("no"),
+    messages.Attach("read", "write", 1, 2),
+    messages.StoreState("job", "read", 1, 2, 3),
+]
+_TICKET = Ticket("job", "r", ("r:1",), {"a": (), "b": ("b:1",)}, b"secret")
+_CLAIM = relaying.Claim(Preamble(tag("a"), tag("b"), route_to("job", 0)), False, relaying.ANY)
 _VALUES = [
     {"a": [None, True, -1, 1.5, b"b"], (1, "c"): 2**70},
     [{1, 2}, frozenset("a"), bytearray(b"a"), 1j, Decimal("1.5"), Fraction(2**70, 3)],
@@ -152,7 +234,25 @@ TARGETS = {
     "frames": Target(
         frames_hold,
         [b"".join(frame.header + frame.payload for frame in stream) for stream in _STREAMS],
-        [HEADER.pack(Kind.BYTES, 0, length, 0) for length in (0, MAX_PAYLOAD, MAX_PAYLOAD + 1)],
+        [
+            HEADER.pack(Kind.BYTES, 0, length, 0)
+            for length in (0, MAX_PIECE, MAX_PIECE + 1, MAX_PAYLOAD, MAX_PAYLOAD + 1)
+        ],
+    ),
+    "bond": Target(
+        bond_holds,
+        [b"".join(STEP.pack(*step) for step in exchange) for exchange in _EXCHANGES],
+        [STEP.pack(action, 1, number, number) for action in Action for number in (0, 2**16 - 1)],
+    ),
+    "messages": Target(
+        messages_hold,
+        [messages.encode(message) for message in _MESSAGES],
+        [b"\xc0", b"\x90", b"\x80", b"\xa1\xff", b"\xcf" + b"\xff" * 8, b"\xdd\xff\xff\xff\xff"],
+    ),
+    "relaying": Target(
+        relaying_holds,
+        [_CLAIM.signed(b"", b""), PreambleAnswer.PROCEED.pack(), relaying.refusal("is draining")],
+        [tag("a"), tag("b"), tag("job"), b"\x1b[2J", "\u2028".encode()],
     ),
     "values": Target(
         values_hold,

@@ -7,6 +7,8 @@ from streamgrid.protocol.assignments import Phase
 from streamgrid.runner.instance.commits import Commits
 from streamgrid.transport.channel.buffers import Outbox
 from streamgrid.transport.channel.sender_receiver import ChannelEnd
+from streamgrid.transport.multipath.machine import BondMachine
+from streamgrid.transport.multipath.stream import ReceiveStream
 
 
 def no_epoch_check(patch):
@@ -52,6 +54,35 @@ def no_stable_round(patch):
     patch.setattr(Commits, "step", step_hastily)
 
 
+def no_resend(patch):
+    """What a dead connection had in flight is not sent again."""
+    remove = BondMachine.remove
+
+    def remove_and_forget(machine, subflow, reason, now):
+        subflow.flights.clear()
+        remove(machine, subflow, reason, now)
+
+    patch.setattr(BondMachine, "remove", remove_and_forget)
+
+
+def untrimmed_overlap(patch):
+    """A piece that is partly new is taken whole, with the bytes that have arrived before."""
+    gaps_within = ReceiveStream._gaps_within
+
+    def all_or_nothing(stream, piece):
+        return [(piece.start, piece.stop)] if gaps_within(stream, piece) else []
+
+    patch.setattr(ReceiveStream, "_gaps_within", all_or_nothing)
+
+
 BUGS = {
-    bug.__name__: bug for bug in (no_epoch_check, replay_off_by_one, early_commit, no_stable_round)
+    bug.__name__: bug
+    for bug in (
+        no_epoch_check,
+        replay_off_by_one,
+        early_commit,
+        no_stable_round,
+        no_resend,
+        untrimmed_overlap,
+    )
 }

@@ -40,7 +40,7 @@ class Checks:
             (ChannelSender, "put", self._on_put),
             (ChannelReceiver, "frame_received", self._on_frame),
         ]:
-            patch.setattr(cls, method, _observed(getattr(cls, method), observer))
+            patch.setattr(cls, method, observed(getattr(cls, method), observer))
         patch.setattr(Machine, "handle", self._watched(Machine.handle))
 
     def at_end(self, spec, outcome):
@@ -51,6 +51,12 @@ class Checks:
         else:
             self._check_results(spec, outcome)
 
+    def only_rescues(self):
+        """A move whose task no path leads to is completed by a restart. Nothing else may be."""
+        for line in self._world.trace:
+            is_needless = "job restarted" in line and "was cut off" not in line
+            self._world.require(not is_needless, f"no needless restart: {line}")
+
     def _check_results(self, spec, outcome):
         """Of a cancelled job, only what was acknowledged has to have come all the way."""
         results = {name: task.result for name, task in outcome.tasks.items()}
@@ -59,7 +65,7 @@ class Checks:
         for name in taken if outcome.state is JobState.CANCELLED else spec.tasks:
             state, task = outcome.tasks[name].state, spec.tasks[name]
             self._world.require(state == "finished", f"no loss: {name} is {state}")
-            if not task.detour and (task.inputs or results[name]):
+            if task.inputs or results[name]:
                 self._check_result(name, task, results)
 
     def _check_failure(self, error):
@@ -80,7 +86,7 @@ class Checks:
         if "count" in options:
             require(len(result["sent"]) == options["count"], f"exactly once: {name} sent {result}")
         returned_early = "limit" in options and len(result["taken"]) >= options["limit"]
-        for producer in (task.wiring.origins.get(each, each) for each in task.inputs):
+        for producer in task.inputs:
             taken = [number for origin, number in result["taken"] if origin == producer]
             if results[producer] is None:  # it was ended, and may have sent more than this
                 sent = self._world.acknowledged.get(producer, [])
@@ -202,13 +208,13 @@ class Checks:
         self._world.tally["unprotected"] += bool(checkpoints.exemption(name, now))
 
 
-def _observed(method, observer):
-    def observed(*arguments, **options):
+def observed(method, observer):
+    def wrapper(*arguments, **options):
         result = method(*arguments, **options)
         observer(*arguments)
         return result
 
-    return observed
+    return wrapper
 
 
 def _name(order):

@@ -21,6 +21,7 @@ _MOMENTS = [
     "instance finished",
 ]
 """Faults lie in wait for these, since a random time would seldom fall between two steps."""
+_PATH_MOMENTS = ["bond connected", "piece sent", "piece sent", "piece relayed", "piece relayed"]
 
 
 class Faults:
@@ -28,6 +29,7 @@ class Faults:
         self._world, self._random = world, world.random
         self._cluster = cluster
         self._user = user
+        self._spared_device = None
 
     async def strike(self):
         """Each schedule has only some kinds, so that the harsh do not always mask the subtle."""
@@ -51,17 +53,28 @@ class Faults:
             self.raise_in_task,
             self.fill_disk,
             self.damage_checkpoint,
+            self.break_path,
+            self.harm_relay,
+            self.harm_uplink,
         ]
-        kinds = self._random.sample(kinds, self._random.randint(1, 6))
+        await self._strike_with(self._random.sample(kinds, self._random.randint(1, 6)), _MOMENTS)
+
+    async def strike_paths(self):
+        """None of these loses a task, or keeps one from the coordinator."""
+        self._spared_device = self._random.choice(["fibre", "lte"])
+        kinds = [self.break_path, self.break_path, self.harm_relay, self.harm_uplink]
+        await self._strike_with(kinds, _PATH_MOMENTS)
+
+    async def _strike_with(self, kinds, moments):
         async with asyncio.TaskGroup() as group:
             for _ in range(self._random.randint(2, 10)):
-                group.create_task(self._strike(self._random.choice(kinds)))
+                group.create_task(self._strike(self._random.choice(kinds), moments))
 
-    async def _strike(self, fault):
+    async def _strike(self, fault, moments):
         await asyncio.sleep(self._random.expovariate(1 / 2.5))
         scene = None
         if self._random.random() < 0.6:
-            scene = await self._world.next(self._random.choice(_MOMENTS), patience=3.0)
+            scene = await self._world.next(self._random.choice(moments), patience=3.0)
         if not self._user.done:
             await fault(scene)
 
@@ -80,13 +93,13 @@ class Faults:
 
         async def hamper():
             if scene := await self._world.next("instance parked", patience=3.0):
-                others = (each for each in self._cluster.workers if each != scene.host)
+                others = (each for each in self._cluster.members if each != scene.host)
                 await self._cut("data partition", [(scene.host, each) for each in others])
 
         await asyncio.gather(hamper(), self.move(None))
 
     async def drain(self, _):
-        client, worker = self._user.client, self._worker()
+        client, worker = self._user.client, self._random.choice(self._cluster.members)
         self._note("drain", worker)
         with suppress(RequestError):
             await client.drain(worker)
@@ -103,12 +116,8 @@ class Faults:
     # In the network.
 
     async def slow_link(self, scene):
-        hosts, seconds = self._two_hosts(scene), self._duration()
-        link = self._world.network.link(*hosts)
-        link.slow_until = max(link.slow_until, self._world.loop.now + seconds)
-        link.slowdown = self._random.choice([10, 100])
-        self._note("slow link", f"{' to '.join(hosts)} for {seconds:.2f} s")
-        await asyncio.sleep(seconds)
+        hosts = self._two_hosts(scene)
+        await self._slow("slow link", " to ".join(hosts), self._world.network.link(*hosts))
 
     async def partition(self, scene):
         one, other = self._two_hosts(scene)
@@ -116,9 +125,7 @@ class Faults:
         await self._cut("control partition" if HUB in (one, other) else "data partition", routes)
 
     async def isolate(self, scene):
-        host, _ = self._two_hosts(scene)
-        others = [each for each in (HUB, *self._cluster.workers) if each != host]
-        await self._cut("isolation", [r for each in others for r in ((host, each), (each, host))])
+        await self._isolate(self._two_hosts(scene)[0])
 
     async def reset_connection(self, _):
         """One end is told. The other finds out when it next sends."""
@@ -131,6 +138,73 @@ class Faults:
             self._note("silent drop", f"{end.address[0]} to {end.peer.address[0]}")
             end.severed, end.peer.severed = True, self._random.random() < 0.5
 
+    # To paths.
+
+    async def break_path(self, _):
+        """It hits a connection of a runner, and by choice one that has data on its way."""
+        ends = [
+            end
+            for near in self._world.network.connections()
+            for end in (near, near.peer)
+            if end.address[0] != end.peer.address[0]
+            and any(holder.owner and holder.owner.name == "runner" for holder in end.holders)
+        ]
+        if not ends:
+            return
+        end = self._random.choice([each for each in ends if each.is_sending] or ends)
+        hosts = end.address[0], end.peer.address[0]
+        match self._random.choice(["reset", "sever", "cut", "slow"]):
+            case "reset":
+                self._note("path reset", " to ".join(hosts))
+                self._random.choice([end, end.peer]).reset()
+            case "sever":
+                self._note("path severed", " to ".join(hosts))
+                end.severed, end.peer.severed = True, self._random.random() < 0.5
+            case "cut" if HUB not in hosts:
+                await self._cut("path silenced", [hosts, hosts[::-1]])
+            case "slow" if HUB not in hosts:
+                await self._slow("path slowed", " to ".join(hosts), end.links[0])
+
+    async def harm_relay(self, _):
+        if not self._cluster.relays:
+            return
+        host = self._random.choice(self._cluster.relays)
+        harm = self._random.choice(["kill", "stop", "power cut", "terminate", "isolate"])
+        processes = [each for each in self._world.processes if each.alive and each.host == host]
+        if processes:
+            process = self._random.choice(processes)
+            daemon = next((each for each in processes if each.name == "worker"), None)
+            self._note(f"relay {harm}", f"{process.name} on {host}")
+            match harm:
+                case "kill" if process is daemon:
+                    await self._replace_worker(daemon)
+                case "kill":
+                    process.kill()
+                case "stop":
+                    await self._stop(process, self._duration())
+                case "power cut" if daemon:
+                    await self._cut_power(daemon)
+                case "terminate" if daemon:
+                    await self._terminate(daemon)
+                case "isolate":
+                    await self._isolate(host)
+
+    async def harm_uplink(self, _):
+        uplinks = self._world.network.uplinks
+        if not (places := [each for each in uplinks if each[1] != self._spared_device]):
+            return
+        place = self._random.choice(places)
+        link, harm = uplinks[place], self._random.choice(["slowed", "silenced", "unplugged"])
+        if harm == "slowed":
+            await self._slow("uplink slowed", ".".join(place), link)
+            return
+        seconds = self._duration()
+        self._note(f"uplink {harm}", f"{'.'.join(place)} for {seconds:.2f} s")
+        link.cut_until = max(link.cut_until, self._world.loop.now + seconds)
+        if harm == "unplugged":
+            link.unplugged_until = link.cut_until
+        await asyncio.sleep(seconds)
+
     # To processes.
 
     async def stop_process(self, scene):
@@ -138,9 +212,7 @@ class Faults:
         if process := self._victim(name, scene):
             seconds = self._duration()
             self._note(f"stop {name}", f"on {process.host} for {seconds:.2f} s")
-            process.stop()
-            await asyncio.sleep(seconds)
-            process.resume()
+            await self._stop(process, seconds)
 
     async def kill_runner(self, scene):
         if process := self._victim("runner", scene):
@@ -156,22 +228,12 @@ class Faults:
     async def terminate_worker(self, scene):
         if process := self._victim("worker", scene):
             self._note("terminate worker", process.host)
-            self._cluster.terminate_worker(process.host)
-            process.at_exit.append((gone := asyncio.Event()).set)
-            await gone.wait()
-            await self._replace_worker(process)
+            await self._terminate(process)
 
     async def lose_power(self, scene):
-        """Nobody is told, and what was not synced is gone."""
         if process := self._victim("worker", scene):
             self._note("power cut", process.host)
-            for end in self._world.network.ends_on(process.host):
-                end.vanish()
-            for runner in self._world.living("runner"):
-                if runner.host == process.host:
-                    runner.kill()
-            self._world.disks[process.host].lose_power()
-            await self._replace_worker(process)
+            await self._cut_power(process)
 
     async def raise_in_task(self, _):
         error = self._random.choice([RuntimeError, TransientError])
@@ -207,11 +269,43 @@ class Faults:
             await self.kill_runner(scene)
             await self.kill_coordinator(scene)
 
+    async def _stop(self, process, seconds):
+        process.stop()
+        await asyncio.sleep(seconds)
+        process.resume()
+
+    async def _terminate(self, daemon):
+        self._cluster.terminate_worker(daemon.host)
+        daemon.at_exit.append((gone := asyncio.Event()).set)
+        await gone.wait()
+        await self._replace_worker(daemon)
+
+    async def _cut_power(self, daemon):
+        """Nobody is told, and what was not synced is gone."""
+        for end in self._world.network.ends_on(daemon.host):
+            end.vanish()
+        for process in self._world.processes:
+            if process.host == daemon.host:
+                process.kill()
+        self._world.disks[daemon.host].lose_power()
+        await self._replace_worker(daemon)
+
     async def _replace_worker(self, process):
         process.kill()
         await asyncio.sleep(self._duration())
         if not any(each.host == process.host for each in self._world.living("worker")):
             self._cluster.start_worker(process.host)
+
+    async def _isolate(self, host):
+        others = [each for each in (HUB, *self._cluster.members) if each != host]
+        await self._cut("isolation", [r for each in others for r in ((host, each), (each, host))])
+
+    async def _slow(self, fault, place, link):
+        seconds = self._duration()
+        link.slow_until = max(link.slow_until, self._world.loop.now + seconds)
+        link.slowdown = self._random.choice([10, 100])
+        self._note(fault, f"{place} for {seconds:.2f} s")
+        await asyncio.sleep(seconds)
 
     async def _cut(self, fault, routes):
         seconds = self._duration()
@@ -229,7 +323,7 @@ class Faults:
         return self._random.choice(self._cluster.workers)
 
     def _two_hosts(self, scene):
-        hosts = [HUB, *self._cluster.workers]
+        hosts = [HUB, *self._cluster.members]
         one = scene.host if scene else self._random.choice(hosts)
         hosts.remove(one)
         return self._random.sample([one, self._random.choice(hosts)], 2)

@@ -3,24 +3,21 @@
 from msgspec.structs import replace
 
 from streamgrid.pipeline import graph
-from streamgrid.pipeline.plan import detours
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.job_spec import JobSpec, RecoverySpec, SchedulerSpec, TaskSpec
 from streamgrid.scheduling import Move, Scheduler
-from tests.simulation.network import LABELS
+from tests.simulation.network import LABELS, RELAY_LABELS
 from tests.simulation.world import this_world
 
 UNLIMITED = 10**6
 
 
-def random_job(random, workers):
+def random_job(random, cluster):
     """Any job that validation would let through: one that cannot deadlock on its `needs`."""
     while True:
-        tasks = _random_tasks(random, workers)
+        tasks = _random_tasks(random, cluster)
         if graph.can_finish(tasks) == tasks.keys():
             break
-    edges = [(producer, name) for name, task in tasks.items() for producer in task.inputs]
-    tasks = detours.insert(tasks, {edge: LABELS for edge in edges if random.random() < 0.1})
     options = value_codec.encode({"restlessness": random.choice([0.0, 0.2, 0.8])}, "options")
     recovery = RecoverySpec(checkpoint_every=random.choice([0.5, 2.0, 5.0]), restarts=UNLIMITED)
     return JobSpec("simulated", tasks, SchedulerSpec("fickle", options), recovery=recovery)
@@ -36,14 +33,16 @@ def made_endless(spec):
 
 def describe(name, spec):
     wiring = {"inputs": spec.inputs, "needs": spec.needs.get("after"), "worker": spec.worker}
+    wiring["via"] = spec.via
     facts = value_codec.decode(spec.options) | {
         key: value for key, value in wiring.items() if value
     }
     return " ".join([name, *(f"{key}={value}" for key, value in facts.items())])
 
 
-def _random_tasks(random, workers):
+def _random_tasks(random, cluster):
     tasks, producers, unread = {}, [], []
+    via = RELAY_LABELS if cluster.relays else random.choice([None, LABELS])
 
     def add(kind, inputs=(), **options):
         name = f"{kind}{len(tasks)}"
@@ -53,9 +52,10 @@ def _random_tasks(random, workers):
             value_codec.encode(options, "options"),
             tuple(inputs),
             needs,
-            worker=random.choice(workers) if random.random() < 0.25 else None,
+            worker=random.choice(cluster.workers) if random.random() < 0.25 else None,
             labels=LABELS,
             movable=kind != "sink",
+            via={producer: via for producer in inputs if via and random.random() < 0.7},
         )
         unread[:] = [each for each in unread if each not in inputs]
         if kind != "sink":

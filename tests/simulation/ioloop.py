@@ -38,7 +38,7 @@ class IoLoop(Loop):
         return [(0, 0, 0, "", (host, port))]
 
     async def sock_connect(self, sock, address):
-        sock.attach(self.network.dial(here().host, address))
+        sock.attach(self.network.dial(here().host, sock.device, address))
         await self._until(sock, "answered")
         if sock.resource.error:
             raise OSError(errno.ECONNREFUSED, "")
@@ -115,9 +115,8 @@ class Thread:
 class Transport(asyncio.Transport):
     def __init__(self, loop, sock, protocol, tls):
         certificate = tls and sock._network.certificate_of(sock.getpeername()[0])
-        super().__init__(
-            {"sockname": sock.getsockname(), "sslcontext": tls, "peercert": certificate}
-        )
+        names = {"sockname": sock.getsockname(), "peername": sock.getpeername()}
+        super().__init__(names | {"socket": sock, "sslcontext": tls, "peercert": certificate})
         self._loop, self._sock, self._protocol = loop, sock, protocol
         self._unsent = bytearray()
         self._closing = self._lost = False

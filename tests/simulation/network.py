@@ -10,6 +10,9 @@ from streamgrid.transport.security.tls import Guest
 
 LABELS = {"pool": "all"}
 """Of every worker and task, since no guest is given a task that has none."""
+RELAY_LABELS = {"pool": "relays"}
+"""Of the workers that only relay."""
+LOOPBACK = "127.0.0.1"
 _LOCAL_BUFFER = 2**17
 _SEGMENT = 1400
 
@@ -25,21 +28,25 @@ class Flag(Enum):
 
 @dataclass
 class Link:
-    """One direction between two hosts."""
+    """One direction between two hosts, or both directions of an uplink."""
 
     latency: float
     rate: float
     cut_until: float = 0.0
     slow_until: float = 0.0
     slowdown: float = 1.0
+    unplugged_until: float = 0.0
+    """Unlike a cut, this shows on the uplink's host."""
 
 
 class Network:
     def __init__(self, loop, random):
         self.loop, self.random = loop, random
         self.ports = {}
-        self.guests = set()
-        """The hosts that have only a worker token."""
+        self.uplinks = {}
+        """By host and device. The address of one is HOST.DEVICE."""
+        self.guests = {}
+        """The hosts that have only a worker token, each with the labels that it vouches for."""
         self._buffer = random.choice([2**11, 2**13, 2**16])
         self._latency = random.choice([0.001, 0.02, 0.1])
         self._links = {}
@@ -52,8 +59,12 @@ class Network:
             self._links[source, target] = Link(latency, rate)
         return self._links[source, target]
 
+    def add_uplink(self, host, device):
+        latency = self.random.uniform(0, self._latency)
+        self.uplinks[host, device] = Link(latency, self.random.choice([2e4, 1e6]))
+
     def certificate_of(self, host):
-        terms = Guest(host, host, LABELS).terms
+        terms = Guest(host, host, self.guests.get(host, {})).terms
         subject = [("userId", host), ("pseudonym", host), ("description", terms)]
         return {"subject": [subject] if host in self.guests else []}
 
@@ -63,9 +74,16 @@ class Network:
         near.peer, far.peer = far, near
         return near, far
 
-    def dial(self, source, address):
-        near, far = self.pair(source, address[0])
-        far.address = address
+    def dial(self, source, device, address):
+        host, _, far_device = (source if address[0] == LOOPBACK else address[0]).partition(".")
+        near, far = self.pair(source, host)
+        far.address = host, address[1]
+        if host != source:
+            near.device, far.device = device, far_device or None
+            for end in (near, far):
+                if end.device:
+                    near.links.append(uplink := self.uplinks[end.address[0], end.device])
+                    far.links.append(uplink)
         near.transmit(Flag.OPEN)
         self._dialled.append(near)
         return near
@@ -91,11 +109,12 @@ class Resource:
 
 
 class Port(Resource):
-    def __init__(self, network, address):
+    def __init__(self, network, address, device=None):
         super().__init__()
-        if address in network.ports:
+        self._key = address, device
+        if self._key in network.ports:
             raise OSError(errno.EADDRINUSE, "")
-        network.ports[address] = self
+        network.ports[self._key] = self
         self.address = address
         self.backlog = deque()
         self._network = network
@@ -105,7 +124,7 @@ class Port(Resource):
         return bool(self.backlog)
 
     def close(self):
-        del self._network.ports[self.address]
+        del self._network.ports[self._key]
         for end in self.backlog:
             end.close()
 
@@ -118,6 +137,10 @@ class End(Resource):
     def __init__(self, network, host, remote_host, buffer):
         super().__init__()
         self.address = host, 0
+        self.device = None
+        self.links = [network.link(host, remote_host)]
+        """All that its segments cross."""
+        self.arrived = 0
         self.opened = self.ended = self.closed = False
         self.error = None
         self.resets_on_close = False
@@ -127,7 +150,6 @@ class End(Resource):
         self.passed = deque()
         """Descriptors that were sent along with the data."""
         self._network = network
-        self._link = network.link(host, remote_host)
         self._room = buffer
         self._received = bytearray()
         self._in_flight = deque()
@@ -139,6 +161,10 @@ class End(Resource):
     @property
     def writable(self):
         return bool(self._room or self.error)
+
+    @property
+    def is_sending(self):
+        return bool(self._in_flight)
 
     @property
     def answered(self):
@@ -158,6 +184,9 @@ class End(Resource):
         else:
             self.transmit(data)
         return len(data)
+
+    def peek(self, size):
+        return bytes(self._received[:size])
 
     def receive(self, size):
         if not self.readable:
@@ -193,12 +222,14 @@ class End(Resource):
         self.notify()
 
     def transmit(self, segment):
-        link, now = self._link, self._network.loop.now
-        slowdown = link.slowdown if now < link.slow_until else 1.0
-        latency = min(link.latency * slowdown, 2.0) * (1 + self._network.random.random())
+        now, latency, rate = self._network.loop.now, 0.0, math.inf
+        for link in self.links:
+            slowdown = link.slowdown if now < link.slow_until else 1.0
+            latency, rate = latency + link.latency * slowdown, min(rate, link.rate / slowdown)
+        latency = min(latency, 2.0) * (1 + self._network.random.random())
         ahead = self._in_flight[-1][0] if self._in_flight else -math.inf
         size = len(segment) if isinstance(segment, bytes) else 0
-        due = max(ahead, now + latency) + size * slowdown / link.rate
+        due = max(ahead, now + latency) + size / rate
         self._in_flight.append((due, segment))
         if len(self._in_flight) == 1:
             self._deliver_at(due)
@@ -211,8 +242,9 @@ class End(Resource):
         now = self._network.loop.now
         while self._in_flight and not self.severed:
             due, segment = self._in_flight[0]
-            if now < self._link.cut_until:  # each connection retransmits in its own time
-                due = self._link.cut_until + self._network.random.random()
+            for link in self.links:
+                if now < link.cut_until:  # each connection retransmits in its own time
+                    due = link.cut_until + self._network.random.random()
             if now < due:
                 self._deliver_at(due)
                 return
@@ -232,10 +264,12 @@ class End(Resource):
             self.ended = True
         else:
             self._received += segment
+            self.arrived += len(segment)
         self.notify()
 
     def _answer(self):
-        if port := self._network.ports.get(self.address):
+        ports = self._network.ports
+        if port := ports.get((self.address, self.device)) or ports.get((self.address, None)):
             self.transmit(Flag.OPENED)
             port.backlog.append(self)
             port.notify()

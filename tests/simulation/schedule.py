@@ -4,13 +4,14 @@ import asyncio
 import gc
 import hashlib
 from collections import Counter
+from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import pytest
 
-from tests.simulation import graphs, system
+from tests.simulation import bonds, graphs, system
 from tests.simulation.checks import Checks
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
@@ -21,6 +22,17 @@ _TIME_TO_END = 200.0
 """Simulated seconds that a job has, once the last fault is over."""
 _TIME_TO_CLEAR = 60.0
 _TIME_LIMIT, _STEP_LIMIT = 1000.0, 500_000
+
+
+class Theme(Enum):
+    ANYTHING = auto()
+    ENDLESS = auto()
+    """The job has to be cancelled."""
+    PATHS = auto()
+    """Only relays, uplinks and connections fail, which must cost no restart."""
+
+
+_THEMES = Theme.ANYTHING, Theme.PATHS, Theme.ANYTHING, Theme.ENDLESS
 
 
 class Outcome(NamedTuple):
@@ -45,12 +57,15 @@ def run(seed, bug=None):
     """`bug` plants a defect in the product, given a MonkeyPatch."""
     with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         world = World(seed, Path(folder))
-        cluster = Cluster(world)
+        theme = _THEMES[seed % len(_THEMES)]
+        cluster = Cluster(world, many_paths=theme is Theme.PATHS)
         system.install(world, patch)
+        capacity = bonds.install(world, patch)
         if bug:
             bug(patch)
         checks = Checks(world, patch, cluster.max_window)
-        world.start("desk", "user", lambda: _play(world, cluster, checks, seed % 4 == 3))
+        bonds.BondChecks(world, patch, capacity)
+        world.start("desk", "user", lambda: _play(world, cluster, checks, theme))
         world.start("desk", "watchdog", lambda: _watch(world))
         gc.disable()  # finalisers would run at moments that the seed does not determine
         try:
@@ -62,9 +77,9 @@ def run(seed, bug=None):
     return Outcome(seed, world.violation, world.tally, trace)
 
 
-async def _play(world, cluster, checks, is_endless):
-    spec = graphs.random_job(world.random, cluster.workers)
-    if is_endless:
+async def _play(world, cluster, checks, theme):
+    spec = graphs.random_job(world.random, cluster)
+    if theme is Theme.ENDLESS:
         spec = graphs.made_endless(spec)
     for name, task in spec.tasks.items():
         world.note("task", graphs.describe(name, task))
@@ -73,16 +88,19 @@ async def _play(world, cluster, checks, is_endless):
     user = User(cluster.client(), spec)
     await user.submit()
     outcome = asyncio.create_task(user.outcome())
-    if is_endless:
+    if theme is Theme.ENDLESS:
         cancelling = asyncio.create_task(user.cancel(after=world.random.uniform(0, 15)))
         outcome.add_done_callback(lambda _: cancelling.cancel())
-    await Faults(world, cluster, user).strike()
+    faults = Faults(world, cluster, user)
+    await (faults.strike_paths() if theme is Theme.PATHS else faults.strike())
     world.note("faults are over")
     await asyncio.wait([outcome], timeout=_TIME_TO_END)
     if not outcome.done():
         world.require(False, f"progress: the job is stuck: {await user.standing()}")
         return
     checks.at_end(spec, outcome.result())
+    if theme is Theme.PATHS:
+        checks.only_rescues()
     deadline = world.loop.now + _TIME_TO_CLEAR
     while world.living("runner") and not world.over:
         world.require(world.loop.now < deadline, "progress: a runner outlives its job")

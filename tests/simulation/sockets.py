@@ -4,6 +4,7 @@ import errno
 import itertools
 import socket
 import ssl
+import struct
 from contextvars import copy_context
 
 from tests.simulation.loop import here
@@ -33,15 +34,17 @@ class Sockets:
 
     def create_server(self, address, **_):
         bound = here().host, address.port or next(self._port_numbers)
-        return Socket(self.network, Port(self.network, bound))
+        sock = Socket(self.network, Port(self.network, bound))
+        sock.is_wildcard = address.is_wildcard
+        return sock
 
     def send_fds(self, unix_socket, buffers, descriptors):
         unix_socket.send(*buffers)
         unix_socket.resource.peer.passed.extend(each.dup(owner=None) for each in descriptors)
 
-    def recv_fds(self, unix_socket, size, _):
-        data = unix_socket.recv(size)
-        descriptors = [unix_socket.resource.passed.popleft().detach()] if data else []
+    def recv_fds(self, unix_socket, size, count):
+        data, passed = unix_socket.recv(size), unix_socket.resource.passed
+        descriptors = [passed.popleft().detach() for _ in range(count if data else 0)]
         return data, descriptors, 0, None
 
 
@@ -49,12 +52,14 @@ class Socket:
     """A descriptor, which its process's death closes. It serves as its own `fileno()`."""
 
     def __init__(self, network, resource=None, owner=...):
-        self.resource = None
+        self.resource = self.device = None
+        self.is_wildcard = False
         self._network = network
         self._watchers = {}
         self._due = set()
-        if owner := here() if owner is ... else owner:
-            owner.at_exit.append(self.close)
+        self.owner = here() if owner is ... else owner
+        if self.owner:
+            self.owner.at_exit.append(self.close)
         if resource:
             self.attach(resource)
 
@@ -91,14 +96,28 @@ class Socket:
                 resource.close()
 
     def getsockname(self):
-        return self.resource.address
+        return ("0.0.0.0", self.resource.address[1]) if self.is_wildcard else self.resource.address
 
     def getpeername(self):
         return self.resource.peer.address
 
-    def setsockopt(self, level, option, _):
-        if (level, option) == (socket.SOL_SOCKET, socket.SO_LINGER):
-            self.resource.resets_on_close = True
+    def setsockopt(self, level, option, value):
+        match level, option:
+            case socket.SOL_SOCKET, socket.SO_LINGER:
+                self.resource.resets_on_close = any(value)
+            case socket.SOL_SOCKET, socket.SO_BINDTODEVICE:
+                self.device = value.decode()
+
+    def getsockopt(self, level, option, *_):
+        end = self.resource
+        match level, option:
+            case socket.SOL_SOCKET, socket.SO_ERROR:
+                return end.error or 0
+            case socket.SOL_SOCKET, socket.SO_BINDTODEVICE if end:
+                return (end.device or "").encode()
+            case socket.IPPROTO_TCP, socket.TCP_INFO if not isinstance(self, SecuredSocket):
+                return struct.pack("120x2Q", end.peer.arrived, end.arrived)
+        raise OSError(errno.ENOPROTOOPT, "")
 
     def setblocking(self, _):
         pass
@@ -111,8 +130,8 @@ class Socket:
             raise OSError(errno.EBADF, "")
         return self.resource.send(data)
 
-    def recv(self, size):
-        return self.resource.receive(size)
+    def recv(self, size, flags=0):
+        return self.resource.peek(size) if flags else self.resource.receive(size)
 
     # For the loop.
 
@@ -138,11 +157,23 @@ class Socket:
 
 
 class SecuredSocket(Socket):
+    """Each end names its host in the stream, since the other end of the socket may be a relay."""
+
+    _NAME_SIZE = 8
+    _has_greeted = False
+    _far_name = b""
+
     def do_handshake(self):
-        pass
+        if not self._has_greeted:
+            self.send(self.owner.host.ljust(self._NAME_SIZE).encode())
+            self._has_greeted = True
+        while missing := self._NAME_SIZE - len(self._far_name):
+            if not (count := self.read(missing, buffer := bytearray(missing))):
+                raise ssl.SSLEOFError
+            self._far_name += buffer[:count]
 
     def getpeercert(self):
-        return self._network.certificate_of(self.getpeername()[0])
+        return self._network.certificate_of(self._far_name.decode().rstrip())
 
     def pending(self):
         return 0

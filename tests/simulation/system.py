@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +21,7 @@ from streamgrid import child_process, state_dir
 from streamgrid.coordinator import job_driver
 from streamgrid.coordinator.scheduling import loop
 from streamgrid.coordinator.storage import checkpoint_store
+from streamgrid.errors import ConnectError
 from streamgrid.protocol.messages import Credentials
 from streamgrid.runner import __main__ as runner_main
 from streamgrid.runner import cpu, reconciler
@@ -28,11 +29,15 @@ from streamgrid.runner.context import task_context
 from streamgrid.runner.state import checkpoint_client
 from streamgrid.scheduling import registry
 from streamgrid.transport.channel import flow_control
+from streamgrid.transport.net import addresses, devices
+from streamgrid.transport.relay import forwarder
 from streamgrid.transport.security import certificates, tls
 from streamgrid.worker import cpu_load, pidfiles
+from streamgrid.worker.uplinks import availability, control
 from tests.simulation import sockets
 from tests.simulation.ioloop import Thread
 from tests.simulation.loop import here
+from tests.simulation.network import LOOPBACK, Port
 from tests.simulation.world import this_world
 
 OVERDRAFT = 2**12
@@ -45,6 +50,9 @@ _SCALED = [
     (reconciler, "REPORT_EVERY", 0.8),
     (job_driver, "TICK", 1.0),
     (loop, "TICK", 1.0),
+    (forwarder, "_TICK", 1.0),
+    (availability, "_LOOK_EVERY", 1.0),
+    (control, "TICKS", 12),
 ]
 
 
@@ -67,8 +75,37 @@ def install(world, patch):
     patch.setattr(pidfiles, "os", _but(os, killpg=lambda pid, _: world.processes[pid].kill()))
     patch.setattr(Path, "iterdir", lambda path: (path / name for name in sorted(os.listdir(path))))
     patch.setattr(certificates, "issue", lambda *_: Credentials("", "", b""))
+    patch.setattr(certificates, "ticket_key", lambda _: b"")
     patch.setattr(cpu_load, "report", lambda _: asyncio.sleep(0))
     patch.setitem(registry.BUILTINS, "fickle", "tests.simulation.graphs:Fickle")
+    patch.setattr(forwarder, "os", None)  # it then copies, as on a system that has no splice
+    patch.setattr(forwarder._Pair, "__hash__", lambda _: 0)  # so that a set keeps one order
+    _install_devices(world.network, patch)
+
+
+def _install_devices(network, patch):
+    def find_devices():
+        now = network.loop.now
+        return {
+            device: availability.Device(1, now >= link.unplugged_until, (f"{host}.{device}",))
+            for (host, device), link in network.uplinks.items()
+            if host == here().host
+        }
+
+    def listen_beside(port, device):
+        return sockets.Socket(network, Port(network, port.resource.address, device))
+
+    def is_this_host(host):
+        return host == LOOPBACK or host.partition(".")[0] == here().host
+
+    for stand_in in (listen_beside, is_this_host):
+        for module, name in _importers(getattr(devices, stand_in.__name__)):
+            patch.setattr(module, name, stand_in)
+    patch.setattr(availability, "find_devices", find_devices)
+    patch.setattr(devices, "why_unbindable", lambda: None)
+    patch.setattr(devices, "obstacle", lambda *_: None)
+    patch.setattr(devices, "others_to", lambda _: [])
+    patch.setattr(addresses, "_resolved", {})
 
 
 def _stand_ins(world):
@@ -86,7 +123,12 @@ def _stand_ins(world):
     return [
         (time, clock),
         (random, dice),
-        (secrets, SimpleNamespace(token_hex=lambda size: dice.randbytes(size).hex())),
+        (
+            secrets,
+            SimpleNamespace(
+                token_bytes=dice.randbytes, token_hex=lambda size: dice.randbytes(size).hex()
+            ),
+        ),
         (socket, sockets.Sockets(world.network)),
         (tls.Tls, sockets.Tls),
         (ThreadPoolExecutor, lambda *_, **__: Thread(loop)),
@@ -134,19 +176,30 @@ class _ProcessStatus:
         return 0.0
 
 
-class Child:
-    """A runner's process. Like the real one, it outlives its daemon by GRACE at most."""
+async def _forward(*descriptors):
+    with suppress(ConnectError):  # its daemon has gone
+        await forwarder.serve(*descriptors)
 
-    def __init__(self, descriptors):
+
+_CHILDREN = {
+    "streamgrid.runner": ("runner", runner_main.serve),
+    forwarder.__name__: ("forwarder", _forward),
+}
+
+
+class Child:
+    """A runner or a forwarder. Like the real one, it outlives its daemon by GRACE at most."""
+
+    def __init__(self, name, serve, descriptors):
         world, daemon = this_world(), here()
         self._ended = asyncio.Event()
 
         async def main():
             await asyncio.sleep(world.random.uniform(0.01, 0.3))
-            await runner_main.serve(*inherited)
+            await serve(*inherited)
 
         self.pid = len(world.processes)
-        self._process = process = world.start(daemon.host, "runner", main)
+        self._process = process = world.start(daemon.host, name, main)
         inherited = [sock.dup(owner=process) for sock in descriptors]
         for sock in descriptors:
             sock.close()
@@ -159,8 +212,7 @@ class Child:
 
     @classmethod
     async def start(cls, module, descriptors):
-        assert module == "streamgrid.runner"
-        return cls(descriptors)
+        return cls(*_CHILDREN[module], descriptors)
 
     async def read_output(self, on_line):
         await self._ended.wait()

@@ -62,10 +62,14 @@ class World:
         process = here()
         who = f"{process.host}/{process.name}" if process else "*"
         self.trace.append(f"{self.loop.now:9.4f}  {who:<16} {event}  {detail}".rstrip())
+        self.count(event)
+
+    def count(self, event):
+        """Like `note`, for what is too frequent for the trace."""
         self.tally[event] += 1
         for waiter in self._awaited.pop(event, ()):
             if not waiter.done():
-                waiter.set_result(process)
+                waiter.set_result(here())
 
     async def next(self, event, patience):
         """Returns right after `event`, with the process where it happened; or else with None."""

@@ -24,8 +24,8 @@ import psutil
 
 from streamgrid import AsyncClient, JobStatus, new_token
 from streamgrid.concurrency import Signal
-from streamgrid.emulation.proxy import ProxyNetwork, Script
-from streamgrid.emulation.scenario import Conditions, Scenario
+from streamgrid.emulation.proxy import ProxyNetwork, Script, UplinkScript
+from streamgrid.emulation.scenario import KERNEL_ONLY, Conditions, Scenario
 
 STREAMGRID = (sys.executable, "-P", "-m", "streamgrid")
 RELAY = {"role": "relay"}
@@ -97,7 +97,13 @@ class Daemon:
 class Links(ProxyNetwork):
     """Every link follows `script`, but for those in `changed`."""
 
-    def __init__(self, workers: list[str], locate: Callable[[str], str], script: Script):
+    def __init__(
+        self,
+        workers: list[str],
+        locate: Callable[[str], str],
+        script: Script,
+        *uplinks: UplinkScript,
+    ):
         self.changed: dict[tuple[str, str], Conditions] = {}
         self._connections: dict[asyncio.Task[None], tuple[str, ...]] = {}
         self._silences: list[set[tuple[str, str]]] = []
@@ -107,10 +113,14 @@ class Links(ProxyNetwork):
                 return Conditions(0)
             return self.changed.get(link) or script(link, at)
 
-        super().__init__(conditions, workers, locate)
+        super().__init__(conditions, workers, locate, *uplinks)
 
     def set(self, one: str, other: str, rate: float, delay: float = 0.0) -> None:
         self.changed[one, other] = self.changed[other, one] = Conditions(rate, delay)
+
+    def set_rate(self, one: str, other: str, rate: float) -> None:
+        for link in (one, other), (other, one):
+            self.changed[link] = self._script(link, self._now())._replace(rate=rate)
 
     @contextmanager
     def silenced(self, one: str, others: Iterable[str]) -> Iterator[None]:
@@ -144,6 +154,7 @@ class Bed:
     With `links`, workers talk through the emulator, which runs in this process. A scenario's clock
     stands at 0 until the first `submit`. With `gently`, workers start one at a time, which leaves
     a core to the beds that are already running. The workers in `shut_in` do not listen.
+    `flags` holds what else each worker is started with.
     """
 
     def __init__(
@@ -154,6 +165,7 @@ class Bed:
         *,
         gently: bool = False,
         shut_in: Collection[str] = (),
+        flags: Mapping[str, Sequence[str]] | None = None,
         **settings: Any,
     ) -> None:
         if isinstance(links, Scenario):
@@ -166,6 +178,8 @@ class Bed:
         self._labels = workers
         self.links = None
         self._script = links and _script_of(links)
+        self._scenario = links if isinstance(links, Scenario) else None
+        self._flags = flags or {}
         self._gently = gently
         self.shut_in = shut_in
         self._begun = False
@@ -228,6 +242,7 @@ class Bed:
         listens = name not in self.shut_in
         via = ["--advertise", str(self.links.address)] if isinstance(self.links, Links) else []
         via = via if listens else ["--no-listen"]
+        flags = (*self._flags.get(name, ()), *flags)
         worker = await self.spawn(
             "worker", "--name", name, *labels, *via, *flags, under=self._launcher(name)
         )
@@ -272,8 +287,14 @@ class Bed:
         raise AssertionError(f"the job ended first: {status}")
 
     async def _lay_links(self) -> None:
+        if self._scenario:
+            self._scenario.refuse("Bed", *KERNEL_ONLY)
         if self._script:
-            self.links = Links(list(self._labels), self._ports.__getitem__, self._script)
+            usual = self._script(("a", "b"), 0)
+            if usual.loss or usual.queue:
+                raise ValueError("only the kernel bed can play loss and queues")
+            uplinks = [self._scenario.uplink] if self._scenario else []
+            self.links = Links(list(self._labels), self._ports.__getitem__, self._script, *uplinks)
 
     def _launcher(self, worker: str | None) -> Sequence[str]:
         """What goes before the command of a worker, or of the coordinator."""
@@ -328,6 +349,12 @@ def copy_through_relay(source: Path, copy: Path) -> dict[str, Any]:
     }
 
 
+def copy_via_relays(source: Path, copy: Path) -> dict[str, Any]:
+    """The same copy with no task in the middle, over the direct link and any relays."""
+    read, _, write = copy_through_relay(source, copy).values()
+    return {"read": read, "write": write | {"inputs": [{"from": "read", "via": RELAY}]}}
+
+
 def scrambled_stream(stop: Path) -> dict[str, Any]:
     """Flows from "a" to "b" until `stop` exists. `assert_intact` then checks every hop."""
     return {
@@ -338,11 +365,25 @@ def scrambled_stream(stop: Path) -> dict[str, Any]:
     }
 
 
+def relays_used(status, consumer=None):
+    """The relays that have carried any of a job's streams, or of those to one consumer."""
+    channels = (each for each in status.channels if consumer in (None, each.consumer))
+    return {
+        path.relay for each in channels for path in each.paths if path.relay and path.bytes_sent
+    }
+
+
 def assert_intact(status: JobStatus) -> None:
     assert status.state == "succeeded", status.error
     sent, received = status.tasks["source"].result, status.tasks["sink"].result
     assert status.tasks["scramble"].result == {"taken": sent, "given": received}
     assert status.tasks["relay"].bytes_in == status.tasks["relay"].bytes_out == sent["length"]
+
+
+def scenario_of(folder: Path, **keys: Any) -> Scenario:
+    """Writes a scenario file that has these keys, and loads it."""
+    (path := folder / "network.yaml").write_text(json.dumps(keys, default=str))
+    return Scenario(path)
 
 
 def _script_of(links: Conditions | Scenario) -> Script:

@@ -2,10 +2,15 @@
 
 The coordinator runs on the router. The host's own network is left as it is, and nothing inside has
 a route out, so any number of beds can use the same addresses at once.
+
+A link that has only a rate is shaped by the kernel. One that needs more, or has a shaped uplink at
+either end, is routed through the delay line, and stays there.
 """
 
 import asyncio
+import json
 import math
+import os
 import socket
 import subprocess
 import sys
@@ -13,21 +18,38 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import cache
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from streamgrid.emulation.proxy import Script
-from streamgrid.emulation.scenario import Conditions
+from streamgrid.emulation.scenario import DEVICE, Conditions, DeviceState, Direction, Scenario
 from streamgrid.measurement.scheduler_views import Link
-from tests.testbed import shaping
+from tests.testbed import ROOT, shaping
 from tests.testbed.cluster import Bed
+from tests.testbed.delay_line import TUN
+from tests.testbed.hosts import Host, Traffic
 from tests.testbed.namespaces import TOOLS, KernelBedError, Namespace, finish, script, tool, unshare
 
 _ROUTER = "10.0.0.1"
-_COORDINATOR = f"{_ROUTER}:7410"
+COORDINATOR = f"{_ROUTER}:7410"
 _FORWARD = "echo 1 > /proc/sys/net/ipv4/ip_forward"
 _POLL = 0.05
+_DIRECTIONS: tuple[Direction, ...] = ("out", "in")
+_LINE = "line"
+_LINE_ROUTES = (
+    f"link set {_LINE} addrgenmode none",
+    f"link set {_LINE} txqueuelen 20000 up",
+    f"route add default dev {_LINE} src {_ROUTER} table 1",
+    # The rule for the router's own addresses moves back, so that control traffic can be diverted.
+    "rule add priority 2 lookup local",
+    "rule delete priority 0",
+)
+_ALLOW_DIVERSION = (
+    f"cd /proc/sys/net/ipv4 && echo 1 > conf/{_LINE}/accept_local"
+    " && echo 0 | tee ip_early_demux conf/*/rp_filter > /dev/null"
+)
+"""Lets packets enter the line though the router has a socket for them, and return from it."""
 
 
 @cache
@@ -48,55 +70,33 @@ def why_unavailable() -> str | None:
     return None
 
 
-class Traffic(NamedTuple):
-    """Bytes so far, with headers."""
-
-    sent: int
-    received: int
-
-
-class Host(NamedTuple):
-    """A worker's namespace, and the subnet that it shares with the router."""
-
-    namespace: Namespace
-    number: int
-
-    @property
-    def address(self) -> str:
-        return f"10.0.{self.number}.2"
-
-    @property
-    def port(self) -> str:
-        """The router's interface to this host."""
-        return f"port{self.number}"
-
-    async def plug_into(self, router: Namespace) -> None:
-        gateway = f"10.0.{self.number}.1"
-        cable = f"link add {self.port} type veth peer name eth0 netns {self.namespace.pid}"
-        await router.batch("ip", [cable, *_bring_up(self.port, gateway)])
-        # Cubic whatever the host's default, so that machines agree on how TCP meets a change.
-        route = f"route add 10.0.0.0/16 via {gateway} congctl cubic"
-        await self.namespace.batch(
-            "ip", ["link set lo up", *_bring_up("eth0", self.address), route]
-        )
-
-    def traffic(self) -> Traffic:
-        table = Path(f"/proc/{self.namespace.pid}/net/dev").read_text()
-        counters = table.partition("eth0:")[2].split()
-        return Traffic(sent=int(counters[8]), received=int(counters[0]))
+@cache
+def why_no_delay_line() -> str | None:
+    """None if a kernel bed can also play delay, loss, deep queues and uplinks."""
+    usable = os.access(TUN, os.R_OK | os.W_OK)
+    return why_unavailable() or (None if usable else f"the delay line cannot open {TUN}")
 
 
 class KernelLinks:
-    """Every link follows `script`, but for those in `changed`."""
+    """Every link follows `script`, and every uplink `scenario`, but for those in `changed`."""
 
     router: Namespace
 
-    def __init__(self, script: Script) -> None:
-        self.changed: dict[Link, Conditions] = {}
+    def __init__(self, script: Script, scenario: Scenario | None = None) -> None:
+        self.changed: dict[Link | tuple[str, str, Direction], Conditions] = {}
         self.hosts: dict[str, Host] = {}
         self._script = script
+        self._scenario = scenario
         self._began_at = math.inf
+        self._lifted = False
         self._lanes: dict[Link, shaping.Lane] = {}
+        """The links that the kernel shapes."""
+        self._uplinks: list[tuple[str, str]] = []
+        """The workers' devices that the scenario has rules for."""
+        self._scripted_states: dict[tuple[str, str], DeviceState] = {}
+        self._hops: dict[str, Conditions] = {}
+        """What the delay line was last told."""
+        self._diversions: set[str] = set()
         self._resources = AsyncExitStack()
 
     async def lay(self, workers: Collection[str]) -> None:
@@ -104,15 +104,21 @@ class KernelLinks:
         await finish(await self.router.start("sh", "-c", _FORWARD))
         await self.router.batch("ip", ["link set lo up", f"address add {_ROUTER}/32 dev lo"])
         for number, name in enumerate(workers, 1):
-            self.hosts[name] = Host(await self._namespace(self.router), number)
-            await self.hosts[name].plug_into(self.router)
+            await self._add_host(name, number)
         commands = [shaping.root(host.port) for host in self.hosts.values()]
-        for link in permutations(workers, 2):
+        shaped = {worker for worker, _ in self._uplinks}
+        for link in permutations([name for name in workers if name not in shaped], 2):
             source, target = (self.hosts[end] for end in link)
-            self._lanes[link] = shaping.Lane(target.port, source.number, source.address)
+            self._lanes[link] = shaping.Lane(target.port, source.number, source.subnet)
             commands += self._lanes[link].create()
-        await self.router.batch("tc", commands + self._changes())
+        if not why_no_delay_line():
+            await self._start_line()
+        shaping_commands, routing_commands = self._changes()
+        await self.router.batch("tc", commands + shaping_commands)
+        await self.router.batch("ip", routing_commands)
+        await self._follow_states()
         self._tc = await self._helper(tool("tc"), "-batch", "-")
+        self._ip = await self._helper(tool("ip"), "-batch", "-")
         self._resources.push_async_callback(_stop, asyncio.create_task(self._play()))
 
     async def open_doorway(self, inside: str) -> str:
@@ -129,10 +135,39 @@ class KernelLinks:
         """Starts the scenario's clock. Until then it stands at 0."""
         self._began_at = time.monotonic()
 
-    def set(self, one: str, other: str, rate: float, delay: float = 0.0) -> None:
-        conditions = _undelayed((one, other), Conditions(rate, delay))
-        self.changed[one, other] = self.changed[other, one] = conditions
+    @property
+    def now(self) -> float:
+        return max(0.0, time.monotonic() - self._began_at)
+
+    def set(self, one: str, other: str, rate: float, delay: float = 0.0, **more: float) -> None:
+        """Replaces all the conditions of both directions. `more` are those of `Conditions`."""
+        self.changed[one, other] = self.changed[other, one] = Conditions(rate, delay, **more)
         self._apply()
+
+    def set_rate(self, one: str, other: str, rate: float) -> None:
+        """The link's other conditions stay as they are now."""
+        for link in (one, other), (other, one):
+            conditions = self.changed.get(link) or self._script(link, self.now)
+            self.changed[link] = conditions._replace(rate=rate)
+        self._apply()
+
+    def lift_limits(self) -> None:
+        """Leaves only the delays, so that what is still on its way soon arrives."""
+        self._lifted = True
+        self._apply()
+
+    def set_uplink(
+        self, worker: str, device: str, rate: float, delay: float = 0.0, **more: float
+    ) -> None:
+        """The same for a device, which the scenario must have a rule for."""
+        self._check_scripted(worker, device)
+        for direction in _DIRECTIONS:
+            self.changed[worker, device, direction] = Conditions(rate, delay, **more)
+        self._apply()
+
+    async def set_state(self, worker: str, device: str, state: DeviceState) -> None:
+        self._check_scripted(worker, device)
+        await self.hosts[worker].set_state(device, state)
 
     async def close(self) -> None:
         """Raises whatever kept the links from following their script."""
@@ -143,29 +178,83 @@ class KernelLinks:
         self._resources.push_async_callback(namespace.close)
         return namespace
 
-    async def _helper(
-        self, *command: str, pass_fds: Sequence[int] = ()
-    ) -> asyncio.subprocess.Process:
-        process = await self.router.start(*command, pass_fds=pass_fds)
+    async def _helper(self, *command: str, **options: Any) -> asyncio.subprocess.Process:
+        process = await self.router.start(*command, **options)
         self._resources.push_async_callback(finish, process)
         return process
+
+    async def _add_host(self, name: str, number: int) -> None:
+        devices = self._scenario.devices(name) if self._scenario else []
+        locked = bool(self._scenario and self._scenario.lock_cubic)
+        namespace = await self._namespace(self.router)
+        self.hosts[name] = Host(namespace, self.router, number, devices or [DEVICE], locked)
+        self._uplinks += [(name, device) for device in devices]
+        await self.hosts[name].plug_in()
+
+    async def _start_line(self) -> None:
+        """It sleeps for as long as no link needs it."""
+        command = sys.executable, "-S", "-m", "tests.testbed.delay_line", _LINE
+        self._line = await self._helper(*command, stdout=subprocess.PIPE, cwd=ROOT)
+        if not await self._line.stdout.readline():
+            await finish(self._line)
+        await self.router.batch("ip", _LINE_ROUTES)
+        await finish(await self.router.start("sh", "-c", _ALLOW_DIVERSION))
+
+    def _check_scripted(self, worker: str, device: str) -> None:
+        if (worker, device) not in self._uplinks:
+            raise KernelBedError(f'the scenario has no rule for device "{device}" of "{worker}"')
 
     async def _play(self) -> None:
         while True:
             await asyncio.sleep(_POLL)
             self._apply()
+            await self._follow_states()
+
+    async def _follow_states(self) -> None:
+        """Acts only when the scenario changes its word, so that `set_state` holds until then."""
+        for worker, device in self._uplinks:
+            state = self._scenario.device_state(worker, device, self.now)
+            if state != self._scripted_states.get((worker, device)):
+                self._scripted_states[worker, device] = state
+                await self.set_state(worker, device, state)
 
     def _apply(self) -> None:
-        if commands := self._changes():
-            self._tc.stdin.write(script(commands))
+        for helper, commands in zip((self._tc, self._ip), self._changes(), strict=True):
+            if commands:
+                helper.stdin.write(script(commands))
 
-    def _changes(self) -> list[str]:
-        now = max(0.0, time.monotonic() - self._began_at)
-        commands = []
-        for link, lane in self._lanes.items():
-            conditions = self.changed.get(link) or self._script(link, now)
-            commands += lane.change(_undelayed(link, conditions).rate)
-        return commands
+    def _changes(self) -> tuple[list[str], list[str]]:
+        """Brings the delay line up to date, and returns the commands for `tc` and for `ip`."""
+        now, shaping_commands, diversions = self.now, [], set()
+        for link in permutations(self.hosts, 2):
+            conditions = self._in_force(link, self._script(link, now))
+            if link in self._lanes and conditions == Conditions(conditions.rate):
+                shaping_commands += self._lanes[link].change(conditions.rate)
+                continue
+            if lane := self._lanes.pop(link, None):
+                shaping_commands += lane.change(math.inf)
+            source, target = (self.hosts[end] for end in link)
+            self._tell_line(f"{source.number} {target.number}", conditions)
+            diversions |= {f"iif {d.port} to {target.subnet}" for d in source.devices.values()}
+        for (worker, name), direction in product(self._uplinks, _DIRECTIONS):
+            device = self.hosts[worker].devices[name]
+            scripted = self._scenario.uplink(worker, direction, now, name)
+            conditions = self._in_force((worker, name, direction), scripted)
+            self._tell_line(f"{direction} {device.address}", conditions)
+            diversions |= {f"iif {device.port} to {_ROUTER}", f"iif lo to {device.address}"}
+        new, self._diversions = diversions - self._diversions, diversions
+        return shaping_commands, [f"rule add priority 1 {each} lookup 1" for each in new]
+
+    def _in_force(self, key: tuple[str, ...], scripted: Conditions) -> Conditions:
+        conditions = self.changed.get(key, scripted)
+        return Conditions(delay=conditions.delay) if self._lifted else conditions
+
+    def _tell_line(self, hop: str, conditions: Conditions) -> None:
+        if conditions != self._hops.get(hop):
+            if reason := why_no_delay_line():
+                raise KernelBedError(reason)
+            self._hops[hop] = conditions
+            self._line.stdin.write(script([json.dumps([hop, conditions._asdict()])]))
 
 
 class KernelBed(Bed):
@@ -173,9 +262,9 @@ class KernelBed(Bed):
 
     links: KernelLinks
 
-    def traffic(self, worker: str) -> Traffic:
-        """All that has crossed the worker's interface, to and from the coordinator too."""
-        return self.links.hosts[worker].traffic()
+    def traffic(self, worker: str, device: str | None = None) -> Traffic:
+        """All that has crossed the worker's devices, to and from the coordinator too."""
+        return self.links.hosts[worker].traffic(device)
 
     async def start_coordinator(self) -> None:
         await super().start_coordinator()
@@ -184,31 +273,13 @@ class KernelBed(Bed):
     async def _lay_links(self) -> None:
         if reason := why_unavailable():
             raise KernelBedError(reason)
-        self.links = KernelLinks(self._script or (lambda *_: Conditions()))
+        self.links = KernelLinks(self._script or (lambda *_: Conditions()), self._scenario)
         await self.links.lay(self._labels)
-        self._doorway = await self.links.open_doorway(_COORDINATOR)
+        self._doorway = await self.links.open_doorway(COORDINATOR)
 
     def _launcher(self, worker: str | None) -> Sequence[str]:
         namespace = self.links.hosts[worker].namespace if worker else self.links.router
-        return (*namespace.launcher, "env", f"STREAMGRID_COORDINATOR={_COORDINATOR}")
-
-
-def _bring_up(device: str, address: str) -> list[str]:
-    """With no IPv6 address, whose chatter would count as the worker's."""
-    return [
-        f"address add {address}/24 dev {device}",
-        f"link set {device} addrgenmode none",
-        f"link set {device} up",
-    ]
-
-
-def _undelayed(link: Link, conditions: Conditions) -> Conditions:
-    if conditions.delay:
-        raise KernelBedError(
-            f'the link from "{link[0]}" to "{link[1]}" has a delay, which the kernel bed cannot '
-            "add; remove it, or use the emulator's bed"
-        )
-    return conditions
+        return (*namespace.launcher, "env", f"STREAMGRID_COORDINATOR={COORDINATOR}")
 
 
 async def _stop(task: asyncio.Task[None]) -> None:

@@ -9,11 +9,11 @@ _UNLIMITED = 5e9
 _FRAME = 1514
 _BURST = 0.01
 """Seconds of idleness that a link may make up for, and that its largest packet may take."""
-_QUEUE = 0.1
+SHORT_QUEUE = 0.1
 """Seconds of traffic that may wait."""
 _MIN_BURST, _MAX_BURST = 2 * _FRAME, 2**20
-_MIN_QUEUE, _MAX_QUEUE = 6 * _FRAME, 16 * 2**20
-_STEEP = 4
+_MIN_QUEUE, _MAX_QUEUE = 6 * _FRAME, 64 * 2**20
+STEEP = 4
 """A fall by more than this drops the queue, which would take too long to drain."""
 
 
@@ -23,7 +23,7 @@ def root(device: str) -> str:
 
 
 class Lane:
-    """The traffic from address `source` that leaves the router by `device`."""
+    """The traffic from subnet `source` that leaves the router by `device`."""
 
     def __init__(self, device: str, number: int, source: str) -> None:
         self._device = device
@@ -34,7 +34,7 @@ class Lane:
         """The highest rate since the queue was last dropped."""
 
     def create(self) -> list[str]:
-        match = f"u32 match ip src {self._source}/32 flowid {self._class}"
+        match = f"u32 match ip src {self._source} flowid {self._class}"
         return [self._pace(_UNLIMITED), f"filter add dev {self._device} protocol ip prio 1 {match}"]
 
     def change(self, rate: float) -> list[str]:
@@ -43,14 +43,14 @@ class Lane:
         if rate == self._rate:
             return []
         commands = []
-        if not rate or rate * _STEEP < self._peak:
+        if not rate or rate * STEEP < self._peak:
             commands.append(self._queue("pfifo limit 0"))
             self._peak = 0.0
         self._rate, self._peak = rate, max(rate, self._peak)
         if rate:
             # Sized by the peak, since a tbf never lets go of a packet larger than its burst.
             largest = _burst(self._peak)
-            limit = round(min(max(rate * _QUEUE, _MIN_QUEUE), _MAX_QUEUE))
+            limit = queue_limit(rate, SHORT_QUEUE)
             commands.append(self._pace(rate))
             commands.append(self._queue(f"tbf rate 100gbit burst {largest} limit {limit}"))
         return commands
@@ -63,6 +63,10 @@ class Lane:
 
     def _queue(self, qdisc: str) -> str:
         return f"qdisc replace dev {self._device} parent {self._class} {qdisc}"
+
+
+def queue_limit(rate: float, seconds: float) -> int:
+    return round(min(max(rate * seconds, _MIN_QUEUE), _MAX_QUEUE))
 
 
 def _burst(rate: float) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from streamgrid import Context, Duration, Rate, Size, TaskError, task
 
 STAMP_EVERY = 50_000
+_TIMED_EVERY = 0.01
 
 
 class Gate:
@@ -44,14 +45,16 @@ def add(sums: dict[str, int], data: bytes) -> None:
 
 
 @task(role="source")
-async def noise(ctx: Context, until: str, block: int = 256 * 2**10) -> dict[str, int]:
+async def noise(
+    ctx: Context, until: str, block: int = 256 * 2**10, rate: Rate | None = None
+) -> dict[str, int]:
     """Sends blocks that all differ until the file `until` exists. Returns their checksum."""
     sums, pool = ctx.state.setdefault("sums", {}), os.urandom(2 * block)
     while not (sums and os.path.exists(until)):
         start = random.randrange(block)
         add(sums, data := pool[start : start + block])
         await ctx.emit(data)
-        await ctx.safe_point()
+        await (ctx.wait(asyncio.sleep(block / rate)) if rate else ctx.safe_point())
     return sums
 
 
@@ -125,14 +128,18 @@ async def crunch(ctx: Context, rate: Rate) -> None:
 
 
 @task(role="sink")
-async def stopwatch(ctx: Context, rate: Rate | None = None) -> list[tuple[float, int]]:
-    """Takes input at up to `rate`. Returns the Unix time and the total after each batch."""
-    totals = ctx.state.setdefault("totals", [(time.time(), 0)])
+async def stopwatch(ctx: Context, rate: Rate | None = None) -> dict[str, object]:
+    """Takes input at up to `rate`. Returns its checksum, and Unix times with the totals by then."""
+    sums, totals = ctx.state.setdefault("sums", {}), ctx.state.setdefault("totals", [])
     async for batch in ctx.input:
-        totals.append((time.time(), totals[-1][1] + len(batch)))
+        add(sums, batch)
+        # Batches that come together make one entry, which keeps the checkpoints small.
+        if len(totals) > 1 and time.time() - totals[-2][0] < _TIMED_EVERY:
+            totals.pop()
+        totals.append((time.time(), sums["length"]))
         if rate:
             await asyncio.sleep(len(batch) / rate)
-    return totals
+    return {"sums": sums, "totals": totals}
 
 
 @task(role="transform")

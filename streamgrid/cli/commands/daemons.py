@@ -93,8 +93,20 @@ def coordinator(
 @click.command()
 @click.option("--name", help="What pipelines call it. One of a kind in the cluster.")
 @click.option("--listen", metavar="HOST:PORT", help="Its one inbound port. [default: any free one]")
-@click.option("--advertise", metavar="HOST:PORT", help="Where other workers reach that port.")
+@click.option(
+    "--advertise",
+    metavar="HOST:PORT",
+    multiple=True,
+    help="Where other workers reach that port. May be repeated.",
+)
 @click.option("--no-listen", is_flag=True, default=None, help="Open no port, and only dial out.")
+@click.option(
+    "--uplink",
+    "uplinks",
+    metavar="DEVICE",
+    multiple=True,
+    help="A network device to use. May be repeated.",
+)
 @click.option("--label", "labels", metavar="KEY=VALUE", multiple=True, help="May be repeated.")
 @click.option(
     "--allow", metavar="TYPE", multiple=True, help="Run only these task types. May be repeated."
@@ -109,6 +121,8 @@ def coordinator(
 def worker(
     labels: tuple[str, ...],
     allow: tuple[str, ...],
+    advertise: tuple[str, ...],
+    uplinks: tuple[str, ...],
     stop_at_end_of_stdin: bool,
     config: Path | None,
     log_level: str,
@@ -122,13 +136,18 @@ def worker(
     import asyncio
 
     from streamgrid.protocol.job_spec import NAME, NAME_RULE
-    from streamgrid.transport.net.addresses import DEFAULT_COORDINATOR, Address
+    from streamgrid.transport.net.addresses import DEFAULT_COORDINATOR
     from streamgrid.transport.security.tokens import find_token, given_token
     from streamgrid.worker.config import WorkerConfig
     from streamgrid.worker.daemon import Worker
 
     settings = _settings(
-        WorkerConfig, config, "coordinator", allow=split_task_types(allow), **flags
+        WorkerConfig,
+        config,
+        "coordinator",
+        allow=split_task_types(allow),
+        advertise=advertise or None,
+        **flags,
     )
     settings = replace(settings, labels=settings.labels | dict(map(parse_label, labels)))
     if stop_at_end_of_stdin:  # its parent has drained it, or is stopping the whole cluster
@@ -137,8 +156,11 @@ def worker(
         raise ConfigError(f"a worker needs a --name of {NAME_RULE}")
     if settings.allow:
         check_task_types(settings.allow)
-    if settings.advertise and Address.parse(settings.advertise).is_wildcard:
-        raise ConfigError(f"no one can dial {settings.advertise}; advertise this machine's address")
+    if uplinks:
+        try:
+            settings = settings.with_uplinks(uplinks)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
 
     async def serve(stop: asyncio.Event) -> None:
         if settings.coordinator == DEFAULT_COORDINATOR and not given_token(settings.token_file):

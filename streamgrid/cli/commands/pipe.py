@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     "--via",
     metavar="KEY=VALUE",
     multiple=True,
-    help="Go through a worker with this label whenever that is faster. May be repeated.",
+    help="Also use relays with this label, whenever that is faster. May be repeated.",
 )
 @click.option(
     "--source-command",
@@ -66,8 +66,8 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
     """
     from streamgrid.cli import display
     from streamgrid.cli.progress import ProgressFollower
-    from streamgrid.client.pipe import PipeOptions, piping
-    from streamgrid.protocol import status_text
+    from streamgrid.client.pipe import PipeOptions, in_terms_of_flags, piping
+    from streamgrid.protocol import path_text, status_text
 
     if bool(flags["output"]) == bool(flags["command"]):
         raise click.UsageError("give either --output PATH or -- COMMAND...")
@@ -79,7 +79,7 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
     async def send(client: "AsyncClient") -> "JobStatus":
         with ProgressFollower(may_prompt=options.source_command is not None) as follower:
             async with piping(client, options, follower.say) as job:
-                return await follower.follow(client, job)
+                return in_terms_of_flags(await follower.follow(client, job))
 
     status = remote.ask(send, lambda: "the pipe was stopped before its end", reconnect_for=math.inf)
     if as_json:
@@ -92,4 +92,6 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
         say(status_text.headline(status))
         raise click.exceptions.Exit(FAILED)
     size, seconds = status.tasks["sink"].bytes_in, status.elapsed
-    say(f"sent {format_size(size)} in {format_duration(seconds)} ({format_rate(size / seconds)})")
+    sent = f"sent {format_size(size)} in {format_duration(seconds)} ({format_rate(size / seconds)})"
+    shares = (path_text.shares(each, in_all=True) for each in path_text.with_paths(status))
+    say(": ".join([sent, *filter(None, shares)]))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from streamgrid.protocol.status import JobStatus
 
 _DEMO = Path(__file__).parents[1] / "templates" / "demo"
-_DEMO_MEGABYTES = 140
+_DEMO_MEGABYTES = 120
 _HOW_TO_RESUME = "run the same command to resume it, or add --fresh to start again"
 
 
@@ -52,15 +52,15 @@ def run(file: Path, **flags: Any) -> None:
 @click.command()
 @json_option
 def demo(as_json: bool) -> None:
-    """Copy a file through a relay while a link slows down."""
+    """Copy a file while links slow down: a task moves, then paths add up."""
     with tempfile.TemporaryDirectory(prefix="streamgrid-demo-") as folder:
         source, copy = Path(folder, "source.bin"), Path(folder, "copy.bin")
         with source.open("wb") as file:
             file.writelines(os.urandom(10**6) for _ in range(_DEMO_MEGABYTES))
         say(
             f"Copying {format_size(source.stat().st_size)} from site-a to site-b through a relay.\n"
-            "After 5 s the link to the relay falls from 100 Mbit/s to 512 KB/s.\n"
-            "The scheduler sees that, checks another path, and moves the relay there.\n"
+            "After 4 s the link to the relay falls to 512 KB/s, so the task moves elsewhere.\n"
+            "After 9 s each link to site-b falls to 2.5 MB/s, so the stream takes three at once.\n"
         )
         pipeline, network = _DEMO / "copy.yaml", _DEMO / "network.yaml"
         variables = {"SOURCE": str(source), "COPY": str(copy)}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @json_option
 @talks_to_coordinator
 def workers(remote: Remote, as_json: bool) -> None:
-    """List the workers, and their traffic."""
+    """List the workers, their uplinks and their traffic."""
     from streamgrid.cli import display
     from streamgrid.protocol import status_text
 
@@ -34,7 +34,7 @@ def workers(remote: Remote, as_json: bool) -> None:
             status_text.describe_load(worker),
             *status_text.describe_traffic(worker.traffic),
             ",".join(map("=".join, worker.labels.items())),
-            " ".join(worker.tasks),
+            " ".join(status_text.duties(worker)),
         )
         for worker in found
     )
@@ -42,6 +42,9 @@ def workers(remote: Remote, as_json: bool) -> None:
     display.print_table(
         ("NAME", "STATE", "ADDRESS", "BUSY CORES", *traffic, "LABELS", "TASKS"), rows
     )
+    if uplinks := [*status_text.uplink_rows(found)]:
+        click.echo()
+        display.print_table(("WORKER", "UPLINK", "STATE", *traffic, ""), uplinks)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""`drain`: jobs move their own tasks off a draining worker, and this watches them do it."""
+"""`drain`: jobs move their own tasks and streams off a draining worker, and this watches."""
 
 from collections.abc import Iterable
 
@@ -49,20 +49,24 @@ class _WorkerDrain:
         move = self._job.record.migration
         if move and self._worker in (move.source.worker, move.target.worker):
             return False
+        if self._job.relays.depending_on(self._worker) is None:
+            return False
         return all(self._obstacle(task) for task in self._remaining())
 
     def stuck(self) -> list[str]:
         job = self._job.record.spec.name
-        return [f"{job}/{task}: {self._obstacle(task) or 'undone'}" for task in self._remaining()]
+        lines = [f"{job}/{task}: {self._obstacle(task) or 'undone'}" for task in self._remaining()]
+        return lines + [
+            f'{job}: its stream from "{link.source}" to "{link.target}" has no other path'
+            for link in self._job.relays.depending_on(self._worker) or ()
+        ]
 
     def moved(self) -> list[Migration]:
         return self._own(self._job.record.migrations)
 
     def _remaining(self) -> list[str]:
-        there = (
-            task for task, at in self._job.record.live_tasks().items() if at.worker == self._worker
-        )
-        return [task for task in there if not self._job.placer.is_direct(task)]
+        live = self._job.record.live_tasks()
+        return [task for task, at in live.items() if at.worker == self._worker]
 
     def _obstacle(self, task: str) -> str | None:
         if immobility := self._job.placer.immobility(task):

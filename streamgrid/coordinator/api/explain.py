@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
+from streamgrid.coordinator.api.explain_paths import PathExplainer, reached_cap
 from streamgrid.coordinator.cluster.eligibility import format_labels
 from streamgrid.coordinator.job.machine import Job
 from streamgrid.measurement.bottleneck import Activity, Finding
@@ -15,7 +16,6 @@ from streamgrid.protocol.status import Decision, Explanation, JobSummary, Limit
 from streamgrid.units import format_duration, format_rate
 
 _LISTED = 3
-_NEAR_THE_CAP = 0.8
 
 
 @dataclass
@@ -35,10 +35,13 @@ class Explainer:
             lines += (f"also: {self._describe(each)}" for each in others if each.kind != "source")
         elif self._tasks and not summary.waiting_for:
             lines.append("limit: none shows yet, since its tasks have only just started or moved")
+        if findings:
+            lines += self._paths(findings[0])
         if self._tasks:
             lines += self._scheduling(decision)
         if findings:
             lines.append(f"would help: {self._remedy(findings[0])}")
+            lines += self._paths_of(findings[0]).commands() if findings[0].kind == "link" else ()
         if not summary.state.ended and (problem := self._job.checkpoints.problem(self._now)):
             lines.append(f"checkpoints are held up: {problem}")
         limit = self.limit(findings[0]) if findings else None
@@ -121,19 +124,50 @@ class Explainer:
     def _paused_end(self, link: Finding) -> str | None:
         return next((end for end in (link.task, link.producer) if self._tasks[end].is_paused), None)
 
+    # The paths.
+
+    def _paths(self, limit: Finding) -> Iterator[str]:
+        """A path that has failed is listed whatever the limit is, since a reserve is gone."""
+        others = [
+            self._paths_of(Finding("link", consumer, producer))
+            for consumer, task in self._tasks.items()
+            for producer in task.inputs
+            if producer in self._tasks and (producer, consumer) != (limit.producer, limit.task)
+        ]
+        if limit.kind == "link" and not self._paused_end(limit):
+            paths = self._paths_of(limit)
+            yield from (f"cause: {cause}" for cause in paths.causes())
+            yield from paths.listing()
+            if not self._capped_end(limit):
+                yield f"more paths: {paths.outlook()}"
+        for paths in [each for each in others if each.has_failures][:_LISTED]:
+            yield from paths.listing()
+        if limit.kind != "link" and not all(each.is_plain for each in others):
+            yield "more paths: would not help, since no link is the limit"
+
+    def _paths_of(self, link: Finding) -> PathExplainer:
+        source, target = self._tasks[link.producer].worker, self._tasks[link.task].worker
+        return PathExplainer(self._job, link.producer, link.task, source, target, self._now)
+
+    def _capped_end(self, link: Finding) -> tuple[str, float] | None:
+        """The worker at either end that is at its --max-rate, and that rate."""
+        for worker in (self._tasks[end].worker for end in (link.task, link.producer)):
+            if not link.broken and (cap := reached_cap(self._job.cluster.traffic.get(worker))):
+                return worker, cap
+        return None
+
     # What the scheduler did.
 
     def _scheduling(self, decision: Decision | None) -> Iterator[str]:
         record = self._job.record
         scheduler = f"scheduler {record.spec.scheduler.uses}"
-        if not any(map(self._job.placer.is_movable, self._tasks)):
-            yield f"{scheduler}: no task that is running can move"
-        elif decision:
+        has_a_say = any(map(self._job.placer.is_movable, self._tasks))
+        if has_a_say and decision:
             age = format_duration(max(0, round(self._now - record.submitted_at - decision.at)))
             yield f"{scheduler}, {age} ago: {status_text.describe_verdict(decision)}"
             for candidate in decision.candidates[: _LISTED + 1]:
                 yield f"  {status_text.describe_candidate(candidate)}"
-        else:
+        elif has_a_say:
             yield f"{scheduler}: it has decided nothing"
         moves = (*record.migrations[-1:], *record.aborted_migrations[-1:])
         if latest := max(moves, key=lambda move: move.epoch, default=None):
@@ -176,19 +210,17 @@ class Explainer:
             larger = f"a larger --monthly-budget on {self._tasks[paused].worker}"
             way_out = self._way_out([paused], "with budget left")
             return f"{larger}; or {way_out}" if way_out else larger
-        ends = [finding.task, finding.producer]
-        for worker in (self._tasks[end].worker for end in ends):
-            traffic = self._job.cluster.traffic.get(worker)
-            if traffic and traffic.max_rate and not finding.broken:
-                cap = traffic.max_rate
-                if max(traffic.sending, traffic.receiving) >= _NEAR_THE_CAP * cap:
-                    return f"a higher --max-rate on {worker}, which is capped at {format_rate(cap)}"
-        way_out = (
-            self._way_out(ends, "on a better path") or "a detour: give the stream `via` labels"
-        )
+        if capped := self._capped_end(finding):
+            worker, cap = capped
+            return f"a higher --max-rate on {worker}, which is capped at {format_rate(cap)}"
+        way_out = self._way_out([finding.task, finding.producer], "on a better path")
+        remedies: list[str | None]
         if finding.broken or not self.limit(finding).flow:
-            return f"checking both workers' --advertise and firewalls; or {way_out}"
-        return f"{way_out}; or compressing the data before that link"
+            remedies = ["checking both workers' --advertise and firewalls", way_out]
+        else:
+            settings = self._paths_of(finding).remedies()
+            remedies = [*settings, way_out, "compressing the data before that link"]
+        return "; or ".join(filter(None, [self._paths_of(finding).repair(), *remedies]))
 
     def _way_out(self, names: list[str], quality: str) -> str | None:
         """Says how one of these tasks could move, or returns None if they all have to stay."""

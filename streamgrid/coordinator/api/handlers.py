@@ -118,18 +118,23 @@ class RequestHandlers:
 
     def _workers(self) -> list[WorkerStatus]:
         running, measurements = self._jobs.by_worker(), self._services.monitor.measurements
+        jobs = self._jobs.active_jobs().values()
+        relays = {job.record.spec.name: job.relays.in_use() for job in jobs}
         return [
             WorkerStatus(
                 name,
                 worker.labels,
                 self._cluster.state(name),
-                worker.address or None,
+                next(iter(worker.addresses), None),
                 [f"{job.record.spec.name}/{task}" for job, task in running.get(name, ())],
                 measurements.cores.get(name),
                 measurements.load(name, self._services.clock()),
                 self._cluster.traffic.get(name),
                 worker.guest,
                 worker.allow,
+                worker.addresses,
+                self._cluster.uplinks.get(name, ()),
+                tuple(job for job, used in relays.items() if name in used),
             )
             for name, worker in sorted(self._cluster.workers.items())
         ]

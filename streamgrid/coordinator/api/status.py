@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import asdict, replace
 
+from streamgrid.coordinator.api import streams
 from streamgrid.coordinator.job.endless_jobs import (
     about_kept_files,
     endless_sources,
@@ -75,8 +76,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
         tasks=tasks,
         channels=[
             replace(channel, flow=flow(channel.consumer, channel.producer))
-            for report in reports.values()
-            for channel in report.inputs
+            for channel in streams.channels(job, now)
         ],
         migrations=list(record.migrations),
         aborted_migrations=list(record.aborted_migrations),
@@ -141,7 +141,7 @@ def _note(job: Job, name: str, now: float) -> str | None:
         return "waiting for the other tasks before it commits"
     if report.phase is Phase.STARTING and name in job.checkpoints.snapshots:
         return "restoring its saved state"
-    return report.note or ("direct: no detour is in use" if job.placer.is_direct(name) else None)
+    return report.note
 
 
 def _task_warnings(job: JobRecord) -> Iterator[str]:
@@ -205,7 +205,6 @@ def _kept(job: JobRecord, writer: str | None) -> str:
     if not writer:
         return ""
     spec = job.spec.tasks[writer]
-    spec = job.spec.tasks[spec.detour.consumer] if spec.detour else spec
     options = value_codec.decode(spec.options)
     place = f"{spec.worker}:{options['path']}" if spec.worker else options["path"]
     if options.get("roll") or job.state is JobState.SUCCEEDED:

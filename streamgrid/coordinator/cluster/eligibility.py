@@ -1,6 +1,6 @@
 """Which workers there are, and what each may run. No I/O."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -10,48 +10,65 @@ from streamgrid.pipeline import allowlist, requirements
 from streamgrid.pipeline.requirements import Versions
 from streamgrid.pipeline.task_types import RELAY
 from streamgrid.protocol.job_spec import TaskSpec
-from streamgrid.protocol.status import Fit, Traffic, WorkerState
+from streamgrid.protocol.paths import Uplink
+from streamgrid.protocol.status import Fit, Traffic, UplinkState, UplinkStatus, WorkerState
+from streamgrid.protocol.status_text import describe_outage
 from streamgrid.transport.security.tls import Guest
 
 
 class Cluster:
-    def __init__(self, workers: Iterable[WorkerRecord] = ()) -> None:
+    def __init__(self, workers: Iterable[WorkerRecord] = (), ticket_key: bytes = b"") -> None:
         self.workers = {worker.name: worker for worker in workers}
+        self.ticket_key = ticket_key
+        """The secrets of tickets are derived from this, which no guest may know."""
         self.connected: set[str] = set()
         """A worker that is not connected keeps its tasks until it is lost, but gets no new ones."""
         self.guests: dict[str, Guest] = {}
         """What the token of each guest says, once it has joined this coordinator."""
         self.traffic: dict[str, Traffic] = {}
+        self.uplinks: dict[str, tuple[UplinkStatus, ...]] = {}
         self.packages: dict[str, Versions] = {}
         """For each worker, the versions of the packages that it has been asked about."""
         self.all_listen = True
         """Whether every worker listens, as of the last time that one connected."""
+        self.revision = 0
+        """Counts the changes to which workers there are, where they are and what they may do."""
         self._candidates: dict[object, tuple[str, ...]] = {}
 
     def connect(self, name: str) -> None:
         self.connected.add(name)
         self.all_listen = all(worker.listens for worker in self.workers.values())
-        self._candidates.clear()
+        self._note_change()
 
     def disconnect(self, name: str) -> None:
         self.connected.discard(name)
         if traffic := self.traffic.get(name):
-            self.traffic[name] = replace(traffic, sending=0.0, receiving=0.0)
-        self._candidates.clear()
+            self.traffic[name] = _at_rest(traffic)
+            self.uplinks[name] = tuple(
+                replace(each, traffic=_at_rest(each.traffic), control=False)
+                for each in self.uplinks.get(name, ())
+            )
+        self._note_change()
 
     def set_draining(self, name: str, draining: bool) -> None:
         self.workers[name].draining = draining
-        self._candidates.clear()
+        self._note_change()
+
+    def note_addresses(
+        self, name: str, addresses: tuple[str, ...], uplinks: tuple[Uplink, ...]
+    ) -> None:
+        self.workers[name].addresses, self.workers[name].uplinks = addresses, uplinks
+        self._note_change()
 
     def note_traffic(self, name: str, traffic: Traffic) -> None:
         if traffic.is_spent != self.is_spent(name):
-            self._candidates.clear()
+            self._note_change()
         self.traffic[name] = traffic
 
     def note_packages(self, name: str, versions: Versions) -> None:
         if not versions.items() <= (known := self.packages.get(name, {})).items():
             self.packages[name] = {**known, **versions}
-            self._candidates.clear()
+            self._note_change()
 
     def is_spent(self, name: str) -> bool:
         return name in self.traffic and self.traffic[name].is_spent
@@ -65,6 +82,15 @@ class Cluster:
         return f'worker "{name}" ' + (
             "has used its monthly budget" if is_spent else f"is {self.state(name)}"
         )
+
+    def last_outages(self, name: str) -> list[str]:
+        """What a worker last said of its uplinks, if that may be why it is away. Budgets first."""
+        uplinks = self.uplinks.get(name, ())
+        outages = [each for each in uplinks if each.state is UplinkState.SPENT]
+        if not any(each.state is UplinkState.UP and not each.error for each in uplinks):
+            outages += (each for each in uplinks if each.state is UplinkState.DOWN)
+            outages += (each for each in uplinks if each.state is UplinkState.MISSING)
+        return [describe_outage(name, each) for each in outages]
 
     def ever_fit(self, task: TaskSpec) -> set[str]:
         """The workers that could run the task, whether or not they are up."""
@@ -88,12 +114,35 @@ class Cluster:
         return f'worker "{placement.worker}" has restarted'
 
     def candidates(self, task: TaskSpec) -> tuple[str, ...]:
-        key = task.worker, task.uses, task.requires, bool(task.detour), *task.labels.items()
+        key = task.worker, task.uses, task.requires, *task.labels.items()
         if key not in self._candidates:
             self._candidates[key] = tuple(
                 name for name in self._chosen_and_up(task) if not self.inability(task, name)
             )
         return self._candidates[key]
+
+    def relays(self, labels: Mapping[str, str]) -> tuple[str, ...]:
+        """The workers that could begin to relay a stream with these `via` labels."""
+        return tuple(filter(self.listens, self.candidates(_relaying(labels))))
+
+    def ever_relays(self, labels: Mapping[str, str]) -> list[str]:
+        return [name for name in sorted(self.workers) if self.may_relay(labels, name)]
+
+    def may_relay(self, labels: Mapping[str, str], name: str) -> bool:
+        """Whether the worker suits a stream with these `via` labels, whether or not it is up."""
+        is_chosen = name in self.workers and self._is_chosen(_relaying(labels), name)
+        return is_chosen and not self.inability_to_relay(labels, name)
+
+    def inability_to_relay(self, labels: Mapping[str, str], name: str) -> str | None:
+        """Why a worker that has these labels cannot relay, as a phrase to follow its name."""
+        worker = self.workers[name]
+        if worker.guest and not worker.incarnation:
+            return worker.lost
+        if not worker.listens:
+            return "runs with --no-listen, and a relay must listen"
+        if worker.guest and not labels:
+            return "is a guest, and the stream has no `via` labels"
+        return self._refusal(_relaying(labels), name)
 
     def fit(self, name: str, task: TaskSpec) -> Fit:
         able = self.candidates(task)
@@ -133,8 +182,6 @@ class Cluster:
             return f"is a guest whose token was made without --label {format_labels(task.labels)}"
         if task.worker == name or (task.labels and not task.worker):
             return None
-        if task.detour:
-            return "is a guest, and the stream has no `via` labels"
         return "is a guest, and the task has neither its name nor labels from its token"
 
     def shortage(self, name: str, task: TaskSpec) -> str:
@@ -151,6 +198,10 @@ class Cluster:
     def describe_workers_up(self) -> str:
         up = [worker for worker in sorted(self.connected) if self.state(worker) is WorkerState.UP]
         return f"workers up: {listing(up) or 'none'}"
+
+    def _note_change(self) -> None:
+        self.revision += 1
+        self._candidates.clear()
 
     def _refusal(self, task: TaskSpec, name: str) -> str | None:
         return self.distrust(task, name) or allowlist.refusal(self.workers[name].allow, task)
@@ -169,5 +220,14 @@ class Cluster:
         return {name: inability for name, inability in found if inability}
 
 
-def format_labels(labels: dict[str, str]) -> str:
+def _at_rest(traffic: Traffic) -> Traffic:
+    return replace(traffic, sending=0.0, receiving=0.0)
+
+
+def _relaying(labels: Mapping[str, str]) -> TaskSpec:
+    """A worker may relay a stream if it could be given a `relay` task with the stream's labels."""
+    return TaskSpec(RELAY, b"", labels=dict(labels))
+
+
+def format_labels(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in labels.items())

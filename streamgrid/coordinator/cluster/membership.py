@@ -18,7 +18,7 @@ from streamgrid.errors import RequestError
 from streamgrid.logging_setup import log
 from streamgrid.pipeline import allowlist
 from streamgrid.protocol.job_spec import NAME, NAME_RULE
-from streamgrid.protocol.messages import Join, Joined, Message, RollCall
+from streamgrid.protocol.messages import Advertise, Join, Joined, Message, RollCall
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.security.tls import Guest
@@ -65,11 +65,12 @@ class Membership:
             name,
             join.incarnation,
             join.labels,
-            join.address,
+            join.addresses,
             draining,
-            listens=bool(join.address),
+            listens=bool(join.listening_on),
             guest=guest.id if guest else None,
             allow=join.allow,
+            uplinks=join.uplinks,
         )
         if not same:
             cluster.packages.pop(name, None)
@@ -82,7 +83,7 @@ class Membership:
             cluster.connect(name)
             if record != earlier:
                 await self._store.save_worker(record)
-            log.info("worker joined", worker=name, address=join.address, again=same)
+            log.info("worker joined", worker=name, addresses=join.addresses, again=same)
             yield
         finally:
             if self._connections.get(name) is connection:
@@ -90,6 +91,16 @@ class Membership:
                 cluster.disconnect(name)
                 log.info("worker disconnected", worker=name)
                 self._on_departure(name)
+
+    async def on_advertise(self, name: str, news: Advertise) -> None:
+        for address in news.addresses:
+            Address.parse(address)
+        worker = self._cluster.workers[name]
+        if (worker.addresses, worker.uplinks) == (news.addresses, news.uplinks):
+            return
+        self._cluster.note_addresses(name, news.addresses, news.uplinks)
+        with suppress(StoreError):  # the worker says it again when it joins a new coordinator
+            await self._store.save_worker(worker)
 
     async def lose(self, name: str, fate: str) -> None:
         worker = self._cluster.workers[name]
@@ -132,8 +143,8 @@ class Membership:
         """A name in use is refused once its incumbent answers, and free once it is lost."""
         if not NAME.fullmatch(join.name):
             raise RequestError(f"{join.name!r} cannot be a worker's name; use {NAME_RULE}")
-        if join.address:
-            Address.parse(join.address)
+        for address in join.addresses:
+            Address.parse(address)
         while True:
             if guest:
                 self._check_claim(join.name, guest)
@@ -143,7 +154,7 @@ class Membership:
             if worker.incarnation == join.incarnation:
                 return
             if await self._answers(join.name, incumbent):
-                place = f", from {worker.address}" if worker.address else ""
+                place = f", from {worker.addresses[0]}" if worker.addresses else ""
                 raise RequestError(
                     f'a worker named "{join.name}" has already joined{place}; choose another --name'
                 )

@@ -59,7 +59,7 @@ class PackageInventory:
         await self.take(spec)
         fits: dict[str, Fit] = {}
         for name, task in as_placed(spec).items():
-            if not (task.detour or task.wiring.index):
+            if not task.wiring.index:
                 written = name.removesuffix(".0") if task.wiring.group else name
                 fits[written] = self._cluster.fit(written, task)
         for writer, owner in rejects_writers(spec).items():

@@ -12,6 +12,7 @@ from streamgrid.coordinator.job.endless_jobs import (
 )
 from streamgrid.coordinator.job.job_record import JobRecord, Placement
 from streamgrid.coordinator.job.migration import Migrator
+from streamgrid.coordinator.job.relays import Relays
 from streamgrid.protocol.assignments import Assignment, Order, Peer
 from streamgrid.protocol.status import TaskState
 
@@ -24,9 +25,9 @@ def final_assignment(job: JobRecord, worker: str) -> Assignment:
 
 
 def orders_by_worker(
-    job: JobRecord, migrator: Migrator, checkpoints: Checkpoints, cluster: Cluster
+    job: JobRecord, migrator: Migrator, checkpoints: Checkpoints, relays: Relays, cluster: Cluster
 ) -> dict[str, list[Order]]:
-    consumers = job.spec.consumers()
+    consumers, live = job.spec.consumers(), job.live_tasks()
     carriers = carriers_of(job)
     ending = sources_to_end(job) if job.drain else ()
 
@@ -42,12 +43,20 @@ def orders_by_worker(
         worker, index = cluster.workers[placement.worker], job.spec.tasks[name].wiring.index
         return Peer(
             worker.name,
-            worker.address,
+            worker.addresses,
             placement.epoch,
             index=index,
             listens=worker.listens,
             guest=worker.guest,
+            uplinks=worker.uplinks,
         )
+
+    def relays_of(name: str, here: str) -> dict[str, tuple[str, ...]]:
+        inputs = (each for each in job.spec.tasks[name].inputs if each in live)
+        outputs = (each for each in consumers[name] if each in live)
+        found = {each: relays.of(each, name, live[each].worker, here) for each in inputs}
+        found |= {each: relays.of(name, each, here, live[each].worker) for each in outputs}
+        return {each: chosen for each, chosen in found.items() if chosen}
 
     def order(name: str, placement: Placement) -> Order:
         spec, task = job.spec.tasks[name], job.tasks[name]
@@ -58,6 +67,7 @@ def orders_by_worker(
             arguments={},
             inputs={source: peer(source) for source in spec.inputs},
             outputs={consumer: peer(consumer) for consumer in consumers[name]},
+            relays=relays_of(name, placement.worker) if job.relays else {},
             resumes=task.state is not TaskState.PENDING,
             may_commit=task.may_commit,
             round=checkpoints.region_of[name].round,

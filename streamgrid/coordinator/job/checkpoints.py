@@ -423,16 +423,20 @@ class Checkpoints:
         return committing and all(each in finished or record.tasks[each].live for each in region)
 
     def _rests_on_a_late_result(self, name: str, now: float) -> bool:
-        """Whether a restart would discard the task's snapshot, since a result is not yet saved."""
+        """Whether a restart would discard the task's snapshot, since a result is not yet saved.
+
+        A result that no round will save is not waited for.
+        """
         record = self._record
         if not record.released:
             return False
         snapshots = record.with_finished_regions(self.snapshots)
-        will_be_saved = not any(
-            self.exemption(each, now) or self.region_of[each].is_incomplete(self.snapshots)
+        never_saved = [
+            each
             for each in record.unsaved_results(snapshots)
-        )
-        return will_be_saved and name not in record.standing_snapshots(snapshots)
+            if self.exemption(each, now) or self.region_of[each].is_incomplete(self.snapshots)
+        ]
+        return name not in record.standing_snapshots(snapshots, excused=never_saved)
 
     def _is_hopeless(self, name: str, waiter: _Waiter, now: float) -> bool:
         region = self.region_of[name]

@@ -14,6 +14,7 @@ from streamgrid.coordinator.job.job_record import (
 )
 from streamgrid.coordinator.job.migration import Migrator
 from streamgrid.coordinator.job.placement import Placer
+from streamgrid.coordinator.job.relays import Relays
 from streamgrid.errors import StreamgridError
 from streamgrid.protocol.assignments import Fault, InstanceReport, Phase
 from streamgrid.protocol.checkpoints import TaskSnapshot
@@ -43,8 +44,9 @@ class Failover:
     _placer: Placer
     _migrator: Migrator
     _checkpoints: Checkpoints
+    _relays: Relays
     absence: str | None = None
-    """The worker that the job waits for, and why."""
+    """The worker or the path that the job waits for, and why."""
     _failure: Ending | None = None
     _held_up_since: float | None = None
 
@@ -54,7 +56,9 @@ class Failover:
         self.absence = None
         if not (self._failure or self._handle_damage(now) or self._handle_failure(now)):
             self._handle_loss(now)
-        self._check_deadline(now)
+        is_timed = bool(self.absence) or not self._relays.wait_only_for_budgets()
+        self.absence = self.absence or self._relays.shortage()
+        self._check_deadline(self.absence if is_timed else None, now)
         if not self._failure and (deadlock := self._checkpoints.deadlock(now)):
             self._failure = Ending(JobState.FAILED, deadlock, permanent=True)
         return self._failure
@@ -127,13 +131,7 @@ class Failover:
 
     def _handle_loss(self, now: float) -> None:
         """A task that has nowhere else to go is waited for: its worker may only be away."""
-        live, specs = self._record.live_tasks(), self._record.spec.tasks
-        for name, placement in live.items():
-            if any(
-                end in live and live[end].worker == placement.worker
-                for end in specs[name].detour or ()
-            ):
-                continue  # a relay at rest fares as the task beside it does
+        for name, placement in self._record.live_tasks().items():
             if loss := self._detector.loss(placement):
                 if self._placer.candidates(name) or self._detector.is_beyond_return(placement):
                     self._restart(name, f'task "{name}" was lost: {loss}', Fault.CRASH, now)
@@ -167,9 +165,9 @@ class Failover:
         self._checkpoints.narrow_to(snapshots)
         self.absence = None
 
-    def _check_deadline(self, now: float) -> None:
+    def _check_deadline(self, absence: str | None, now: float) -> None:
         record = self._record
-        missing = self.absence or (record.last_epoch and self._placer.shortage(released_only=True))
+        missing = absence or (record.last_epoch and self._placer.shortage(released_only=True))
         if not missing:
             self._held_up_since = None
         elif self._held_up_since is None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.job.job_record import JobRecord, Placement
+from streamgrid.errors import listing
 from streamgrid.protocol.assignments import InstanceReport
 from streamgrid.protocol.status import TaskState
 
 _TIME_TO_RECONNECT = 0.3
 _PERSISTENT = 1.0
 _FRESH = 1.0
+_OUTAGES_LISTED = 4
 
 _Complaint = tuple[str, str]
 """A task, and a neighbour with which it has no connection."""
@@ -73,10 +75,13 @@ class FailureDetector:
         One dropped connection proves little. A worker that has dropped both the coordinator and
         its streams is not worth waiting out a timeout for.
         """
-        vanished = placement.worker in self._vanished
-        return self._cluster.fate(placement) or (
-            f'worker "{placement.worker}" has dropped its connections' if vanished else None
-        )
+        name, loss = placement.worker, self._cluster.fate(placement)
+        if not loss and name in self._vanished:
+            loss = f'worker "{name}" has dropped its connections'
+        if not loss or self.is_beyond_return(placement):
+            return loss
+        outages = listing(self._cluster.last_outages(name), _OUTAGES_LISTED)
+        return f"{loss}; it last reported that {outages}" if outages else loss
 
     def is_beyond_return(self, placement: Placement) -> bool:
         return self._cluster.incarnation(placement.worker) != placement.incarnation

@@ -15,8 +15,11 @@ from typing import Self
 from msgspec import Struct, field
 from msgspec.structs import force_setattr, replace
 
+from streamgrid.measurement.path_totals import PathTotal, count, note_failures
+from streamgrid.protocol.assignments import InstanceReport
 from streamgrid.protocol.checkpoints import TaskSnapshot
 from streamgrid.protocol.job_spec import JobSpec
+from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import Counters, JobState, Migration, Recovery, TaskState
 
 KEPT_MIGRATIONS = 1000
@@ -29,7 +32,7 @@ class WorkerRecord(Struct):
     incarnation: str
     """Empty once the worker's token is revoked, so that none of its instances is waited for."""
     labels: dict[str, str]
-    address: str
+    addresses: tuple[str, ...] = ()
     draining: bool = False
     lost: str | None = None
     """What became of the worker, as in "has shut down"."""
@@ -37,6 +40,8 @@ class WorkerRecord(Struct):
     guest: str | None = None
     """The id of its worker token. Only that token, or a stronger one, can have the name again."""
     allow: tuple[str, ...] | None = None
+    uplinks: tuple[Uplink, ...] = ()
+    """Those that are usable, the cheapest first."""
 
 
 class Placement(Struct, frozen=True):
@@ -74,6 +79,14 @@ class MigrationRecord(Struct, frozen=True):
     target: Placement
     reason: str
     committed: bool = False
+
+
+class RelayedLink(Struct, frozen=True):
+    """Streams from one worker to another share their relays, if they have the same `via` labels."""
+
+    source: str
+    target: str
+    labels: tuple[tuple[str, str], ...]
 
 
 class Checkpoint(Struct, frozen=True):
@@ -156,6 +169,10 @@ class JobRecord(Struct, frozen=True, dict=True):
     drain: DrainRecord | None = None
     keeps_files: bool = False
     """The job cannot be resumed, but its temporary files may be the only copy of some data."""
+    relays: Sequence[tuple[RelayedLink, tuple[str, ...]]] = []
+    """The links whose streams may pass through relays, each with those that it has."""
+    path_totals: Mapping[str, Mapping[str, Sequence[PathTotal]]] = {}
+    """What has gone by each path, by producer and then by consumer."""
 
     revision = 0  # counts changes in memory; it has no annotation, so it is not a stored field
 
@@ -195,14 +212,20 @@ class JobRecord(Struct, frozen=True, dict=True):
         """The tasks whose released results a restart would take back."""
         return self.released.keys() - self.standing_results(snapshots).keys()
 
-    def standing_snapshots(self, snapshots: Mapping[str, TaskSnapshot]) -> dict[str, TaskSnapshot]:
-        """Leaves out each region that was built on a result which does not outlast a restart."""
-        undone = self.unsaved_results(snapshots)
+    def standing_snapshots(
+        self, snapshots: Mapping[str, TaskSnapshot], excused: Collection[str] = ()
+    ) -> dict[str, TaskSnapshot]:
+        """Leaves out each region that was built on a result which does not outlast a restart.
+
+        The results of the `excused` tasks count as if they did.
+        """
+        undone = self.unsaved_results(snapshots).difference(excused)
         users = {name for name in snapshots if undone & set(self.spec.tasks[name].needs.values())}
         if not users:
             return dict(snapshots)
         tainted = {name for region in self.spec.regions() if users & set(region) for name in region}
-        return self.standing_snapshots({n: s for n, s in snapshots.items() if n not in tainted})
+        rest = {name: each for name, each in snapshots.items() if name not in tainted}
+        return self.standing_snapshots(rest, excused)
 
     def with_finished_regions(
         self, snapshots: Mapping[str, TaskSnapshot]
@@ -245,6 +268,9 @@ class JobRecord(Struct, frozen=True, dict=True):
     def raise_stable_round(self, name: str, round: int) -> None:
         if round > self.stable_rounds.get(name, -1):
             self._change(stable_rounds={**self.stable_rounds, name: round})
+
+    def choose_relays(self, relays: Sequence[tuple[RelayedLink, tuple[str, ...]]]) -> None:
+        self._change(relays=relays)
 
     # Transitions of a migration.
 
@@ -341,12 +367,27 @@ class JobRecord(Struct, frozen=True, dict=True):
     def pass_state_to(self, job: str) -> None:
         self._change(resumable=False, resumed_as=job, temporary_files={})
 
-    # Two changes are not worth a write of their own, and go to the disk with the next transition.
+    # These changes are not worth a write of their own, and go to the disk with the next transition.
 
     def update_counters(self, counters: Mapping[str, Counters]) -> None:
         """Every report has new counters, and a restarted coordinator is told them again."""
         tasks = {name: replace(self.tasks[name], counters=each) for name, each in counters.items()}
         force_setattr(self, "tasks", {**self.tasks, **tasks})
+
+    def count_paths(self, report: InstanceReport) -> None:
+        """Takes a report of the task's present instance."""
+        if not report.paths:
+            return
+        name, totals = report.task, dict(self.path_totals)
+        sent = dict(totals.get(name, {}))
+        for peer, paths in report.paths.items():
+            if peer in self.tasks and name in self.spec.tasks[peer].inputs:
+                sent[peer] = count(sent.get(peer, ()), paths, report.epoch)
+                totals[name] = sent
+            elif peer in self.spec.tasks[name].inputs:
+                theirs = totals.get(peer, {})
+                totals[peer] = {**theirs, name: note_failures(theirs.get(name, ()), paths)}
+        force_setattr(self, "path_totals", totals)
 
     def forget_files(self, worker: str, removed: Collection[str]) -> None:
         """If this change is lost, the worker is only asked to remove the files again."""

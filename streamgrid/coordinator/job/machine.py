@@ -5,7 +5,7 @@ and says what to do about it. Any change to the job's record yields a `Save`, wh
 every `Send`: no worker ever hears of a decision that could be forgotten.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,9 +31,11 @@ from streamgrid.coordinator.job.job_record import (
     Checkpoint,
     JobRecord,
     Placement,
+    RestartStreak,
 )
 from streamgrid.coordinator.job.migration import MigrationRequest, Migrator
 from streamgrid.coordinator.job.placement import Placer
+from streamgrid.coordinator.job.relays import Links, Relays
 from streamgrid.errors import RequestError
 from streamgrid.protocol.assignments import (
     Assignment,
@@ -73,6 +75,7 @@ class Job:
         cluster: Cluster,
         safe_point_timeout: float,
         checkpoints: Iterable[Checkpoint] = (),
+        links: Callable[[float], Links] = lambda _: {},
     ) -> None:
         self.record = record
         self.cluster = cluster
@@ -85,8 +88,15 @@ class Job:
         self.checkpoints = Checkpoints(
             record, cluster, self.reports, checkpoints, safe_point_timeout
         )
+        self.relays = Relays(record, cluster, self.reports, links)
         self._failover = Failover(
-            record, self.reports, detector, self.placer, self.migrator, self.checkpoints
+            record,
+            self.reports,
+            detector,
+            self.placer,
+            self.migrator,
+            self.checkpoints,
+            self.relays,
         )
         self.draining = Draining(
             record, self.checkpoints, self._failover, self.placer, safe_point_timeout
@@ -96,6 +106,8 @@ class Job:
         self._ending: Ending | None = None
         self._told: dict[str, Assignment | None] = {}
         """What each worker was last sent. None if it may have missed that."""
+        self._hosts: set[str] = set()
+        """The workers that may have run something of the job, as opposed to only relaying."""
         self._uncleared: set[str] = set()
         self._cleanup_deadline = 0.0
         self._written = record.last_checkpoint
@@ -110,6 +122,8 @@ class Job:
             if owners.get(instance.epoch) == worker:
                 self.reports[instance.epoch] = instance
                 self.heard_at[instance.epoch] = now
+                if self.report_of(instance.task) is instance:
+                    self.record.count_paths(instance)
                 if instance.endless:
                     self.record.mark_endless(instance.task)
             if instance.temporary_files and not self.record.state.ended:
@@ -119,6 +133,8 @@ class Job:
         """A worker has connected, and may have missed anything that it was sent before."""
         if holds_job or worker in self._told:
             self._told[worker] = None
+        if holds_job and worker not in self.relays.in_use():
+            self._hosts.add(worker)
 
     def on_cleared(self, worker: str, cleared: JobCleared) -> None:
         self.record.forget_files(worker, cleared.discarded)
@@ -172,11 +188,6 @@ class Job:
         evicted = (name for name in self.placer.evictions() if self.migrator.can_move(name, now))
         return [*self.placer.startable(now), *filter(self.placer.candidates, evicted)]
 
-    @property
-    def is_untouched(self) -> bool:
-        """Whether no task of the job has started, and no user has asked it to end."""
-        return not (self.record.last_epoch or self._ending or self._stopping or self.record.drain)
-
     def waiting_for(self, now: float) -> str | None:
         record = self.record
         if record.outcome:
@@ -189,7 +200,8 @@ class Job:
                 return f'next month, since worker "{placement.worker}" has used its monthly budget'
         if self._stopping:
             return "a checkpoint to stop at"
-        if (streak := record.streak) and (now < streak.restart_at or streak.restarts > 1):
+        streak = record.streak
+        if streak and (now < streak.restart_at or self._awaits_progress(streak)):
             cause = record.recoveries[-1].reason.partition("\n")[0]
             awaited = "its next restart" if now < streak.restart_at else "progress"
             return f"{awaited}, since {cause}"
@@ -198,6 +210,16 @@ class Job:
         if self._advice.awaited_links:
             return LINKS_TO_BE_MEASURED
         return TASKS_TO_START if record.state is JobState.PENDING else None
+
+    def _awaits_progress(self, streak: RestartStreak) -> bool:
+        """A task that has been saved since its restart, and has had nothing to do, is well."""
+        if streak.restarts <= 1:
+            return False
+        latest, report = self.checkpoints.latest, self.report_of(streak.task)
+        snapshot = latest and latest.at > streak.restart_at and latest.snapshots.get(streak.task)
+        if not (snapshot and report):
+            return True
+        return snapshot.counters != report.counters or owes_a_commit(self.record, report)
 
     # Transitions.
 
@@ -217,12 +239,13 @@ class Job:
             self._uncleared &= self.cluster.connected
             if not self._uncleared or now >= self._cleanup_deadline:
                 record.end(now)
+        self.relays.step(now)
         return self._instructions()
 
     def _instructions(self) -> list[Save | Send]:
-        """Orders follow from the record, the rounds and whether a task is to park yet."""
+        """Assignments follow from the record, the rounds, a move's phase and the workers."""
         record, rounds = self.record, [region.round for region in self.checkpoints.regions]
-        decisions = record.revision, rounds, self.migrator.is_preparing
+        decisions = record.revision, rounds, self.migrator.is_preparing, self.cluster.revision
         if decisions == self._saved_decisions and all(self._told.values()):
             return []
         self._saved_decisions = decisions
@@ -342,7 +365,7 @@ class Job:
         self.checkpoints.abandon(now)
         self._uncleared = set(record.temporary_files)
         if outcome is not JobState.SUCCEEDED:
-            self._uncleared |= self._told.keys()
+            self._uncleared |= self._hosts
         self._cleanup_deadline = now + CLEANUP_TIMEOUT
 
     def _can_be_resumed(self, *, from_start: bool = False) -> bool:
@@ -359,10 +382,14 @@ class Job:
 
     def _sends(self) -> list[Send]:
         record = self.record
-        orders = orders_by_worker(record, self.migrator, self.checkpoints, self.cluster)
+        orders = orders_by_worker(
+            record, self.migrator, self.checkpoints, self.relays, self.cluster
+        )
+        tickets = self.relays.tickets()
+        self._hosts.update(orders)
         is_resumable = not record.disposable or bool(endless_sources(record))
         sends = []
-        for worker in sorted(orders.keys() | self._told.keys() | self._uncleared):
+        for worker in sorted(orders.keys() | tickets.keys() | self._told.keys() | self._uncleared):
             if record.outcome:
                 assignment = final_assignment(record, worker)
             else:
@@ -370,9 +397,10 @@ class Job:
                 assignment = Assignment(
                     record.id,
                     own,
-                    self.placer.bundle_for(worker),
+                    self.placer.bundle_for(worker) if own else None,
                     record.attempt,
                     resumable=is_resumable,
+                    tickets=tickets.get(worker, ()),
                 )
             if assignment != self._told.get(worker):
                 self._told[worker] = assignment

@@ -154,6 +154,11 @@ class Migrator:
 
     def request(self, task: str, worker: str, reason: str) -> MigrationRequest:
         tasks = self._record.tasks
+        if task not in tasks and "via" in task.split("."):
+            raise RequestError(
+                f'the job has no task "{task}"; a stream with `via` uses its relays together, with '
+                "no task to move: `status` lists its paths, and `drain` takes a relay out of use"
+            )
         if task not in tasks:
             raise RequestError(f'the job has no task "{task}"; {suggest(task, tasks)}')
         request = MigrationRequest(task, worker, reason)

@@ -1,19 +1,19 @@
 """Where each task may run, given where its neighbours are, and which need a worker. No I/O.
 
-Two workers can talk only if one of them listens. The relay of a detour may be on a worker with its
-labels, or beside either end of its stream.
+Two workers can talk only if one of them listens, or through a relay.
 """
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamgrid.coordinator.cluster.eligibility import Cluster, format_labels
+from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.job.failure_detector import FailureDetector
 from streamgrid.coordinator.job.job_record import JobRecord
+from streamgrid.coordinator.job.relays import describe_no_path, how_to_get_a_relay
 from streamgrid.pipeline import allowlist, task_types
-from streamgrid.pipeline.plan import detours
 from streamgrid.protocol.job_spec import JobSpec, TaskSpec
 from streamgrid.protocol.status import TaskState, WorkerState
 from streamgrid.scheduling.invocation import Advice
@@ -22,14 +22,13 @@ from streamgrid.tasks import BUILTINS
 
 def as_placed(spec: JobSpec) -> dict[str, TaskSpec]:
     """Each cut and join has the type of the task that it is beside, so it goes where that may."""
-    plain = detours.without(spec)
-    tasks, consumers = dict(spec.tasks), plain.consumers()
-    for name in plain.tasks:
+    tasks, consumers = dict(spec.tasks), spec.consumers()
+    for name in spec.tasks:
         if tasks[name].uses == task_types.JOIN:
             beside = consumers[name][0]
             beside = consumers[beside][0] if tasks[beside].uses == task_types.CUT else beside
             tasks[name] = replace(tasks[name], uses=tasks[beside].uses)
-    for name, task in plain.tasks.items():
+    for name, task in spec.tasks.items():
         if task.uses == task_types.CUT:
             beside = task.inputs[0] if len(task.inputs) == 1 else consumers[name][0]
             tasks[name] = replace(tasks[name], uses=tasks[beside].uses)
@@ -38,8 +37,7 @@ def as_placed(spec: JobSpec) -> dict[str, TaskSpec]:
 
 def rejects_writers(spec: JobSpec) -> dict[str, str]:
     """For each task that writes rejects, one of the instances whose rejects they are."""
-    tasks = detours.without(spec).tasks
-    return {task.wiring.rejects: name for name, task in tasks.items() if task.wiring.rejects}
+    return {task.wiring.rejects: name for name, task in spec.tasks.items() if task.wiring.rejects}
 
 
 def misplaced_rejects(spec: JobSpec, writer: str, owner: str, cluster: Cluster) -> str | None:
@@ -57,23 +55,12 @@ def misplaced_rejects(spec: JobSpec, writer: str, owner: str, cluster: Cluster) 
     )
 
 
-def bridged(spec: JobSpec, cluster: Cluster) -> JobSpec:
-    """Adds a detour through any worker to each stream whose ends could not dial each other."""
-    if all(worker.listens for worker in cluster.workers.values()):
-        return spec
-    homes = {
-        name: cluster.ever_fit(task) for name, task in as_placed(spec).items() if not task.detour
-    }
-    shut_in = {
-        name: own for name, own in homes.items() if own and not any(map(cluster.listens, own))
-    }
-    vias: dict[detours.Stream, dict[str, str]] = {
-        (producer, name): {}
-        for name in shut_in
-        for producer in spec.tasks[name].inputs
-        if producer in shut_in and len(shut_in[name] | shut_in[producer]) > 1
-    }
-    return replace(spec, tasks=detours.insert(spec.tasks, vias)) if vias else spec
+class _Gap(NamedTuple):
+    """A worker that another has to reach, although neither of them listens."""
+
+    worker: str
+    via: dict[str, str] | None
+    """The labels of the relays that could join the two. None if no relay is to."""
 
 
 class Placer:
@@ -86,11 +73,8 @@ class Placer:
 
     def candidates(self, name: str) -> tuple[str, ...]:
         fit = self._fit(name)
-        if self.is_direct(name):  # the stream's other end offers it nothing new
-            ends = {*map(self._worker_of, self._record.spec.tasks[name].detour or ())}
-            fit = tuple(each for each in fit if each not in ends - {self._worker_of(name)})
         if not self._cluster.all_listen:
-            fit = tuple(worker for worker in fit if not self._out_of_reach(name, worker))
+            fit = self._within_reach(name, fit)
         if name in self._detector.cut_off and self.is_movable(name):
             return tuple(each for each in fit if each != self._record.tasks[name].home) or fit
         return fit
@@ -161,8 +145,10 @@ class Placer:
             return immobility
         if worker not in self._fit(name):
             return self._cluster.objection(self._tasks[name], worker)
-        others = self._out_of_reach(name, worker)
-        return f'neither "{worker}" nor "{others[0]}" listens' if others else None
+        if not (gap := self._gap(name, worker)):
+            return None
+        way_out = "" if gap.via is None else f"; {how_to_get_a_relay(self._cluster, gap.via)}"
+        return f'neither "{worker}" nor "{gap.worker}" listens{way_out}'
 
     def evictions(self) -> dict[str, str]:
         """Why each task that should leave its worker should do so, the worst cut off first."""
@@ -173,20 +159,12 @@ class Placer:
         """Why a running task should leave its worker."""
         if (placement := self._record.tasks[name].placement) is None:
             return None
-        worker, state = placement.worker, self._cluster.state(placement.worker)
-        is_relay = self._record.spec.tasks[name].detour is not None
-        if state is WorkerState.DRAINING and not self.is_direct(name):
+        worker = placement.worker
+        if self._cluster.state(worker) is WorkerState.DRAINING:
             return self._cluster.condition(worker)
-        if state is WorkerState.UP and is_relay and worker not in self._fit(name):
-            return f'its stream no longer passes worker "{worker}"'
         if name in self._detector.cut_off and worker not in self.candidates(name):
             return f'worker "{worker}" is cut off from its neighbours'
         return None
-
-    def is_direct(self, name: str) -> bool:
-        """Whether the task is the relay of a detour that is not being taken."""
-        detour, placement = self._record.spec.tasks[name].detour, self._record.tasks[name].placement
-        return bool(detour and placement and placement.worker in map(self._worker_of, detour))
 
     def bundle_for(self, worker: str) -> str | None:
         """The job's files are kept from a guest that could run none of its code."""
@@ -230,20 +208,11 @@ class Placer:
             return f'worker "{bound}", which has the files of task "{name}", but {barrier}'
         if not fit:
             return self._cluster.shortage(name, self._demands(name))
-        pair = f'"{fit[0]}" and "{self._out_of_reach(name, fit[0])[0]}"'
-        cluster = self._cluster
+        cluster, gap = self._cluster, self._gap(name, fit[0])
+        assert gap
         if others := sorted(filter(cluster.listens, cluster.ever_fit(self._demands(name)))):
-            way_out = cluster.condition(others[0])
-        else:
-            labelled = f" and has the labels {format_labels(spec.labels)}" if spec.labels else ""
-            way_out = f"start a worker that listens{labelled}"
-            way_out += "" if spec.detour else ", and submit the job again"
-            if not spec.labels and any(each.guest for each in cluster.workers.values()):
-                way_out += "; a stream passes through a guest only by its `via` labels"
-        return (
-            f"a path between workers {pair}, which run with --no-listen and so have no address to "
-            f"try; {way_out}"
-        )
+            return describe_no_path(fit[0], gap.worker, cluster.condition(others[0]))
+        return describe_no_path(fit[0], gap.worker, how_to_get_a_relay(cluster, gap.via or {}))
 
     def _misplaced(self, name: str) -> str | None:
         owner = self._rejects_writers.get(name)
@@ -272,24 +241,30 @@ class Placer:
         if bound and bound == self._record.tasks[name].home and bound in connected:
             is_able = not self._cluster.inability(self._tasks[name], bound)
             return (bound,) if is_able else ()  # draining or not, it has nowhere else to restart
-        fit = self._cluster.candidates(self._demands(name))
-        if detour := self._record.spec.tasks[name].detour:
-            places = ((end, worker) for end in detour for worker in self._whereabouts(end))
-            ends = (worker for end, worker in places if not self._is_barred(end, worker))
-            return tuple(dict.fromkeys([*filter(connected.__contains__, ends), *fit]))
-        return fit
+        return self._cluster.candidates(self._demands(name))
 
     def _whereabouts(self, name: str) -> Iterable[str]:
         return (worker,) if (worker := self._worker_of(name)) else self._fit(name)
 
-    def _out_of_reach(self, name: str, worker: str) -> list[str]:
-        """The workers of a neighbour, or of the task itself, that `worker` could not dial."""
-        if self._cluster.listens(worker):
-            return []
-        tasks = self._record.tasks
-        own = [name] if tasks[name].placement else []
-        for other in (*self._record.spec.tasks[name].inputs, *self._consumers[name], *own):
+    def _within_reach(self, name: str, fit: tuple[str, ...]) -> tuple[str, ...]:
+        """If a worker that listens will do, the task goes nowhere that would force it to relay."""
+        may_relay, here = not any(map(self._cluster.listens, fit)), self._worker_of(name)
+        return tuple(
+            each for each in fit if not self._gap(name, each, may_relay=may_relay or each == here)
+        )
+
+    def _gap(self, name: str, worker: str, *, may_relay: bool = True) -> _Gap | None:
+        """What keeps the task from working on `worker`. A hand-over passes through no relay."""
+        cluster, tasks, specs = self._cluster, self._record.tasks, self._record.spec.tasks
+        if cluster.listens(worker):
+            return None
+        streams = {each: specs[name].via.get(each) for each in specs[name].inputs}
+        streams |= {each: specs[each].via.get(name) for each in self._consumers[name]}
+        own = {name: None} if tasks[name].placement else {}
+        for other, via in (own | streams).items():
             places = list(self._whereabouts(other)) if tasks[other].live else []
-            if places and worker not in places and not any(map(self._cluster.listens, places)):
-                return places
-        return []
+            if places and worker not in places and not any(map(cluster.listens, places)):
+                labels = {} if via is None and may_relay and other != name else via
+                if labels is None or not cluster.relays(labels):
+                    return _Gap(places[0], labels)
+        return None

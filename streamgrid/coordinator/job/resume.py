@@ -10,7 +10,6 @@ from streamgrid.coordinator.job.endless_jobs import (
 )
 from streamgrid.coordinator.job.job_record import Checkpoint, JobRecord, TaskRecord
 from streamgrid.errors import RequestError, suggest
-from streamgrid.pipeline.plan import detours
 from streamgrid.protocol.checkpoints import TaskSnapshot
 from streamgrid.protocol.job_spec import JobSpec
 
@@ -45,13 +44,8 @@ def restore_into(
     except failover.CannotRestoreError as error:
         way_out = f"`streamgrid cancel --discard {old.id}` clears it away"
         raise RequestError(f"cannot resume job {old.id}: {error}; {way_out}") from None
-    before, after = detours.without(old.spec), detours.without(new.spec)  # relays start afresh
-    started = saved.keys() & before.tasks.keys()
-    saved = {
-        name: snapshot
-        for name, snapshot in saved.items()
-        if name in started and before.group_of(name) not in drop
-    }
+    before, after, started = old.spec, new.spec, saved.keys()
+    saved = {name: each for name, each in saved.items() if before.group_of(name) not in drop}
     snapshots = {
         name: snapshot for name, snapshot in saved.items() if _is_same(name, before, after)
     }

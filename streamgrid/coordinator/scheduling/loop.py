@@ -4,12 +4,13 @@ Reports go in and become measurements; a question comes out; its advice goes in 
 probes and recorded decisions. The coordinator and the simulator both drive a job through this.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from streamgrid.coordinator.job.machine import Job
+from streamgrid.coordinator.job.relays import MAX_RELAYS
 from streamgrid.coordinator.scheduling.decision_log import DecisionLog
 from streamgrid.measurement.bottleneck import Activity
 from streamgrid.measurement.flow_meter import Meter, Observation
@@ -17,8 +18,8 @@ from streamgrid.measurement.links_and_loads import MeasurementService
 from streamgrid.measurement.probe_budget import ProbeBudget, ProbePolicy, Prober
 from streamgrid.measurement.scheduler_views import UNMEASURED, Link
 from streamgrid.protocol.assignments import RunnerReport
-from streamgrid.protocol.status import Decision, TaskState
-from streamgrid.scheduling import TaskView, View, WorkerView
+from streamgrid.protocol.status import Decision, Standby, TaskState
+from streamgrid.scheduling import Relaying, TaskView, View, WorkerView
 from streamgrid.scheduling.invocation import Advice, Question
 
 TICK = 0.2
@@ -26,6 +27,7 @@ _HURRIED_TICK = 0.05
 _FRESH_ENOUGH = 60.0
 _PLACED_AT_ONCE = 8
 """Tasks are placed a few at a time, so that a large job does not hold up the coordinator."""
+_SHARING = (Standby.SHARED, Standby.CONTENDED)
 
 
 class SchedulingStep(NamedTuple):
@@ -122,10 +124,10 @@ class SchedulingLoop:
             inputs=spec.inputs,
             outputs=self._consumers[name],
             shares=spec.wiring.shares,
+            relaying=dict(self._relaying(name)),
             worker=task.placement.worker if task.placement else job.placer.own_choice(name),
             candidates=job.placer.candidates(name),
             fixed=not spec.movable or spec.worker is not None,
-            detour=spec.detour is not None,
             running=task.state is TaskState.RUNNING,
             movable=job.placer.is_movable(name),
             can_move=job.migrator.can_move(name, now),
@@ -138,6 +140,22 @@ class SchedulingLoop:
             bytes_left=max(0, progress.total - progress.done) if progress else None,
             usage=self.meter.usage.get(name) if report and report.stats else None,
         )
+
+    def _relaying(self, consumer: str) -> Iterator[tuple[str, Relaying]]:
+        job = self._job
+        spec = job.record.spec.tasks[consumer]
+        for producer in spec.inputs:
+            report, flows = job.report_of(producer), dict[str, float]()
+            paths = report.paths.get(consumer, ()) if report else ()
+            for path in paths:
+                if path.relay:
+                    flows[path.relay] = flows.get(path.relay, 0.0) + path.flow
+            labels = spec.via.get(producer)
+            if labels is not None or flows:
+                allowed = () if labels is None else job.cluster.relays(labels)
+                relays = sorted(allowed, key=lambda name: name not in flows)[:MAX_RELAYS]
+                shared = any(path.standby in _SHARING for path in paths)
+                yield producer, Relaying(relays=tuple(relays), flows=flows, shared=shared)
 
     def _worker_views(self, load: Mapping[str, int], now: float) -> dict[str, WorkerView]:
         job, measurements = self._job, self._measurements
@@ -154,15 +172,15 @@ class SchedulingLoop:
         }
 
     def _observe(self, observation: Observation) -> None:
-        link, flow, round_trip = observation
+        link, flow, round_trip, fills_path = observation
         known = self._measurements.links.get(link)
         latest = known.bandwidth.samples[-1] if known and known.bandwidth.samples else None
         if flow.limited and self._prober.disturbs(link, flow.time - flow.seconds):
-            # A probe that shares the path takes about half of it at most.
+            # A probe that shares the path takes a good part of it, but about half at most.
             view = known.view if known else UNMEASURED
             expected = view.forecast.next if view.forecast else view.peak
-            flow = replace(flow, limited=flow.rate <= expected / 3)
-        self._measurements.on_flow(link, flow, round_trip)
+            flow = replace(flow, limited=not expected / 3 < flow.rate < 0.8 * expected)
+        self._measurements.on_flow(link, flow, round_trip, fills_path)
         if known and latest and (newer := known.bandwidth.samples[-1]) is not latest:
             self._budget.note_swing(latest.value, newer.value)
 

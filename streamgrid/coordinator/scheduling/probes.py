@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from streamgrid.coordinator.cluster.eligibility import Cluster
+from streamgrid.coordinator.job.job_record import WorkerRecord
 from streamgrid.forecasting import Forecaster
 from streamgrid.measurement.links_and_loads import MeasurementService
 from streamgrid.measurement.probe_budget import Prober
 from streamgrid.measurement.scheduler_views import UNMEASURED, Link
 from streamgrid.protocol.messages import ExpectProbe, Message, Probe, Probed
+from streamgrid.protocol.paths import Path
 from streamgrid.protocol.status import LinkStatus
 
 _POLL = 0.02
@@ -32,14 +34,15 @@ class LinkMonitor:
         """Asks the workers to run the probes that the prober has started."""
         for source, target in links:
             dialled, dialler = self._cluster.workers[source], self._cluster.workers[target]
-            if not dialled.address:
+            has_more_uplinks = len(dialled.uplinks) > len(dialler.uplinks)
+            if not dialled.addresses or (has_more_uplinks and dialler.addresses):
                 dialled, dialler = dialler, dialled
-            if not dialled.address:
+            if not dialled.addresses:
                 self.on_probed(Probed(source, 0.0, error="neither worker listens", target=target))
                 continue
             if dialler.guest:
                 self._send(dialled.name, ExpectProbe(source, target, dialler.guest))
-            self._send(dialler.name, Probe(source, target, dialled.address))
+            self._send(dialler.name, Probe(source, target, _paths(dialler, dialled)))
 
     def on_probed(self, result: Probed) -> None:
         self.prober.finish((result.source, result.target), result, self._clock())
@@ -82,3 +85,20 @@ class LinkMonitor:
 
         views = self.measurements.link_views(now)
         return [status(link) for link in sorted(views)]
+
+
+def _paths(dialler: WorkerRecord, dialled: WorkerRecord) -> tuple[Path, ...]:
+    """The direct paths of a link. A probe spares metered and backup uplinks where it can."""
+    far = {address: uplink for uplink in dialled.uplinks for address in uplink.addresses}
+    paths = [
+        Path(address, None, uplink, far.get(address))
+        for uplink in dialler.uplinks or (None,)
+        for address in dialled.addresses
+    ]
+
+    def cost(path: Path) -> tuple[int, int]:
+        ends = [end for end in (path.uplink, path.far_uplink) if end]
+        return sum(end.backup for end in ends), sum(end.metered for end in ends)
+
+    least = min(map(cost, paths))
+    return tuple(path for path in paths if cost(path) == least)

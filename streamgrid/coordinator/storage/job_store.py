@@ -6,6 +6,7 @@ import msgspec
 
 from streamgrid.coordinator.job.job_record import JobRecord, WorkerRecord
 from streamgrid.coordinator.storage.sqlite import Database, Statement
+from streamgrid.coordinator.storage.version_2 import upgraded_job, upgraded_worker
 from streamgrid.pipeline.bundle import Bundle
 
 _SAVE_JOB = """
@@ -37,7 +38,12 @@ class JobStore(Database):
         CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
         """,
         "",  # Records have gained fields, whose defaults suit those that are stored.
+        """
+        UPDATE jobs SET record = upgraded_job(record);
+        UPDATE workers SET record = upgraded_worker(record);
+        """,
     )
+    FUNCTIONS = (upgraded_job, upgraded_worker)
     SYNCHRONOUS = "FULL"
 
     def __init__(self, path: Path, keep_jobs: int) -> None:

@@ -29,6 +29,8 @@ class Database:
     """The oldest version that was ever released."""
     STEPS: ClassVar[Sequence[str]]
     """The first step creates that version, and each other makes the next. None may ever change."""
+    FUNCTIONS: ClassVar[Sequence[Callable[[bytes], bytes]]] = ()
+    """The steps may call these by name."""
     SYNCHRONOUS: ClassVar[str]
 
     def __init__(self, path: Path) -> None:
@@ -66,6 +68,8 @@ class Database:
             "PRAGMA fullfsync = ON;"  # which makes a sync reach the disk on macOS
             f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {self.SYNCHRONOUS}"
         )
+        for function in self.FUNCTIONS:
+            self._db.create_function(function.__name__, 1, function)
         for number, step in steps.items():
             if number > version:
                 self._db.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}; COMMIT")

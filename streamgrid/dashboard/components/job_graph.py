@@ -5,7 +5,14 @@ from collections.abc import Mapping
 
 from streamgrid.dashboard.components.graph import Box, Caption, Edge
 from streamgrid.errors import listing
-from streamgrid.protocol.status import ChannelStatus, JobStatus, Limit, TaskOutline, TaskState
+from streamgrid.protocol import path_text
+from streamgrid.protocol.status import (
+    ChannelStatus,
+    JobStatus,
+    Limit,
+    TaskOutline,
+    TaskState,
+)
 from streamgrid.units import format_rate
 
 _MAX_INSTANCES = 4
@@ -43,7 +50,7 @@ def graph_of(
         return Box(uses, place if workers else state, style)
 
     def caption(channels: list[ChannelStatus]) -> Caption:
-        if not channels:
+        if not any(each.connected or is_running(each.consumer) for each in channels):
             return Caption("")
         if any(not each.connected and is_running(each.producer) for each in channels):
             return Caption("no connection", "broken")
@@ -51,7 +58,9 @@ def graph_of(
             (each.consumer, status.tasks[each.producer].worker) == (limit.task, limit.source)
             for each in channels
         )
-        return Caption(format_rate(sum(each.flow for each in channels)), "limit" * bool(is_limit))
+        rate = format_rate(sum(each.flow for each in channels))
+        paths = max(map(path_text.in_use, channels))
+        return Caption(rate + f" on {paths} paths" * (paths > 1), "limit" * bool(is_limit))
 
     def is_running(name: str) -> bool:
         return status.tasks[name].state is TaskState.RUNNING

@@ -121,7 +121,7 @@ def _encode(value: object) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=str)
 
 
-def _decode(data: bytearray, kind: Any) -> Any:
+def _decode(data: bytes | bytearray, kind: Any) -> Any:
     return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, path: Path(path))
 
 

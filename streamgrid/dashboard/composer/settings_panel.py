@@ -161,7 +161,7 @@ class SettingsPanel:
         self._begin(f"{kind} edge", base, ("Remove edge", partial(self._draft.disconnect, edge)))
         if edge.option is None:
             widgets.Text(f"{edge.producer} streams to {edge.consumer}.")
-            hint = "Take a detour through a worker with these labels whenever that is faster"
+            hint = "Also use relays with these labels, whenever that is faster"
             field = Field((), "via", hint, _MAPPING)
             self.form.add(field, self._draft.via(edge), partial(self._draft.set_via, edge))
         else:

@@ -3,4 +3,4 @@ name: demo
 tasks:
   source: {uses: "noise:noise", worker: site-a}
   relay: {uses: relay, inputs: [source], labels: {role: relay}}
-  sink: {uses: checksum, inputs: [relay], worker: site-b}
+  sink: {uses: checksum, inputs: [{from: relay, via: {role: relay}}], worker: site-b}

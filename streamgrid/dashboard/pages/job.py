@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from nicegui import ui
 
@@ -15,11 +16,11 @@ from streamgrid.dashboard.components import widgets
 from streamgrid.dashboard.components.charts import Chart
 from streamgrid.dashboard.components.graph import Edge, Graph
 from streamgrid.dashboard.components.job_graph import graph_of, members_of
-from streamgrid.dashboard.components.widgets import Text
+from streamgrid.dashboard.components.widgets import Cell, Text
 from streamgrid.dashboard.pages.page_frame import Fallback, Page
 from streamgrid.errors import StreamgridError, printable
 from streamgrid.protocol import messages as m
-from streamgrid.protocol import status_text
+from streamgrid.protocol import path_text, status_text
 from streamgrid.protocol.status import (
     MAX_SINKS_APART,
     Decision,
@@ -32,7 +33,7 @@ from streamgrid.protocol.status import (
 )
 from streamgrid.units import format_duration, format_size
 
-_MOVES = 8
+_MOVES, _PATHS = 8, 100
 _WHY_EVERY = 2.0
 _MAX_RESULT = 500
 _DECISIONS, _STAYS = 15, 3
@@ -69,6 +70,9 @@ class JobPage(Page):
                 with widgets.card(title="Flow"):
                     self._chart = Chart()
                     self._moves = Text(style="moves")
+        with widgets.card("paths", "Paths") as self._paths_card:
+            self._paths_card.visible = False
+            self._paths = widgets.LiveTable([each.capitalize() for each in path_text.HEADINGS])
         with widgets.card(title="Decisions"):
             self._decisions = Decisions()
         with widgets.card():
@@ -82,9 +86,9 @@ class JobPage(Page):
         if self._status is None and status.state.ended:
             self._chart.show_all()
         outline = (await ask(client, m.GetOutline(status.id), m.OutlineReply)).tasks
-        if outline.keys() == status.tasks.keys():  # they differ just as detours are added
-            self._status, self._outline = status, outline
+        self._status, self._outline = status, outline
         self._show_status(status)
+        self._show_paths(status)
         self._redraw()
         latest = m.ListDecisions(status.id, _DECISIONS, _STAYS)
         self._decisions.show((await ask(client, latest, m.DecisionsReply)).decisions)
@@ -117,6 +121,14 @@ class JobPage(Page):
         ]
         events += [(each.at, status_text.describe_recovery(each)) for each in status.recoveries]
         self._moves.show("\n".join(text for _, text in sorted(events, reverse=True)[:_MOVES]))
+
+    def _show_paths(self, status: JobStatus) -> None:
+        rows = [*islice(path_text.rows(status), _PATHS)]
+        self._paths_card.visible = bool(rows)
+        self._paths.show(
+            (stream, name, widgets.state(state), *figures, Cell(remark, style="remark"))
+            for stream, name, state, *figures, remark in rows
+        )
 
     def _redraw(self) -> None:
         if status := self._status:

@@ -57,6 +57,11 @@ class ResourcesPage(Page):
                     "Tasks",
                 ),
             )
+        with widgets.card("uplinks", "Uplinks") as self._uplinks_card:
+            self._uplinks_card.visible = False
+            self._uplinks = widgets.LiveTable(
+                ("Worker", "Uplink", "State", "Sending", "Receiving", "This month", "")
+            )
 
     async def refresh(self, client: AsyncClient) -> None:
         everyone, links = await client.workers(), await client.links()
@@ -74,9 +79,14 @@ class ResourcesPage(Page):
                 status_text.describe_load(worker),
                 *status_text.describe_traffic(worker.traffic),
                 ", ".join(map("=".join, worker.labels.items())),
-                Cell(listing(worker.tasks, 4), style="remark"),
+                Cell(listing(status_text.duties(worker), 4), style="remark"),
             )
             for worker in workers
+        )
+        self._uplinks_card.visible = any(worker.uplinks for worker in workers)
+        self._uplinks.show(
+            (worker, device, widgets.state(state), *traffic, Cell(remark, style="remark"))
+            for worker, device, state, *traffic, remark in status_text.uplink_rows(workers)
         )
         source, target = self._chosen
         self._history.visible = bool(source)

@@ -54,7 +54,7 @@ async def local_cluster(
         options = ["--coordinator", str(coordinator.address)]
         if scenario:
             locate = coordinator.membership.listening_on.__getitem__
-            network = ProxyNetwork(scenario.conditions, workers, locate)
+            network = ProxyNetwork(scenario.conditions, workers, locate, scenario.uplink)
             stack.push_async_callback(network.close)
             options += ["--advertise", str(network.address)]
 

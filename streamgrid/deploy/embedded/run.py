@@ -16,7 +16,7 @@ from streamgrid.client.async_client import submit_loaded
 from streamgrid.client.validation import StrPath
 from streamgrid.deploy.embedded.cluster import Output, local_cluster
 from streamgrid.deploy.embedded.state_dir import UNREPORTED, scratch_dir
-from streamgrid.emulation.scenario import Scenario
+from streamgrid.emulation.scenario import KERNEL_ONLY, Scenario
 from streamgrid.errors import ConfigError, RequestError, StreamgridError
 from streamgrid.pipeline import requirements
 from streamgrid.pipeline.plan import checkpoint_warnings
@@ -112,7 +112,7 @@ async def running(
     workers = plan_workers(loaded.spec, scenario.workers if scenario else {})
     if scenario:
         scenario.check_names(workers)
-        scenario.refuse_loads()
+        scenario.refuse("run", "loads", *KERNEL_ONLY)
     async with AsyncExitStack() as stack:
         state = options.state_dir or stack.enter_context(
             scratch_dir(Path(pipeline), loaded.spec, output)

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from streamgrid.api.plan_hints import DEALT_BY, PlanHints
 from streamgrid.pipeline.graph import MAX_EDGES, MAX_TASKS
-from streamgrid.pipeline.plan import detours
 from streamgrid.pipeline.plan.stage_checks import Stage
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.job_spec import NAME, OutputRoute, TaskSpec, Wiring
@@ -101,7 +100,6 @@ class _Expansion:
         for name in reversed(list(stages)):
             self._look_downstream(name)
         self._lineages: dict[str, int] = {}
-        self._vias: dict[detours.Stream, dict[str, str]] = {}
 
     def tasks(self) -> dict[str, TaskSpec]:
         self._check_size()
@@ -121,7 +119,7 @@ class _Expansion:
             for index, instance in enumerate(self._instances(name)):
                 if instance != name and instance in self._stages:
                     raise ValueError(f'"{instance}" is an instance of "{name}"; rename that task')
-                tasks[instance] = self._task(name, instance, index, routes)
+                tasks[instance] = self._task(name, index, routes)
                 lineages = sum(tasks[instance].wiring.lineages.values())
                 if lineages > MAX_LINEAGES:
                     raise ValueError(
@@ -129,20 +127,18 @@ class _Expansion:
                         "must follow each; lower the parallelism before it"
                     )
                 self._lineages[instance] = 1 if stage.hints.begins_lineage else lineages or 1
-        return detours.insert(tasks, self._vias)
+        return tasks
 
-    def _task(
-        self, name: str, instance: str, index: int, routes: tuple[OutputRoute, ...]
-    ) -> TaskSpec:
+    def _task(self, name: str, index: int, routes: tuple[OutputRoute, ...]) -> TaskSpec:
         stage = self._stages[name]
         hints, inputs, shares = stage.hints, list[str](), dict[str, float]()
-        groups: dict[str, str] = {}
+        groups, via = dict[str, str](), dict[str, dict[str, str]]()
         for source in stage.spec.inputs:
             inputs += (feeders := self._feeders(source, name, index))
             written = self._stages[source].serves or source
             groups |= {each: written for each in feeders if each != written}
             if (labels := self._via(source, name)) is not None:
-                self._vias |= {(each, instance): labels for each in feeders}
+                via |= dict.fromkeys(feeders, labels)
             if self._stages[source].rejects == name:
                 shares |= dict.fromkeys(feeders, 0.0)
             elif self._is_split(source, name):
@@ -168,7 +164,7 @@ class _Expansion:
             ticks=carries_lineages,
             groups=groups,
         )
-        return replace(stage.spec, inputs=tuple(inputs), wiring=wiring)
+        return replace(stage.spec, inputs=tuple(inputs), wiring=wiring, via=via)
 
     def _via(self, source: str, consumer: str) -> dict[str, str] | None:
         """A cut or a join is beside a neighbour, so that edge's `via` is for its other side."""

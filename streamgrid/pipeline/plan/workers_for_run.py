@@ -19,6 +19,7 @@ def plan_workers(spec: JobSpec, given: Mapping[str, Labels]) -> dict[str, Labels
         if task.worker:
             workers[task.worker] = task.labels | workers.get(task.worker, {})
     free = [task.labels for task in spec.tasks.values() if task.labels and not task.worker]
+    free += [labels for task in spec.tasks.values() for labels in task.via.values() if labels]
     for labels in sorted(free, key=len, reverse=True):
         if not any(labels.items() <= has.items() for has in workers.values()):
             stem = re.sub(r"[^A-Za-z0-9]+", "-", "-".join(labels.values())).strip("-")[:40]

@@ -124,5 +124,5 @@ class _Split:
 
 
 def _consumer_of(route: OutputRoute) -> str:
-    """The name in the pipeline, even if the first instance is behind the relay of a detour."""
-    return route.instances[0].partition(".via")[0].rpartition(".")[0]
+    """The name in the pipeline, which the route's instances share."""
+    return route.instances[0].rpartition(".")[0]

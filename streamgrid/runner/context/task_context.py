@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from streamgrid.api import Batch, Input, StopReason, TaskError
 from streamgrid.api.decorator import role_of
-from streamgrid.api.record_context import Event, InputEnded
+from streamgrid.api.record_context import Event
 from streamgrid.api.spool_context import SpoolContext, SpoolServerInfo
 from streamgrid.concurrency import Signal, Stopwatch
 from streamgrid.files.permissions import OPEN, Access
@@ -386,13 +386,10 @@ class RunningContext(SpoolContext):
             self.tap.show(event)
         if isinstance(event, Tick) and self._wiring.ticks:
             self._router.tick(event)
-        self.input.instance = instance = self._behind(self._inputs.origin)
+        self.input.instance = instance = self._inputs.origin
         self.input.origin = self._wiring.groups.get(instance, instance)
         self.lineage = self._inputs.lineage
-        return InputEnded(self._behind(event.origin)) if isinstance(event, InputEnded) else event
-
-    def _behind(self, sender: str) -> str:
-        return self._wiring.origins.get(sender, sender)
+        return event
 
     async def _await_input(self) -> None:
         self._input_waits += 1

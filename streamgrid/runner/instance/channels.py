@@ -5,7 +5,7 @@ input only when a barrier or the end comes to its head.
 
 Of a channel's two instances, the one with the higher epoch dials. A task that has just started or
 moved has the highest, so nobody else has to learn where it went before data can flow. But a worker
-that does not listen has to do all of its own dialling.
+that does not listen has to dial one that does.
 """
 
 import asyncio
@@ -22,18 +22,14 @@ from streamgrid.protocol.assignments import Order, Peer
 from streamgrid.protocol.checkpoints import Round
 from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import Attach, RunnerSetup
-from streamgrid.protocol.status import ChannelStatus
+from streamgrid.protocol.status import ChannelStatus, PathState, PathStatus
 from streamgrid.runner.instance import events as ev
 from streamgrid.transport.channel.flow_control import SendWindow
-from streamgrid.transport.channel.sender_receiver import (
-    TICK,
-    ChannelEnd,
-    ChannelReceiver,
-    ChannelSender,
-)
+from streamgrid.transport.channel.sender_receiver import ChannelEnd, ChannelReceiver, ChannelSender
 from streamgrid.transport.net.connection import Connection
 
 Dial = Callable[[Peer], Awaitable[Connection]]
+TICK = 1.0
 _LASTING_TICKS = 2
 """A peer that has finished or moved hangs up a moment before our order says so."""
 _MARKERS = (Kind.BARRIER, Kind.END)
@@ -74,7 +70,8 @@ class Channels:
         self._open = self._discards_input = False
         self._flowing: dict[str, ChannelReceiver] = {}
         """The inputs that the machine does not know to be at a barrier or at their end."""
-        self._prepared: dict[Peer, Connection] = {}
+        self._prepared: dict[int, Connection] = {}
+        """Connections that were dialled ahead of a move, by the epoch of the peer."""
         self._peers: dict[str, Peer] = {}
         self._troubled_ticks = Counter[str]()
         self._diallers: dict[str, asyncio.Task[None]] = {}
@@ -124,20 +121,34 @@ class Channels:
             for name, end in self.inputs.items()
         )
 
+    def path_status(self) -> dict[str, tuple[PathStatus, ...]]:
+        """A producer knows all but the paths that its consumer has failed to dial."""
+        paths = {
+            name: tuple(
+                path for path in end.paths() if name in self.outputs or path.state is PathState.DOWN
+            )
+            for name, end in self._ends.items()
+        }
+        return {name: each for name, each in paths.items() if each}
+
     async def prepare(self, peers: Iterable[Peer]) -> None:
         """Dials `peers` ahead of a move. These connections fence nothing until `open`."""
 
         async def prepare_one(peer: Peer) -> None:
             try:
-                self._prepared[peer] = await self._dial(peer)
+                self._prepared[peer.epoch] = await self._dial(peer)
             except ConnectError:
-                if peer in self._neighbours.values():  # rather than finished meanwhile
+                if _identity(peer) in map(_identity, self._neighbours.values()):  # still there
                     raise
 
         try:
             async with asyncio.TaskGroup() as group:
                 for peer in peers:
-                    if peer.epoch and peer.listens and not peer.finished:
+                    if (
+                        peer.epoch
+                        and (peer.listens or not self._setup.listens)
+                        and not peer.finished
+                    ):
                         group.create_task(prepare_one(peer))
         except* ConnectError as failures:
             raise failures.exceptions[0] from None
@@ -153,7 +164,7 @@ class Channels:
         if not self._open:
             return
         for name, peer in self._neighbours.items():
-            if peer == self._peers.get(name):
+            if name in self._peers and _identity(peer) == _identity(self._peers[name]):
                 continue
             self._peers[name] = peer
             if dialler := self._diallers.pop(name, None):
@@ -223,7 +234,7 @@ class Channels:
         return None
 
     def _is_ours_to_dial(self, peer: Peer) -> bool:
-        if peer.worker == self._setup.worker or (peer.listens and self._setup.listens):
+        if peer.worker == self._setup.worker or peer.listens == self._setup.listens:
             return peer.epoch < self._order.epoch
         return peer.listens
 
@@ -234,7 +245,7 @@ class Channels:
         give_up_at = time.monotonic() + self._setup.connect_timeout
         while end.peer_epoch == peer.epoch:  # a newer instance of the peer does its own dialling
             try:
-                connection = self._prepared.pop(peer, None) or await self._dial(peer)
+                connection = self._prepared.pop(peer.epoch, None) or await self._dial(peer)
             except ConnectError as error:
                 end.trouble = None if end.connected else str(error)
                 # A path that once worked may come back. One that never has is a mistake.
@@ -257,12 +268,17 @@ class Channels:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK)
-            for end in self._ends.values():
-                end.tick()
+            for sender in self.outputs.values():
+                sender.tick()
             ticks = self._troubled_ticks
             self._troubled_ticks = Counter({name: ticks[name] + 1 for name in self.troubles})
             self.check_inputs()
             self._tell(ev.Ticked())
+
+
+def _identity(peer: Peer) -> tuple[int, bool]:
+    """A peer's addresses and uplinks may change under a connection."""
+    return peer.epoch, peer.finished
 
 
 def _read_barrier(input: str, barrier: Frame) -> ev.Event:

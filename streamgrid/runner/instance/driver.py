@@ -262,6 +262,7 @@ class Instance:
             self.machine.report(task, time.monotonic()),
             inputs=channels.input_status(),
             inputs_ended=channels.inputs_ended,
+            paths=channels.path_status(),
             stats=self._stats() if self.machine.has_started else None,
             files=tuple(self._files),
             temporary_files=tuple(self.ctx.temporary_files),
@@ -286,6 +287,7 @@ class Instance:
             {name: end.backed_up.seconds for name, end in outputs.items()},
             {name: end.round_trip for name, end in outputs.items() if end.round_trip},
             self._state_size + sum(end.outbox.held for end in outputs.values()),
+            {name: end.capped_window for name, end in outputs.items() if end.capped_window},
         )
 
     def _note(self, task: ev.TaskView) -> str | None:

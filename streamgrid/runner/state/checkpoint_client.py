@@ -1,12 +1,15 @@
 """A task's state on its way to and from the coordinator's checkpoints.
 
-A small state rides in reports and orders. A large one gets a connection of its own, straight from
-the runner, so that it never queues in front of its worker's heartbeats.
+A small state rides in reports and orders. A large one gets a bond of its own, straight from the
+runner, so that it uses every uplink and never queues in front of its worker's heartbeats.
 """
 
+import asyncio
+import time
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,32 +17,45 @@ from streamgrid.concurrency import Backoff
 from streamgrid.errors import ConnectError
 from streamgrid.protocol import messages
 from streamgrid.protocol.checkpoints import StateHandle
+from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import (
-    Chunk,
+    Accepted,
     FetchState,
+    JoinBond,
+    Message,
     Refused,
     RunnerSetup,
     Stored,
     StoreState,
 )
+from streamgrid.protocol.paths import Path, Uplink
 from streamgrid.runner.state.large_state import (
     Buffer,
     DamagedStateError,
     EncodedState,
     receive_state,
 )
-from streamgrid.transport.control_connection import ControlConnection, dial_coordinator
+from streamgrid.transport.multipath.bonds import Bonds
+from streamgrid.transport.net import dial
 from streamgrid.transport.net.addresses import Address
+from streamgrid.transport.net.connection import Connection
+from streamgrid.transport.net.devices import is_this_host
+from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.security.tls import Tls
 
 INLINE = 16 * 2**10
-_PATIENCE = 30.0
+_HEAD_START = 1.0
+"""A transfer that is over within these seconds costs the dearer uplinks not even a handshake."""
 
 
+@dataclass
 class CheckpointClient:
-    def __init__(self, setup: RunnerSetup, tls: Tls) -> None:
-        self._setup = setup
-        self._tls = tls
+    setup: RunnerSetup
+    tls: Tls
+    limiter: RateLimiter
+    bonds: Bonds
+    uplinks: Callable[[], Sequence[Uplink] | None]
+    """Returns those that are usable now."""
 
     async def store(self, state: EncodedState, task: str, epoch: int, round: int) -> StateHandle:
         """Raises ConnectError if the coordinator does not take the state."""
@@ -51,13 +67,13 @@ class CheckpointClient:
         async def write(chunk: Buffer) -> None:
             nonlocal crc32
             crc32 = zlib.crc32(chunk, crc32)
-            connection.send(Chunk(bytes(chunk)))
-            await connection.drain(_PATIENCE)
+            bond.send(Frame(Kind.CHUNK, payload=chunk))
+            await bond.drain()
 
-        async with self._connected() as connection:
-            connection.send(StoreState(self._setup.job, task, epoch, round, state.size))
-            await state.send(write)
-            answer = await connection.answer(_PATIENCE)
+        async with self._asking(StoreState(self.setup.job, task, epoch, round, state.size)) as bond:
+            if isinstance(answer := await bond.receive_message(), Accepted):
+                await state.send(write)
+                answer = await bond.receive_message()
         if not isinstance(answer, Stored):
             raise ConnectError(answer.reason if isinstance(answer, Refused) else "no receipt came")
         return StateHandle(state.size, crc32, file=answer.file)
@@ -78,23 +94,44 @@ class CheckpointClient:
                 return next(chunks, b"")
 
             return await receive_state(read, handle)
-        async with self._connected() as connection:
-            connection.send(FetchState(self._setup.job, handle.file))
-            return await receive_state(partial(_next_chunk, connection), handle)
+        async with self._asking(FetchState(self.setup.job, handle.file)) as bond:
+            return await receive_state(partial(_next_chunk, bond), handle)
 
     @asynccontextmanager
-    async def _connected(self) -> AsyncIterator[ControlConnection]:
-        connection = await dial_coordinator(Address.parse(self._setup.coordinator), self._tls)
+    async def _asking(self, request: Message) -> AsyncIterator[Connection]:
+        bond = await self.bonds.open(_Dialler(self, time.monotonic()))
         try:
-            yield connection
+            bond.send_message(request)
+            yield bond
         finally:
-            connection.abort()
+            bond.send_message(Accepted())  # or the coordinator would wait for us to dial again
+            bond.abort()
 
 
-async def _next_chunk(connection: ControlConnection) -> bytes:
-    match message := await connection.receive(_PATIENCE):
-        case Chunk(data=data):
-            return data
-        case Refused(reason=reason):
-            raise DamagedStateError(f"its saved state is gone: {reason}")
+@dataclass
+class _Dialler:
+    client: CheckpointClient
+    began: float
+
+    def paths(self) -> list[Path]:
+        address, uplinks = self.client.setup.coordinator, self.client.uplinks()
+        if uplinks is None or is_this_host(Address.parse(address).host):
+            return [Path(address)]
+        return [Path(address, uplink=each) for each in uplinks]
+
+    async def dial(self, path: Path, request: JoinBond) -> Connection:
+        client = self.client
+        if path.uplink and any(each.cost < path.uplink.cost for each in client.uplinks() or ()):
+            await asyncio.sleep(max(0.0, self.began + _HEAD_START - time.monotonic()))
+        return await dial.dial_checkpoints(
+            client.tls, client.setup.worker, path, client.limiter, request
+        )
+
+
+async def _next_chunk(bond: Connection) -> Buffer:
+    frame = await bond.receive(Kind.CHUNK, Kind.MESSAGE)
+    if frame.kind is Kind.CHUNK:
+        return frame.payload
+    if isinstance(message := messages.decode(frame.payload), Refused):
+        raise DamagedStateError(f"its saved state is gone: {message.reason}")
     raise messages.unexpected(message)

@@ -9,7 +9,7 @@ whatever it has taken need not be sent at all. An empty chunk ends the state, an
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -151,8 +151,10 @@ class Succession:
             self._background.spawn(self._call_on(order.successor))
 
     def expect_successor(self, request: AwaitState, connection: Connection) -> None:
+        self.dismiss(request.successor)
         live = {epoch: each for epoch, each in self._to_successors.items() if not each.lost}
         self._to_successors = live | {request.successor: connection}
+        connection.expect_data()  # or a guest's receipts would use up its quota
         connection.send_message(Accepted())
 
     def hand_over(self, parked: HandOver, counters: Counters) -> None:
@@ -175,11 +177,13 @@ class Succession:
     async def _call_on(self, successor: Peer) -> None:
         backoff = Backoff(0.01, 0.1)
         while self._preparing == successor:
-            with suppress(ConnectError):
+            with suppress(ConnectError), ExitStack() as on_failure:
                 connection = await self._dial(successor)
+                on_failure.callback(connection.abort)
                 connection.send_message(OfferState(successor.epoch))
                 if isinstance(request := await connection.receive_message(), AwaitState):
                     self.expect_successor(request, connection)
+                    on_failure.pop_all()
                     return
             await backoff.pause()
 

@@ -7,16 +7,15 @@ from statistics import fmean
 
 from streamgrid.measurement.flow_meter import COMPUTING, FAIR_SHARE
 from streamgrid.measurement.scheduler_views import Flow, Link, LinkView, Usage
+from streamgrid.scheduling.adaptive.relay_estimates import RelayEstimates
 from streamgrid.scheduling.fluid_model import Flows, FluidModel, FluidTask, Resource, WorkerByTask
 from streamgrid.scheduling.scheduler_api import View
 
-DETOUR_WORTH = 0.85
-"""A detour spends a third worker's traffic, so its rate counts for only this much."""
 _SATURATED = 0.85
 _STARVED = 0.05
 """On a worker with no core to spare, this share of one shows that a task is computing."""
 _NONE_TO_SPARE = 0.1
-_MAX_OVER_RECENT, _RECENT = 2.0, 10.0
+_MAX_OVER_RECENT, _RECENT = 1.3, 10.0
 """A link is believed to give at most so many times what it gave in the last so many seconds."""
 _HEADROOM = 1.25
 """A link that carries a flow without holding it back is good for this much more."""
@@ -30,11 +29,6 @@ class ThroughputModel:
         self.view = view
         self.alarmed = alarmed
         self.placement: WorkerByTask = {name: view.tasks[name].worker or "" for name in tasks}
-        self._detours = {
-            name: [end for end in (*task.inputs, *task.outputs) if end in self.placement]
-            for name in tasks
-            if (task := view.tasks[name]).detour
-        }
         self._capacities: dict[Resource, float] = {}
         self._cpu_used: dict[str, float] = defaultdict(float)
         self._cpu_bound: set[str] = set()
@@ -44,28 +38,32 @@ class ThroughputModel:
             if usage.busy >= _SATURATED and self._is_computing(worker, usage.cpu, usage.busy):
                 self._cpu_bound.add(worker)
         self.fluid = FluidModel({name: self._as_fluid(name) for name in tasks})
+        self.relays = RelayEstimates(
+            view, self.placement, lambda link: self.capacity(("link", *link))
+        )
         self.present = self.flows(self.placement)
         rates, limits = self.present
         ranked = sorted(limits, key=lambda source: (limits[source][0] == "task", rates[source]))
         self.limit = limits[ranked[0]] if ranked else None
         """The resource that holds back the slowest source. One that a move can change wins."""
 
+    @property
+    def flow(self) -> float:
+        """What the sources are really sending just now."""
+        return sum(self.usage(source).flow for source in self.present.rates)
+
     def flows(self, placement: WorkerByTask) -> Flows:
-        return self.fluid.flows(placement, self.capacity)
+        if not (offers := self.relays.offers(placement)):
+            return self.fluid.flows(placement, self.capacity)
+        wider = {("link", *link): offer for link, offer in offers.items()}
+        return self.fluid.flows(placement, lambda each: wider.get(each) or self.capacity(each))
+
+    def offer(self, link: Link) -> float:
+        """Returns what a link gives the tasks where they are, over all of its paths."""
+        return self.relays.offers(self.placement).get(link) or self.capacity(("link", *link))
 
     def after(self, moves: WorkerByTask) -> WorkerByTask:
-        """A stream that is direct stays so when one of its ends moves."""
-        placement = {**self.placement, **moves}
-        for name, ends in self._detours.items():
-            if beside := [end for end in ends if self.placement[end] == self.placement[name]]:
-                placement[name] = moves.get(name) or placement[beside[0]]
-        return placement
-
-    def detour_factor(self, moves: WorkerByTask) -> float:
-        """Returns what to multiply a rate by, for the detours that `moves` add or remove."""
-        return DETOUR_WORTH ** (
-            self._detours_in(self.after(moves)) - self._detours_in(self.placement)
-        )
+        return {**self.placement, **moves}
 
     def links(self, placement: WorkerByTask, touching: Collection[str]) -> list[Link]:
         """Returns the links that the streams of the tasks in `touching` would cross."""
@@ -93,12 +91,6 @@ class ThroughputModel:
             else:
                 self._capacities[resource] = self._cores_on(one) if kind == "cpu" else 1.0
         return self._capacities[resource]
-
-    def _detours_in(self, placement: WorkerByTask) -> int:
-        return sum(
-            all(placement[name] != placement[end] for end in ends)
-            for name, ends in self._detours.items()
-        )
 
     def _as_fluid(self, name: str) -> FluidTask:
         """A task's own time limits it only if that is not CPU time, which depends on the worker."""

@@ -4,9 +4,8 @@ Only the favourite's links are probed, since a running task's own flow is the be
 they disappoint, another becomes the favourite.
 """
 
-from streamgrid.measurement.scheduler_views import Link
+from streamgrid.measurement.scheduler_views import Link, hops
 from streamgrid.protocol.status import Candidate
-from streamgrid.scheduling.adaptive.capacity_estimates import DETOUR_WORTH
 from streamgrid.scheduling.adaptive.reasons import MAX_CANDIDATES
 from streamgrid.scheduling.scheduler_api import LOCAL_BANDWIDTH, Move, TaskView, View
 
@@ -26,11 +25,15 @@ class WorkerRanking:
             for worker in task.candidates
         }
         self._shares = {
-            link: known.forecast.mean / (len(known.flows) + 1)
+            link: _share(view, link)
             for links in self._links.values()
             for link in links
-            if (known := view.links.get(link)) and known.forecast
+            if view.link(*link).forecast
         }
+        for link, relays in _relays(task, view).items():
+            if link in self._shares:
+                paths = (hops(link, relay) for relay in relays if relay not in link)
+                self._shares[link] += sum(min(_share(view, hop) for hop in path) for path in paths)
         multiple, enough = _OPTIMISM["fixed" if task.fixed else "movable"]
         tried = sum(bool(self._measured_bandwidth(worker)) for worker in task.candidates)
         assumed = 1 + (multiple * max(self._shares.values(), default=0) if tried < enough else 0)
@@ -40,10 +43,6 @@ class WorkerRanking:
             bandwidth = min(
                 [self._shares.get(link, assumed) for link in links], default=LOCAL_BANDWIDTH
             )
-            if task.detour and worker not in (*senders, *receivers):
-                bandwidth *= DETOUR_WORTH
-            elif task.detour and not self._shares.keys() >= {*links}:
-                bandwidth = LOCAL_BANDWIDTH  # the direct way is always tried first
             return bandwidth, -len(links), worker in senders, -view.workers[worker].tasks
 
         self._ranking = sorted(task.candidates, key=merit, reverse=True)
@@ -84,3 +83,21 @@ class WorkerRanking:
         return Candidate(
             placement, round(bandwidth, 0), limit=f"the link from {source} to {target}"
         )
+
+
+def _share(view: View, link: Link) -> float:
+    """Returns what one more stream would get of a link, or 0 if that is not known."""
+    known = view.link(*link)
+    return known.forecast.mean / (len(known.flows) + 1) if known.forecast else 0.0
+
+
+def _relays(task: TaskView, view: View) -> dict[Link, tuple[str, ...]]:
+    """Returns the relays that the task's streams could use, on each link that they might cross."""
+    relays: dict[Link, tuple[str, ...]] = {}
+    for name, relaying in task.relaying.items():
+        if sender := view.tasks[name].worker:
+            relays |= {(sender, worker): relaying.relays for worker in task.candidates}
+    for consumer in map(view.tasks.__getitem__, task.outputs):
+        if consumer.worker and (outward := consumer.relaying.get(task.name)):
+            relays |= {(worker, consumer.worker): outward.relays for worker in task.candidates}
+    return relays

@@ -33,10 +33,15 @@ _MAX_PENALTY = 30.0
 _MOST_SOURCES = 8
 _ERRORS, _LEAST_FALL, _MOST_FALL = 3, 0.35, 0.9
 """An alarm is a fall by so many forecast errors, within these shares of the forecast."""
-_MIN_DURATION = {"alarm": 0.35, "link": 0.75, "cpu": 3.0}
-"""A gain must last longer than a hiccup of TCP, or than a load takes to show."""
-_MAX_SAMPLE_AGE = 5.0
-"""How long before a proposal its links may have been measured, if no alarm rang."""
+_PATIENCE = 0.35
+"""A gain is taken once it has added up to this many seconds of the usual flow. So a collapse is
+left at once, and a dip, or a fall that every link shares, is watched for longer."""
+_LONGEST_PATIENCE = 3.0
+"""It takes this long for a load to show, or for a stream to bring in its relays."""
+_USUAL_HALF_LIFE, _BEST_HALF_LIFE = 10.0, 3600.0
+_HOPED_FOR = 0.5
+"""A link that was never measured is hoped to give this share of what the flow has been."""
+_LOOK_AROUND_FOR = 1.5
 _PROBE_TIMEOUT = 8.0
 """The longest that a proposal waits for its probes."""
 _CREDIT_KEPT = 0.35
@@ -57,7 +62,7 @@ class CostBenefit:
         self.seconds_left = self._bytes_left / max(model.present.total, 1)
 
     def is_faster(self, plan: Plan) -> bool:
-        return plan.detour_factor * plan.rate > self._to_beat(plan)
+        return plan.rate > self._to_beat(plan)
 
     def pays(self, plan: Plan) -> bool:
         return self.seconds_left > _NEARLY_DONE and self.net_rate(plan) > self._to_beat(plan)
@@ -65,16 +70,12 @@ class CostBenefit:
     def net_rate(self, plan: Plan) -> float:
         """Returns the plan's mean rate, pause included, up to the horizon or the input's end."""
         seconds = min(self._horizon, plan.pause + self._bytes_left / max(plan.rate, 1))
-        return plan.detour_factor * plan.rate * (1 - plan.pause / seconds)
+        return plan.rate * (1 - plan.pause / seconds)
 
     def _to_beat(self, plan: Plan) -> float:
         """The margin is on the sources that the plan speeds up, so one of many can be helped."""
         present = self._present
-        helped = [
-            rate
-            for source, rate in present.rates.items()
-            if max(plan.detour_factor, 1) * plan.flows.rates[source] > rate
-        ]
+        helped = [rate for source, rate in present.rates.items() if plan.flows.rates[source] > rate]
         if not helped:
             return math.inf
         if not all(helped):  # worth freeing even if the others would take up the slack
@@ -109,7 +110,7 @@ class MoveFeedback:
 
     def expect(self, move: Move, plan: Plan, model: ThroughputModel) -> None:
         before = model.present.total
-        judged = len(plan.moves) == 1 and not plan.unknown and plan.detour_factor <= 1
+        judged = len(plan.moves) == 1 and not plan.unknown
         enough = before + _MIN_REALISED_GAIN * (plan.rate - before) if judged else None
         self._expectation = _Expectation(move, enough)
 
@@ -128,9 +129,8 @@ class MoveFeedback:
         elif task.running and task.seconds_here < _JUDGED_AFTER:
             return
         elif enough is not None:
-            rate = sum(model.usage(source).flow for source in model.present.rates)
             self._penalty = (
-                0.0 if rate > enough else min(2 * self.margin_factor(now) - 1, _MAX_PENALTY)
+                0.0 if model.flow > enough else min(2 * self.margin_factor(now) - 1, _MAX_PENALTY)
             )
             self._penalised_at = now
         self._expectation = None
@@ -185,6 +185,17 @@ def groups(view: View) -> Iterator[Group]:
         yield Group(tasks, {name for name in tasks if uses[name] != 1})
 
 
+class _FadingPeak:
+    def __init__(self, half_life: float) -> None:
+        self.value = 0.0
+        self._half_life = half_life
+        self._at = -math.inf
+
+    def add(self, value: float, now: float) -> None:
+        faded = self.value * math.pow(0.5, max(now - self._at, 0) / self._half_life)
+        self.value, self._at = max(faded, value), now
+
+
 class _Proposal(NamedTuple):
     opened_at: float
     alarmed: bool
@@ -202,6 +213,8 @@ class MigrationPolicy:
         self._proposal: _Proposal | None = None
         self._decided_at: float | None = None
         self._faster_since: float | None = None
+        self._usual_rate = _FadingPeak(_USUAL_HALF_LIFE)
+        self._best_rate = _FadingPeak(_BEST_HALF_LIFE)
 
     def is_urgent(self, view: View) -> bool:
         return bool(self._proposal or self.urgent) or self._is_alarmed(view)
@@ -216,6 +229,8 @@ class MigrationPolicy:
         alarmed = bool(self._proposal and self._proposal.alarmed) or self._is_alarmed(view)
         model = ThroughputModel(running, view, alarmed=alarmed)
         self._feedback.learn(model)
+        for peak in (self._usual_rate, self._best_rate):
+            peak.add(min(model.flow, model.present.total), view.now)
         move_may_help = model.limit is not None and model.limit[0] != "task"
         if not (move_may_help and (tasks := tasks_near_limit(model, self.group.own))):
             self._faster_since = None
@@ -231,17 +246,24 @@ class MigrationPolicy:
         faster = [plan for plan in options if cost_benefit.is_faster(plan)]
         self._faster_since = (self._faster_since or now) if faster else None
         paying = self._feedback.preferred([plan for plan in faster if cost_benefit.pays(plan)], now)
-        if sure := [plan for plan in paying if not plan.unknown]:
-            return self._propose(max(sure, key=cost_benefit.net_rate), options, model)
-
+        sure = (plan for plan in paying if not plan.unknown)
+        best = max(sure, key=cost_benefit.net_rate, default=None)
         unmeasured = sorted(
-            paying, key=lambda plan: (len(plan.unknown), len(plan.moves), -plan.rate)
+            (plan for plan in paying if plan.unknown),
+            key=lambda plan: (len(plan.unknown), len(plan.moves), -plan.rate),
         )
+        if best:
+            return self._propose(
+                self._worth_a_look(unmeasured, best, model) or best, options, model
+            )
         if unmeasured and (model.alarmed or not model.present.total):
             return self._propose(unmeasured[0], options, model)
         low_credit = view.probe_credit <= _CREDIT_KEPT * view.probe_reserve
         first_probe = probe_choice.first_probe(unmeasured, model)
-        if first_probe and not low_credit:
+        first_probe = first_probe or probe_choice.hop_probe(options, model)
+        # A job that has known far better spends its last credit on what it has never tried.
+        is_poor = model.present.total < _HOPED_FOR * self._best_rate.value
+        if first_probe and (view.probe_credit > 0 if is_poor else not low_credit):
             self._proposal, self.urgent = None, first_probe
             return None
         if cost_benefit.seconds_left > self._window:
@@ -256,14 +278,24 @@ class MigrationPolicy:
             verdict = "no other placement is clearly faster"
         return self._stay(tasks[0], verdict, options, model)
 
+    def _worth_a_look(
+        self, unmeasured: list[Plan], best: Plan, model: ThroughputModel
+    ) -> Plan | None:
+        """After a fall, untried links come before one that is known to be poor, for a moment."""
+        view, hope = model.view, _HOPED_FOR * self._usual_rate.value
+        opened_at = self._proposal.opened_at if self._proposal else view.now
+        if best.rate >= hope or view.probe_credit <= 0 or view.now > opened_at + _LOOK_AROUND_FOR:
+            return None
+        hopeful = (plan for plan in unmeasured if plan.rate >= hope)
+        return next((plan for plan in hopeful if probe_choice.first_probe([plan], model)), None)
+
     def _propose(self, plan: Plan, options: list[Plan], model: ThroughputModel) -> Move | None:
         view = model.view
         if self._proposal is None or (model.alarmed and not self._proposal.alarmed):
             self._proposal = _Proposal(view.now, model.alarmed)
         opened_at = self._proposal.opened_at
         if view.probe_credit > 0 and view.now < opened_at + _PROBE_TIMEOUT:
-            since = opened_at if model.alarmed else opened_at - _MAX_SAMPLE_AGE
-            self.urgent = [link for link in plan.links if view.needs_measuring(link, since)]
+            self.urgent = probe_choice.checks_before(plan, model, opened_at)
 
         def rate_after(task: str) -> float:
             return model.flows(model.after({task: plan.moves[task]})).total
@@ -271,8 +303,7 @@ class MigrationPolicy:
         task = max(plan.moves, key=rate_after)
         if self.urgent or not view.tasks[task].can_move:
             return None
-        assert model.limit
-        if view.now < opened_at + _MIN_DURATION["alarm" if model.alarmed else model.limit[0]]:
+        if view.now < opened_at + self._patience(plan, model):
             return None
         # Without this, every job that saw an idle worker at the same moment would move to it.
         if (
@@ -284,6 +315,15 @@ class MigrationPolicy:
         self._feedback.expect(move, plan, model)
         self._proposal, self._faster_since, self._decided_at = None, None, view.now
         return move
+
+    def _patience(self, plan: Plan, model: ThroughputModel) -> float:
+        """Returns for how long a plan must have paid, before it is believed."""
+        assert model.limit
+        if model.limit[0] == "cpu" or model.limit[1:] in model.relays.offers(model.placement):
+            return _LONGEST_PATIENCE
+        usual = max(self._usual_rate.value, model.present.total)
+        gain = plan.rate - model.present.total
+        return min(_PATIENCE * max(usual / max(gain, 1), 1), _LONGEST_PATIENCE)
 
     def _stay(
         self, task: str, verdict: str, options: list[Plan], model: ThroughputModel

@@ -17,8 +17,6 @@ def move(task: str, plan: Plan, options: list[Plan], model: ThroughputModel) -> 
     )
     rest = "".join(f", once {name} is on {to}" for name, to in plan.moves.items() if name != task)
     reason = f"{_name(model.limit, model)} held it to {format_rate(before)}; {outlook}{rest}"
-    if plan.detour_factor > 1 and not plan.unknown:
-        reason = f"the detour gave {format_rate(before)}; without it {outlook}"
     gain = None if plan.unknown else after - before
     return Move(task, plan.moves[task], reason, _candidates(task, options, model), gain)
 

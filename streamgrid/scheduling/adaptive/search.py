@@ -8,7 +8,7 @@ slow link, so one task at a time would not do. Last, all the tasks on one worker
 import heapq
 import math
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -42,7 +42,8 @@ class Plan(NamedTuple):
     links: list[Link]
     """The links that the plan depends on."""
     unknown: list[Link]
-    detour_factor: float = 1.0
+    slow_hops: Sequence[Link] = ()
+    """For each relay that the plan's streams could use, the hop that limits it."""
 
     @property
     def rate(self) -> float:
@@ -146,4 +147,7 @@ def _plan(model: ThroughputModel, moves: dict[str, str]) -> Plan:
         pause += _RESTART + _RESTART_ROUND_TRIPS * round_trip + min(_RESENT / rate, 1.0)
         pause += transfer_size / min(max(speed, 1.0), _CODEC_RATE)
     unknown = [link for link in links if not model.is_known(link)]
-    return Plan(moves, flows, pause, links, unknown, model.detour_factor(moves))
+    paths = model.relays.paths(placement)
+    measured = (path for path in paths if all(model.view.link(*hop).forecast for hop in path))
+    links += [hop for path in measured for hop in path if hop not in links]
+    return Plan(moves, flows, pause, links, unknown, [slower for slower, _ in paths])

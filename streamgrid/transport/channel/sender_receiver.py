@@ -1,25 +1,26 @@
 """The two ends of a channel, each with its buffer and whichever connection it has at the moment.
 
-On every new connection the consumer says where it is and the producer goes on from there. A first
-connection, a reconnection and a migration of either end are all that one step. The consumer also
-says how much it will hold, and fails a stream that brings more.
+On every new connection the consumer says where it is and the producer goes on from there, so a
+start and a migration of either end are the same step. The consumer also says how much it will
+hold, and fails a stream that brings more. Between two runners the connection is a bond, which
+rides out the failures of the network by itself.
 """
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from streamgrid.concurrency import Stopwatch
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.frames import ConsumerPosition, Frame, Kind
+from streamgrid.protocol.status import PathState, PathStatus
 from streamgrid.transport.channel.buffers import Inbox, Outbox
 from streamgrid.transport.channel.flow_control import DEFAULT_CAP, SendWindow
-from streamgrid.transport.net.connection import Connection, LocalConnection
+from streamgrid.transport.net.connection import Connection, Listener, LocalConnection
 
-TICK = 1.0
-SILENT_TICKS = 10
-"""Silence is counted in ticks, so that our own blocked loop is not held against a peer."""
 _MAX_STALE_CONNECTIONS = 10
 _IDLE = 0.001
 _WRITE = 4 * 2**20
@@ -27,27 +28,34 @@ _TRICKLE, _ACK_DELAY = 8 * 2**10, 0.01
 """So few bytes can wait this long to be acknowledged, which halves a slow stream's packets."""
 
 
-class ChannelEnd(ABC):
+class ChannelEnd(Listener):
     def __init__(self, on_change: Callable[[], None], on_error: Callable[[str], None]) -> None:
         self.connection: Connection | None = None
         self.peer_epoch = 0
         self.connected = False
-        """The peer has been heard on the present connection."""
+        """The peer has been heard on the present connection, which is not interrupted."""
         self.connections = 0
+        """How often `connected` has become true."""
         self.released = False
         """The peer has finished, so this end needs no more connections."""
         self.trouble: str | None = None
-        """Why the last connection was lost."""
+        """Why the last connection was lost, or the present one is interrupted."""
         self._on_change = on_change
         self._on_error = on_error
         self._earlier_bytes = 0
-        self._heard = self._silent_ticks = 0
-        self._flush_due = False
+        self._last_paths: tuple[PathStatus, ...] = ()
+        self._is_greeted = self._flush_due = False
 
     @property
     def bytes_received(self) -> int:
         """The total over all connections so far."""
         return self._earlier_bytes + (self.connection.bytes_received if self.connection else 0)
+
+    def paths(self) -> tuple[PathStatus, ...]:
+        """An end that has been released still has its last counts to report."""
+        if self.released:
+            return tuple(replace(path, state=PathState.CLOSED) for path in self._last_paths)
+        return self.connection.paths() if self.connection else ()
 
     def fence(self, epoch: int) -> None:
         """Shuts out every instance of the peer that is older than `epoch`."""
@@ -62,28 +70,14 @@ class ChannelEnd(ABC):
             return
         self._unbind()
         self.connection, self.peer_epoch = connection, peer_epoch
-        self._heard = self._silent_ticks = 0
+        self.trouble = connection.trouble or self.trouble
         self._greet(connection)
+        connection.expect_data()
         connection.listen(self)
 
     def release(self) -> None:
         self.released = True
         self._unbind()
-
-    def tick(self) -> None:
-        """Call this every TICK. It keeps the connection alive, or drops one that is silent."""
-        if self.connection is None:
-            return
-        self._silent_ticks = (
-            self._silent_ticks + 1 if self.connection.bytes_received == self._heard else 0
-        )
-        self._heard = self.connection.bytes_received
-        if self._silent_ticks >= SILENT_TICKS:
-            self.connection_lost(
-                f"nothing arrived for {SILENT_TICKS * TICK:g} s (a dead path, or a busy task)"
-            )
-        else:
-            self._keep_alive(self.connection)
 
     def frame_received(self, frame: Frame) -> None:
         assert self.connection
@@ -93,10 +87,17 @@ class ChannelEnd(ABC):
             self._unbind()
             self._on_error(str(error))
             return
-        if self.connection and not self.connected:
-            self.connected, self.trouble = True, None
-            self.connections += 1
+        if self.connection and not self._is_greeted:
+            self._is_greeted = True
+            self.connection_interrupted(self.connection.trouble)
             self._flush_soon()
+        else:
+            self._on_change()
+
+    def connection_interrupted(self, reason: str | None) -> None:
+        self.connected = self._is_greeted and reason is None
+        self.connections += self.connected
+        self.trouble = None if self.connected else reason or self.trouble
         self._on_change()
 
     def connection_writable(self) -> None:
@@ -108,9 +109,9 @@ class ChannelEnd(ABC):
 
     def _unbind(self) -> None:
         if self.connection:
-            self._earlier_bytes = self.bytes_received
+            self._earlier_bytes, self._last_paths = self.bytes_received, self.connection.paths()
             self.connection.abort()
-        self.connection, self.connected = None, False
+        self.connection, self.connected, self._is_greeted = None, False, False
         self._on_change()
 
     def _flush_soon(self) -> None:
@@ -121,13 +122,11 @@ class ChannelEnd(ABC):
 
     def _flush_now(self) -> None:
         self._flush_due = False
-        if self.connection and self.connected:
+        if self.connection and self._is_greeted:
             self._flush(self.connection)
 
     @abstractmethod
     def _greet(self, connection: Connection) -> None: ...
-    @abstractmethod
-    def _keep_alive(self, connection: Connection) -> None: ...
     @abstractmethod
     def _handle(self, connection: Connection, frame: Frame) -> None: ...
     @abstractmethod
@@ -149,7 +148,12 @@ class ChannelSender(ChannelEnd):
 
     @property
     def round_trip(self) -> float | None:
-        return self._window.round_trip
+        return self.connection.round_trip if self.connection else None
+
+    @property
+    def capped_window(self) -> int | None:
+        """The size of the window, while it is as large as it may be."""
+        return self._window.size if self._window.is_capped else None
 
     def has_room(self, overdraft: int = 0) -> bool:
         return self.outbox.held < self._window.size + overdraft
@@ -166,10 +170,10 @@ class ChannelSender(ChannelEnd):
             self._flush_soon()
 
     def tick(self) -> None:
+        """Call this about once a second."""
         awaited, self._awaited = self._awaited, self.outbox.consumed if self.outbox.held else None
         if awaited == self.outbox.consumed:
             self.backed_up.set(True)
-        super().tick()
 
     def release(self) -> None:
         self.outbox = Outbox()
@@ -178,15 +182,10 @@ class ChannelSender(ChannelEnd):
 
     def _greet(self, connection: Connection) -> None:
         self._window.reset(local=isinstance(connection, LocalConnection))
-        self._keep_alive(connection)
-
-    def _keep_alive(self, connection: Connection) -> None:
-        connection.send(Frame(Kind.PING, time.monotonic_ns()))
+        connection.send(Frame(Kind.READY))
 
     def _handle(self, connection: Connection, frame: Frame) -> None:
-        if frame.kind is Kind.PONG and self.connected:
-            self._window.observe_round_trip((time.monotonic_ns() - frame.number) / 1e9)
-        elif frame.kind is (Kind.ACK if self.connected else Kind.RESUME):
+        if frame.kind is (Kind.ACK if self._is_greeted else Kind.RESUME):
             position = ConsumerPosition.unpack(frame.payload)
             if frame.kind is Kind.RESUME:
                 if self._is_stale(position):
@@ -194,10 +193,10 @@ class ChannelSender(ChannelEnd):
                     return
                 self.outbox.rewind(position.received)
                 self._window.limit_to(frame.number)
-            progress = position.consumed > self.outbox.consumed
+            held = self.outbox.held
             self.outbox.acknowledge(position.consumed)
-            self._window.observe_delivery(position.bytes_received, time.monotonic())
-            if progress or not self.has_room():
+            self._window.observe(held - self.outbox.held, connection.horizon, time.monotonic())
+            if self.outbox.held < held or not self.has_room():
                 self.backed_up.set(not self.has_room())
             self._flush_soon()
         else:
@@ -236,12 +235,6 @@ class ChannelReceiver(ChannelEnd):
         """Runs while a frame has arrived that the task has yet to take."""
         self._window = window
         self._unacknowledged = 0
-        self._ping: int | None = None
-        """The latest ping, while the connection is too full to answer it."""
-
-    def connection_writable(self) -> None:
-        self._answer_ping()
-        super().connection_writable()
 
     def take(self) -> Frame:
         frame = self.inbox.take()
@@ -254,35 +247,22 @@ class ChannelReceiver(ChannelEnd):
         return frame
 
     def _greet(self, connection: Connection) -> None:
-        self._ping = None
         self._send_position(connection, Kind.RESUME, self._window)
 
-    def _keep_alive(self, connection: Connection) -> None:
-        self._flush(connection)
-
     def _handle(self, connection: Connection, frame: Frame) -> None:
-        if frame.kind is Kind.PING:
-            self._ping = frame.number
-            self._answer_ping()
-        elif frame.kind.is_numbered:
+        if frame.kind.is_numbered:
             if not self.inbox.has_room(frame, self._window):
                 raise ProtocolError(f"its producer overran the window of {self._window} bytes")
             self.inbox.receive(frame)
             self.input_ready.set(True)
-        else:
+        elif frame.kind is not Kind.READY:
             raise ProtocolError(f"a consumer got an unexpected {frame.kind.name} frame")
 
     def _flush(self, connection: Connection) -> None:
-        self._send_position(connection, Kind.ACK)
-
-    def _answer_ping(self) -> None:
-        if self._ping is not None and self.connection and self.connection.writable:
-            ping, self._ping = self._ping, None
-            self.connection.send(Frame(Kind.PONG, ping))
+        if self._unacknowledged and connection.writable:
+            self._send_position(connection, Kind.ACK)
 
     def _send_position(self, connection: Connection, kind: Kind, window: int = 0) -> None:
         self._unacknowledged = 0
-        position = ConsumerPosition(
-            self.inbox.consumed, self.inbox.received, connection.bytes_received
-        )
+        position = ConsumerPosition(self.inbox.consumed, self.inbox.received)
         connection.send(Frame(kind, window, position.pack()))

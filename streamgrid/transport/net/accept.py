@@ -13,10 +13,13 @@ import ssl
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import TypeVar
 
 from streamgrid.concurrency import BackgroundTasks
 from streamgrid.errors import ConnectError, ProtocolError, cause_of
+from streamgrid.protocol.preamble import MAGIC, PREAMBLE_SIZE
+from streamgrid.transport.net.addresses import receive_exactly
 from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT
 
 T = TypeVar("T")
@@ -103,10 +106,20 @@ async def serve_tls(
     port: socket.socket,
     context: ssl.SSLContext,
     on_proven: Callable[[asyncio.StreamReader, asyncio.StreamWriter], None],
+    on_preamble: Callable[[socket.socket, bytes], Awaitable[None]],
 ) -> None:
-    """Passes on each connection that completes the handshake."""
+    """Passes on each connection that completes the handshake, or opens with a preamble instead."""
 
-    async def shake_hands(sock: socket.socket) -> None:
+    async def greet(sock: socket.socket) -> None:
+        with ExitStack() as on_failure:
+            on_failure.enter_context(sock)
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                is_plain = await _peek(sock) == MAGIC[:1]
+                preamble = await receive_exactly(sock, PREAMBLE_SIZE) if is_plain else None
+            if preamble:
+                await on_preamble(sock, preamble)
+                return
+            on_failure.pop_all()
         await asyncio.get_running_loop().connect_accepted_socket(
             lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), on_proven),
             sock,
@@ -114,7 +127,18 @@ async def serve_tls(
             ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
         )
 
-    await serve(port, shake_hands)
+    await serve(port, greet)
+
+
+async def _peek(sock: socket.socket) -> bytes:
+    """Returns the first byte, and leaves it to be read."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
+    return sock.recv(1, socket.MSG_PEEK)
 
 
 def _throttled(warn: Callable[..., object], event: str) -> Callable[..., None]:

@@ -14,8 +14,10 @@ from contextlib import suppress
 
 from streamgrid.errors import ConnectError, ProtocolError, cause_of
 from streamgrid.protocol.frames import Frame, FrameParser
+from streamgrid.transport.net.congestion import Tuner
 from streamgrid.transport.net.connection import Connection
 from streamgrid.transport.net.rate_limit import RateLimiter
+from streamgrid.transport.net.tcp_health import TcpHealth
 from streamgrid.transport.security.tls import guest_in
 
 _RECORD = 16 * 2**10
@@ -34,11 +36,25 @@ class TlsConnection(Connection):
         self._parser = FrameParser()
         self._unsent: deque[bytes | bytearray | memoryview] = deque()
         self._corked = False
-        self._limiter = limiter
+        self._tuner = Tuner(sock)
+        self._limiter = limiter.of(sock)
         # This is called for every record, so the Python wrapper around it is skipped if it can be.
         self._read_record: Callable[[int, memoryview], int] = getattr(sock, "_sslobj", sock).read  # type: ignore[assignment]
         with suppress(OSError):  # a socket that is already dead fails the handshake instead
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @property
+    def partial_frame(self) -> int:
+        return self._parser.partial
+
+    def poll_kernel(self, now: float) -> TcpHealth | None:
+        return self._tuner.poll(now)
+
+    def pace(self, rate: float) -> None:
+        self._tuner.pace(rate)
+
+    def use_bbr(self) -> None:
+        self._tuner.use_bbr()
 
     async def shake_hands(self) -> None:
         while True:
@@ -74,11 +90,11 @@ class TlsConnection(Connection):
                 if delay and not self.lost:
                     self._loop.remove_reader(self._fd)
                     self._loop.call_later(delay, self._read_again)
-                    return
-                if not more:
-                    return
+                if delay or not more:
+                    break
         except (OSError, ProtocolError) as error:
             self._lose(_cause_of(error))
+        self._end_read()
 
     def _read_again(self) -> None:
         if not self.lost:

@@ -60,6 +60,11 @@ def worker_token(token: str, guest: Guest) -> str:
     return encode_worker_token(zlib.compress(msgspec.msgpack.encode(identity)))
 
 
+def ticket_key(token: str) -> bytes:
+    """Returns the key for the secrets of tickets. A worker token does not give it away."""
+    return HKDF(hashes.SHA256(), 32, None, b"streamgrid tickets 1").derive(secret_of(token))
+
+
 def _unpack(token: str) -> _Identity:
     try:
         return msgspec.msgpack.decode(zlib.decompress(content_of(token)), type=_Identity)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import streamgrid
-from tests.testbed.cluster import RELAY, STREAMGRID, copy_through_relay
+from tests.testbed.cluster import RELAY, STREAMGRID, copy_through_relay, copy_via_relays
 
 
 async def start(*arguments, **options):
@@ -41,10 +41,11 @@ async def test_the_starter_project_runs_and_is_never_overwritten(cli, tmp_path):
 
 
 @pytest.mark.slow
-async def test_the_demo_moves_its_relay_and_verifies_its_copy(cli):
+async def test_the_demo_moves_its_relay_adds_up_paths_and_verifies_its_copy(cli):
     outcome = await cli("demo")
     assert (outcome.code, outcome.out) == (0, "")
     assert "relay moved from relay-1 to relay-2" in outcome.err
+    assert "paths that add up to" in outcome.err.partition("relay moved")[2]
     assert "verified" in outcome.err
 
 
@@ -88,9 +89,17 @@ async def test_an_interrupted_run_leaves_no_process_and_no_output(
 
 
 @pytest.mark.slow
-async def test_a_terminal_shows_progress(write, source, out):
-    pipeline = write("p.yaml", {"tasks": copy_through_relay(source, out / "copy")})
-    network = write("net.yaml", "links: [{to: b, rate: 5MB/s}]")
+@pytest.mark.parametrize(
+    ("copy", "rate", "row"),
+    [
+        (copy_through_relay, "5MB/s", r"relay +relay-\d +running .* MB/s"),
+        (copy_via_relays, "1MB/s", r"write +b +running .* MB/s +\d+% direct, \d+% via relay-\d"),
+    ],
+    ids=["task", "paths"],
+)
+async def test_a_terminal_shows_progress(write, source, out, copy, rate, row):
+    pipeline = write("p.yaml", {"tasks": copy(source, out / "copy")})
+    network = write("net.yaml", {"links": [{"to": "b", "rate": rate}]})
     screen, terminal = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     run = await start("run", pipeline, "--network", network, stderr=terminal, env=env)
@@ -105,7 +114,7 @@ async def test_a_terminal_shows_progress(write, source, out):
 
     shown = await asyncio.to_thread(read_screen)
     assert await run.wait() == 0
-    for pattern in (r"MB of 12\.0 MB", r"\d s left", r"relay +relay-\d +running .* MB/s"):
+    for pattern in (r"MB of 12\.0 MB", r"\d s left", row):
         assert re.search(pattern, shown)
 
 

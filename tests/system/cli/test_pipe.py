@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from streamgrid import RequestError
-from tests.testbed.cluster import STREAMGRID
+from tests.testbed.cluster import PATIENCE, STREAMGRID, relays_used
 from tests.testbed.files import random_file, sha256
 
 RATE = 8e6
@@ -46,6 +46,10 @@ async def test_stdin_goes_to_a_file_or_a_command(make_bed, source, out):
         pipe = await bed.start_pipe("--output", out / "copy", stdin=file)
     assert await pipe.exited() == 0, pipe.err
     assert (sha256(out / "copy"), pipe.out) == (sha256(source), "")
+
+    pipe = await bed.start_pipe("--output", out / "copy")
+    assert await pipe.exited() == 1
+    assert "or pass --if-exists with replace or append" in pipe.err
 
     hostile = "$(touch x); `y` > z"
     pipe = await bed.start_pipe("--", "sh", "-c", 'wc -c; echo "$0"', hostile)
@@ -103,17 +107,36 @@ async def test_the_commands_notice_no_cut_link_dead_relay_or_restart(make_bed, t
         *(VIA, "--spool=16MiB", "--source-command", f"echo >> {out}/starts; cat {source}"),
         *("--", "sh", "-c", f"echo >> {out}/starts; sha256sum"),
     )
-    status = await pipe.until(arrived(10e6))
-    assert status.tasks["sink.via"].worker == "a"
+    await pipe.until(arrived(10e6))
     bed.links.set("a", "b", 0)
-    relay = (await pipe.until(arrived(25e6))).tasks["sink.via"].worker
+    relay = min(relays_used(await pipe.until(arrived(25e6))))
     await bed.workers[relay].stop(signal.SIGKILL)
-    await pipe.until(lambda status: status.restarts and arrived(35e6)(status))
+    assert not (await pipe.until(arrived(35e6))).restarts
     await bed.coordinator.stop(signal.SIGKILL)
     await bed.start_coordinator()
     assert await pipe.exited() == 0, pipe.err
     assert pipe.out.split()[0] == sha256(source)
     assert (out / "starts").read_text() == "\n\n"
+
+
+@pytest.mark.slow
+async def test_a_relay_that_cannot_be_reached_is_mentioned_and_stays_in_the_status(make_bed):
+    bed = await make_bed("a", "b", "r1", rate=RATE)
+    for end in "ab":
+        bed.links.set(end, "r1", 0)
+        bed.links.set("r1", end, 0)
+    pipe = await bed.start_pipe(VIA, "--", "wc", "-c", stdin=subprocess.PIPE)
+    pipe.process.stdin.write(b"data")
+    async with asyncio.timeout(PATIENCE):
+        await pipe.process.stderr.readuntil(b"from a to b, the path via r1 is down: ")
+    assert b'cannot reach relay "r1"' in await pipe.process.stderr.readline()
+    pipe.process.stdin.close()
+    assert await pipe.exited() == 0, pipe.err
+    assert "via r1" not in pipe.err
+    [channel] = (await bed.client.status("pipe")).channels
+    errors = [path.error for path in channel.paths if path.relay]
+    assert errors
+    assert all('cannot reach relay "r1"' in error for error in errors)
 
 
 @pytest.mark.slow

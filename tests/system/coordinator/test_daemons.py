@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from streamgrid import AsyncClient, ConnectError, RequestError, new_token
-from streamgrid.protocol.messages import Hello, ListWorkers
+from streamgrid.protocol.messages import Hello, JoinBond, ListWorkers
+from streamgrid.protocol.paths import Path
 from streamgrid.protocol.preamble import DAEMON
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.net import dial
@@ -168,8 +169,11 @@ async def test_a_peer_without_the_token_is_told_nothing(make_bed):
             await connection.receive()
         connection.abort()
         stranger.dialling = context
+        path = Path(worker.address)
         with pytest.raises(ConnectError, match="did not accept"):
-            await dial.dial(stranger, "x", "a", worker.address, DAEMON, RateLimiter())
+            await dial.dial(
+                stranger, "x", "a", path, DAEMON, RateLimiter(), JoinBond("x", "", path)
+            )
 
 
 async def test_a_coordinator_that_is_not_there(unused_tcp_port):

@@ -60,6 +60,8 @@ async def test_metrics_and_health(watched):
         (await bed.client.status("job")).migrations
     )
     assert figures["task_input_bytes", "job", "sink"] > 0
+    sent = {key[1:]: size for key, size in figures.items() if key[0] == "path_sent_bytes_total"}
+    assert [size > 0 for size in sent.values()] == [True] * 3, "a series for each stream"
     assert (await scrape(worker))["worker_traffic_bytes_total", "received", "r2"] > 0
     assert await get(coordinator, "/health") == await get(worker, "/health") == (200, "ok\n")
     assert (await get(worker, "/"))[0] == 404

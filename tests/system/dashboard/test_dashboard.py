@@ -160,6 +160,7 @@ async def test_with_no_cluster_it_offers_the_demo(no_cluster, tmp_path):
         assert "key" not in page.url
         await button(page, "Start an embedded cluster with the demo").click()
         await expect(page.locator(".moves")).to_contain_text("relay moved from")
+        await expect(page.locator(".paths")).to_contain_text("via relay-")
         family = psutil.Process().children(recursive=True)
         workers = [each for each in family if "--stop-at-end-of-stdin" in each.cmdline()]
     assert len(workers) == 5
@@ -293,7 +294,7 @@ async def test_a_growing_log_can_be_copied(make_bed):
     async with dashboard(bed.env) as address, tab(address, permissions=permissions) as page:
         await page.goto(f"/jobs/{job}")
         log = page.locator(".log")
-        await expect(log).to_contain_text("line 20")
+        await expect(log).to_contain_text(re.compile(r"line ([2-9]\d|\d{3})"))
         await log.click(click_count=3)
         selected = await page.evaluate("getSelection().toString()")
         await expect(page.get_by_text("Paused while selected")).to_be_visible()
@@ -305,7 +306,7 @@ async def test_a_growing_log_can_be_copied(make_bed):
         await expect(log).not_to_have_text(held)
         await button(page, "Copy").click()
         await expect(page.get_by_text("Copied")).to_be_visible()
-        assert "[a] line 20\n" in await page.evaluate("navigator.clipboard.readText()")
+        assert (await page.evaluate("navigator.clipboard.readText()")).count("[a] line") > 20
 
 
 @in_a_browser

@@ -2,7 +2,8 @@
 
 A machine is a folder, which is both its root and its user's home. The daemons are real, and talk
 over loopback. Only addresses and folders are replaced in a block, and ssh, scp, crontab and
-systemctl have stand-ins that never leave these folders.
+systemctl have stand-ins that never leave these folders. A machine with a `launcher` is on a kernel
+bed, and only such a one may use `sudo`, which there changes nothing but its own network namespace.
 """
 
 import asyncio
@@ -54,6 +55,7 @@ _STAND_INS = {
         cat > ~/crontab.new && mv ~/crontab.new ~/crontab
     """,
     "systemctl": 'exec {python} {systemctl} "$@"',
+    "sudo": 'exec "$@"',
     "python": 'exec {python} "$@"',
 }
 
@@ -72,7 +74,7 @@ class Machines:
             servers = {
                 p: held.enter_context(socket.create_server(("127.0.0.1", 0))) for p in _PORTS
             }
-            self._addresses = {p: f"127.0.0.1:{s.getsockname()[1]}" for p, s in servers.items()}
+            self.addresses = {p: f"127.0.0.1:{s.getsockname()[1]}" for p, s in servers.items()}
         self.programs.mkdir(parents=True)
         for name, script in _STAND_INS.items():
             script = script.format(
@@ -94,7 +96,7 @@ class Machines:
         return [self[name] for name in names]
 
     def localise(self, text):
-        text = _ADDRESS.sub(lambda address: self._addresses[address[1]], text)
+        text = _ADDRESS.sub(lambda address: self.addresses[address[1]], text)
         return _DATA_FOLDER.sub(lambda path: f"{self.data}{path[0]}", _OWN_FOLDER.sub("", text))
 
     def folder(self, path):
@@ -104,7 +106,7 @@ class Machines:
         return folder
 
     def client(self, token_file):
-        return AsyncClient(self._addresses["7410"], token_file=token_file)
+        return AsyncClient(self.addresses["7410"], token_file=token_file)
 
     async def workers_become(self, token_file, **states):
         """Returns all the workers by name, once these have the given states."""
@@ -133,6 +135,7 @@ class Machine:
 
     def __init__(self, machines, home):
         self.home = home
+        self.launcher = ()
         self._machines = machines
         for installation in ("streamgrid-env/bin", "opt/streamgrid/bin"):
             (home / installation).mkdir(parents=True)
@@ -158,6 +161,7 @@ class Machine:
 
         A daemon gets a terminal of its own, and is ready by the time that this returns.
         """
+        assert self.launcher or "sudo " not in block, "it would change this very host"
         lines = self._machines.localise(block).replace("\\\n", " ").splitlines()
         printed, starting = "", []
         for are_daemons, commands in groupby(lines, lambda line: bool(_DAEMON.match(line))):
@@ -187,7 +191,7 @@ class Machine:
 
     async def _start(self, script, stdout):
         return await asyncio.create_subprocess_exec(
-            *("bash", "-ec", script),
+            *(*self.launcher, "bash", "-ec", script),
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=subprocess.PIPE,

@@ -81,7 +81,7 @@ async def test_the_documented_pipeline_scenario_and_scheduler(write, paths):
     status = await run_async(
         write("copy.yaml", *blocks("README.md", "yaml")),
         scheduler="widest:Widest",
-        network=write("net.yaml", *blocks("docs/reference/scenarios.md", "yaml")),
+        network=write("net.yaml", blocks("docs/reference/scenarios.md", "yaml")[0]),
         variables=paths,
     )
     assert (status.state, status.scheduler) == ("succeeded", "widest:Widest")

@@ -16,7 +16,9 @@ import pytest
 from streamgrid import ConnectError
 from tests.system.docs.pages import blocks
 from tests.testbed import footage
+from tests.testbed.cluster import relays_used, scenario_of
 from tests.testbed.files import sha256
+from tests.testbed.kernel import COORDINATOR, KernelBed, why_no_delay_line
 
 TOKEN_OF_UP = ".local/state/streamgrid/coordinator/token"
 
@@ -75,8 +77,43 @@ async def test_three_sites_share_a_file_through_a_rented_relay(machines):
 
     assert [copy.read_bytes() for copy in copies] == [data, data]
     async with machines.client(laptop.home / TOKEN_OF_UP) as client:
-        assert (await client.status("share")).tasks["to-home.via"].worker == "rented"
+        assert relays_used(await client.status("share"), "to-home") == {"rented"}
         assert [worker.name for worker in await client.workers() if worker.guest] == ["rented"]
+
+
+@needs("ip", "sysctl")
+@pytest.mark.skipif(bool(why_no_delay_line()), reason=str(why_no_delay_line()))
+@pytest.mark.slow
+async def test_a_van_sends_by_two_uplinks_and_spares_the_third(machines, tmp_path):
+    token, routes, settings, worker, look, pipeline, submit = guide("uplinks")
+    devices = "eth0", "eth1", "wwan0"
+    network = scenario_of(
+        tmp_path, uplinks=[{"worker": "van", "device": each, "rate": "2MB/s"} for each in devices]
+    )
+    (machines.folder("/srv/camera") / "day-1.mov").write_bytes(data := os.urandom(12 * 10**6))
+    copy = machines.folder("/srv/incoming") / "day-1.mov"
+
+    async with KernelBed(tmp_path, {"van": {}, "office": {}}, network) as bed:
+        await bed.workers["van"].stop()
+        van, host = machines["van"], bed.links.hosts["van"]
+        await host.namespace.batch("ip", [f"rule del lookup {n}" for n in (1, 2, 3)])
+        await host.run("sh", "-c", "echo 1 | tee /proc/sys/net/ipv4/conf/*/rp_filter")
+        van.launcher, machines.addresses["7410"] = host.namespace.launcher, COORDINATOR
+        (machines["office"].home / "token").write_text(bed.token)
+        van.save(settings, pipeline)
+
+        await van.run(token)
+        await van.run(routes)
+        await van.run(worker)
+        listed = re.findall(r"^van +(\w+) +up ", await van.run(look), re.MULTILINE)
+        shown = await van.run(submit)
+        sent = [bed.traffic("van", each).sent / len(data) for each in devices]
+        await machines.daemons[-1].stop()
+
+    assert copy.read_bytes() == data
+    assert listed == list(devices)
+    assert set(re.findall(r"direct on (\w+)", shown)) == set(devices[:2]), shown
+    assert min(sent[:2]) > 0.25 > 0.01 > sent[2]
 
 
 @needs("openssl", "zstd")
@@ -136,8 +173,8 @@ async def test_a_log_is_shipped_through_a_rotation_and_a_stop(machines, eventual
 
 
 async def test_a_folder_and_a_stream_are_piped(machines):
-    on_office, on_home, pipes = guide("pipe")
-    office, home = machines.add("office", "home")
+    on_office, on_home, pipes, compressed, make_token, on_relay, relayed = guide("pipe")
+    office, home, relay = machines.add("office", "home", "relay")
     backup = machines.folder("/backup")
     await home.run("mkdir photos notes; head -c 1000000 /dev/urandom | tee photos/cat > notes/dog")
 
@@ -148,6 +185,16 @@ async def test_a_folder_and_a_stream_are_piped(machines):
     assert sha256(backup / "photos/cat") == sha256(home.home / "photos/cat")
     with tarfile.open(backup / "notes.tar") as notes:
         assert notes.extractfile("notes/dog").read() == (home.home / "notes/dog").read_bytes()
+
+    if shutil.which("zstd"):
+        await home.run(compressed)
+        assert sha256(backup / "notes/dog") == sha256(home.home / "notes/dog")
+
+    shutil.rmtree(backup / "photos")
+    await office.run(make_token)
+    await relay.run(on_relay)
+    await home.run(relayed)
+    assert sha256(backup / "photos/cat") == sha256(home.home / "photos/cat")
 
 
 async def test_records_are_counted(machines):

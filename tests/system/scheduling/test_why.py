@@ -87,6 +87,22 @@ async def test_a_task_that_computes(stream):
     assert 'more `parallelism` for "crunch"' in text
 
 
+async def test_paths_are_shown_while_a_job_runs_and_add_up_to_all_of_it_afterwards(make_bed, cli):
+    bed = await make_bed(rate=2e6)
+    source = NOISE | {"with": {"until": bed.folder / "stop"}, "worker": "a"}
+    sink = {"uses": "checksum", "inputs": [{"from": "source", "via": RELAY}], "worker": "b"}
+    job = await bed.submit({"source": source, "sink": sink})
+    assert "  via r1: " in await until_told(bed, "paths: 3 of 3 in use")
+    assert [each.relaying for each in await bed.client.workers()] == [(), (), ("job",), ("job",)]
+    (bed.folder / "stop").touch()
+    await bed.client.wait(job)
+    status = json.loads((await cli("status", job, "--json", env=bed.env)).out)
+    [channel] = status["channels"]
+    assert [path["relay"] for path in channel["paths"]] == [None, "r1", "r2"]
+    sent = sum(path["bytes_sent"] - path["bytes_resent"] for path in channel["paths"])
+    assert 0 <= sent - status["tasks"]["sink"]["bytes_in"] < 50_000
+
+
 async def test_a_slow_sink(stream):
     await stream.start(sink=SLOW_SINK)
     limit, _ = await settled(stream, kind="sink", task="sink", worker="b")
@@ -147,8 +163,8 @@ async def test_no_cpu_figure_is_given_for_a_command_at_an_end(make_bed):
 
 
 def is_standing_still(limit):
-    """Whether the last of the data has left the figures, so that only keep-alives show."""
-    return limit and limit.connected and 0 < limit.flow < 1000
+    """Whether the last of the data has left the figures."""
+    return limit and limit.connected and limit.flow == 0
 
 
 @pytest.mark.slow

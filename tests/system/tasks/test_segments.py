@@ -12,7 +12,7 @@ import pytest
 from streamgrid import RequestError, run_async
 from tests.system.docs.pages import blocks
 from tests.testbed import ROOT, footage
-from tests.testbed.cluster import RELAY
+from tests.testbed.cluster import RELAY, relays_used
 from tests.testbed.files import random_file
 
 BRISK = {"checkpoint_every": "100ms"}
@@ -127,15 +127,15 @@ async def test_segments_keep_their_order_though_a_later_one_ends_first(bed, pipe
 
 
 @pytest.mark.slow
-async def test_segments_may_take_detours(make_bed, pipeline, result):
+async def test_segments_may_pass_through_relays(make_bed, pipeline, result):
     bed = await make_bed("a", "b", "r1", "r2", shut_in=["a", "b", "r2"])
     tasks = pipeline("echo $STREAMGRID_SEGMENT; cat", TENS, parallelism=2, worker="r2")
     tasks["each"]["inputs"] = [{"from": "read", "via": RELAY}]
     tasks["write"]["inputs"] = [{"from": "each", "via": RELAY}]
     job = await bed.submit(tasks)
     assert await result(bed, job) == NUMBERED
-    tasks = (await bed.client.status(job)).tasks
-    assert [task.worker for name, task in tasks.items() if ".via" in name] == ["r1"] * 4
+    status = await bed.client.status(job)
+    assert relays_used(status, "each.0") == relays_used(status, "each.join") == {"r1"}
 
 
 async def test_a_failed_segment_is_named_and_leaves_no_file(make_bed, pipeline, out, eventually):

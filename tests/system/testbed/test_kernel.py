@@ -13,7 +13,7 @@ from streamgrid.emulation.scenario import Conditions, Scenario
 from tests.testbed.cluster import RELAY, Bed, copy_through_relay
 from tests.testbed.files import random_file, same_content
 from tests.testbed.kernel import KernelBed, why_unavailable
-from tests.testbed.namespaces import KernelBedError, finish, tool
+from tests.testbed.namespaces import finish, tool
 
 WORKERS = {"a": {}, "b": {}, "r1": RELAY}
 
@@ -64,13 +64,6 @@ async def test_a_black_hole_stops_data_but_not_control(tmp_path, source, out):
         assert bed.traffic("a").sent > source.stat().st_size
     assert status.state == "succeeded", status.error
     assert await same_content(source, out / "copy")
-
-
-@needs_kernel
-async def test_a_delay_is_refused(tmp_path):
-    with pytest.raises(KernelBedError, match='from "a" to "b" has a delay'):
-        async with KernelBed(tmp_path, WORKERS, scenario(tmp_path, "{delay: 10ms}")):
-            pass
 
 
 _ABANDON_A_BED = """

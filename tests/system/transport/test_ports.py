@@ -3,6 +3,7 @@
 import asyncio
 import random
 import resource
+import secrets
 import ssl
 from contextlib import ExitStack, suppress
 
@@ -14,8 +15,10 @@ from streamgrid import AsyncClient, ConnectError
 from streamgrid.protocol import VERSION, messages
 from streamgrid.protocol.frames import HEADER, MAX_PAYLOAD, Kind
 from streamgrid.protocol.job_spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.protocol.paths import Path
 from streamgrid.protocol.preamble import ANSWER_SIZE, DAEMON, Preamble, route_to, tag
 from streamgrid.transport.control_connection import ControlConnection
+from streamgrid.transport.multipath.machine import SILENCE
 from streamgrid.transport.net import dial
 from streamgrid.transport.net.accept import MAX_UNPROVEN
 from streamgrid.transport.net.addresses import Address, connect, receive_exactly
@@ -77,14 +80,30 @@ async def send_bad_openings(knock, doors, tls):
             (await knock(*door, opening)).close()
 
 
+async def dial_b(tls, address, route):
+    """Returns the one connection of a new bond."""
+    path = Path(address)
+    request = messages.JoinBond(secrets.token_hex(16), "", path)
+    connection = await dial.dial(tls, "x", "b", path, route, RateLimiter(), request)
+    assert isinstance(await connection.receive_message(), messages.BondJoined)
+    return connection
+
+
+async def until_dropped(connection):
+    """A bond would drop it for its silence too, but later."""
+    async with asyncio.timeout(SILENCE * 0.8):
+        while True:
+            await connection.receive(*Kind)
+
+
 async def send_bad_frames(address, route, tls):
     cut_off = HEADER.pack(Kind.MESSAGE, 0, 1000, 0) + b"cut off"
     for data in (GARBAGE, HEADER.pack(Kind.BYTES, 0, MAX_PAYLOAD + 1, 0), cut_off):
-        connection = await dial.dial(tls, "x", "b", address, route, RateLimiter())
+        connection = await dial_b(tls, address, route)
         connection._sock.send(data)
         if data is not cut_off:
             with pytest.raises(ConnectError):
-                await connection.receive_message()
+                await until_dropped(connection)
         connection.abort()
 
 
@@ -146,7 +165,7 @@ async def test_garbage_cut_off_input_and_silent_crowds(make_bed, knock, tmp_path
     for door, holder in doors.items():
         await crowd_in(knock, door, holder)
 
-    (await dial.dial(tls, "x", "b", address, DAEMON, RateLimiter())).abort()
+    (await dial_b(tls, address, DAEMON)).abort()
     there = {"r1": "r2", "r2": "r1"}[flowing.tasks["scramble"].worker]
     async with AsyncClient(bed.address, token=bed.token) as newcomer:
         assert (await newcomer.migrate(job, "scramble", there)).target == there  # dials "b"

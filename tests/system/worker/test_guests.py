@@ -5,18 +5,20 @@ import json
 import signal
 import subprocess
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 
 from streamgrid import ConnectError, new_token
+from streamgrid.concurrency import BackgroundTasks
 from streamgrid.protocol.assignments import Assignment, InstanceReport, Phase, RunnerReport
+from streamgrid.protocol.checkpoints import StateHandle
 from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import (
     Attach,
     AwaitState,
     BundleData,
     FetchBundle,
-    FetchState,
     Join,
     LogLines,
     OfferState,
@@ -25,14 +27,18 @@ from streamgrid.protocol.messages import (
     RollCall,
     SampleRecords,
 )
-from streamgrid.protocol.preamble import DAEMON, route_to
+from streamgrid.protocol.paths import WHOLE_WORKER, Path
+from streamgrid.protocol.preamble import route_to
 from streamgrid.protocol.status import LogLine
+from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.transport.control_connection import dial_coordinator
+from streamgrid.transport.multipath.bonds import Bonds
 from streamgrid.transport.net import dial
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Guest, Role, Tls
+from streamgrid.worker.probes import ProbeService
 from tests.testbed.cluster import STREAMGRID, assert_intact, scrambled_stream
 
 TICKS = {"rate": 20, "count": 10**6}
@@ -59,11 +65,27 @@ async def joined(bed, name, jobs=()):
     tls = tls_of(token_file(bed, name, name))
     connection = await dial_coordinator(Address.parse(bed.address), tls)
     try:
-        connection.send(Join(name, "first", {}, "", "", list(jobs)))
+        connection.send(Join(name, "first", {}, (), "", list(jobs)))
         with connection.heartbeats(0.1):
             yield connection
     finally:
         await connection.close()
+
+
+@asynccontextmanager
+async def bond_to(worker, address, job, tls, limiter):
+    """A bond from a guest to the job's runner, whose messages the test writes."""
+
+    def dial_path(path, request):
+        return dial.dial(tls, "r1", worker, path, route_to(job, 0), limiter, request)
+
+    async with BackgroundTasks(pytest.fail) as background:
+        dialler = SimpleNamespace(paths=lambda: [Path(address)], dial=dial_path)
+        bond = await Bonds(2**20, background).open(dialler)
+        try:
+            yield bond
+        finally:
+            bond.abort()
 
 
 async def next_of(connection, kind):
@@ -228,10 +250,10 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
     tls = tls_of(file)
 
     async def is_turned_away(purpose):
-        connection = await dial.dial(tls, "r1", "b", address, route_to(job, 0), RateLimiter())
-        connection.send_message(purpose)
-        with pytest.raises(ConnectError):
-            await connection.receive_message()
+        async with bond_to("b", address, job, tls, RateLimiter()) as bond:
+            bond.send_message(purpose)
+            with pytest.raises(ConnectError, match="closed"):
+                await bond.receive_message()
 
     async with asyncio.TaskGroup() as group:
         for epoch in range(1, 6):
@@ -241,12 +263,12 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
 
     states = list(bed.state_dir.rglob("*.state"))
     assert states
-    for state in states:
-        connection = await dial_coordinator(Address.parse(bed.address), tls)
-        connection.send(FetchState(job, state.name))
-        with pytest.raises(ConnectError, match="closed"):
-            await connection.receive()
-        await connection.close()
+    setup = SimpleNamespace(job=job, worker="r1", coordinator=bed.address)
+    async with BackgroundTasks(pytest.fail) as background:
+        client = CheckpointClient(setup, tls, RateLimiter(), Bonds(2**20, background), lambda: None)
+        for state in states:
+            with pytest.raises(ConnectError, match="closed"):
+                await client._read(StateHandle(0, 0, file=state.name))
     (bed.folder / "stop").touch()
     assert_intact(status := await bed.client.wait(job))
     assert not status.restarts
@@ -360,11 +382,12 @@ async def test_only_the_probes_that_the_coordinator_wants_of_a_guest_are_answere
     address = (await bed.client.workers())[0].address
 
     async def is_unanswered(file):
-        connection = await dial.dial(tls_of(file), "r1", "a", address, DAEMON, RateLimiter())
-        connection.send_message(Probe("a", "r1", address))
-        connection.send(Frame(Kind.PING))
-        with pytest.raises(ConnectError):
-            await connection.receive(Kind.PONG)
+        heard, probe = [], Probe("a", "r1", (Path(address),))
+        async with BackgroundTasks(pytest.fail) as background:
+            tls, limiter = tls_of(file), RateLimiter()
+            service = ProbeService("r1", tls, limiter, heard.append, background, lambda: None)
+            await service.probe(probe)
+        assert [(each.round_trip, each.bytes_used < 1000) for each in heard] == [(None, True)]
 
     await asyncio.gather(is_unanswered(file), is_unanswered(token_file(bed, "gone")))
 
@@ -375,14 +398,13 @@ async def test_a_worker_takes_no_data_from_a_guest_that_it_has_no_stream_with(ma
     await bed.until(job, lambda status: status.state == "running")
     address = (await bed.client.workers())[0].address
     tls, counted = tls_of(token_file(bed, "one")), RateLimiter()
-    connection = await dial.dial(tls, "r1", "a", address, route_to(job, 0), counted)
-    connection.send_message(Attach("it", "other", 2, 1))
-    with suppress(ConnectError):
-        for number in range(64):
-            connection.send(Frame(Kind.BYTES, number, bytes(2**20)))
-            await connection.drain()
-    connection.abort()
-    assert counted.sent < 32 * 2**20
+    async with bond_to("a", address, job, tls, counted) as bond:
+        bond.send_message(Attach("it", "other", 2, 1))
+        with suppress(ConnectError):
+            for number in range(64):
+                bond.send(Frame(Kind.BYTES, number, bytes(2**20)))
+                await bond.drain()
+    assert counted.take_usage()[WHOLE_WORKER][0] < 32 * 2**20
 
 
 async def test_a_guest_has_a_jobs_files_and_log_only_while_it_holds_a_task(make_bed):

@@ -5,7 +5,7 @@ import pytest
 
 from streamgrid import ConfigError, RequestError
 from streamgrid.emulation.history_export import export
-from streamgrid.emulation.scenario import Scenario, read_trace
+from streamgrid.emulation.scenario import KERNEL_ONLY, Conditions, Scenario, read_trace
 from streamgrid.protocol.status import LinkStatus, Sample, WorkerState, WorkerStatus
 
 THROTTLED = "seed: %d\nthrottlers: [{worker: a, peers: [r1, r2, r3, r4, r5, r6]}]"
@@ -20,8 +20,8 @@ def test_later_rules_override_earlier_ones_for_their_time(write):
       - {between: [b, "*"], at: 20s, for: 5s, down: true}
     """
     at = Scenario(write("net.yaml", rules)).conditions
-    assert at(("a", "r1"), 9.9) == at(("r1", "a"), 11) == (12.5e6, 0.005)
-    assert at(("a", "r2"), 10) == (512e3, 0.005)
+    assert at(("a", "r1"), 9.9) == at(("r1", "a"), 11) == Conditions(12.5e6, 0.005)
+    assert at(("a", "r2"), 10) == Conditions(512e3, 0.005)
     assert [at(("r1", "b"), time).rate for time in (19, 20, 25)] == [12.5e6, 0, 12.5e6]
 
 
@@ -112,6 +112,45 @@ def test_each_link_draws_a_different_trace_by_the_seed(write):
         Scenario(write("net.yaml", "links: [{traces: nowhere/*.csv}]"))
 
 
+def test_uplink_rules_name_devices_and_set_each_direction(write):
+    rules = """
+    uplinks:
+      - {worker: a, device: [fibre, lte], rate: 8Mbit/s, loss: 1%}
+      - {worker: a, device: lte, direction: out, rate: 80kbit/s, queue: 2s}
+      - {worker: [a, b], delay: 5ms}
+      - {worker: a, device: fibre, at: 10s, for: 5s, state: removed}
+    """
+    scenario = Scenario(write("net.yaml", rules))
+    assert [scenario.devices(worker) for worker in "abc"] == [["fibre", "lte"], ["eth0"], []]
+    assert scenario.uplink("a", "in", 0, "lte") == Conditions(1e6, 0.005, loss=0.01)
+    assert scenario.uplink("a", "out", 0, "lte") == Conditions(1e4, 0.005, loss=0.01, queue=2)
+    assert scenario.uplink("b", "out", 0) == Conditions(delay=0.005)
+    assert scenario.uplink("c", "out", 0) == scenario.conditions(("a", "b"), 0) == Conditions()
+    states = [scenario.device_state("a", "fibre", time) for time in (9, 10, 15)]
+    assert states == ["up", "removed", "up"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("{worker: site-c, rate: 1MB/s}", 'no worker "site-c"'),
+        ("{worker: site-a}", "changes nothing"),
+        ("{worker: site-a, device: my phone}", '"my phone" cannot name a device'),
+        ("{worker: site-a, state: removed, direction: in}", "both directions"),
+        ("{worker: site-a, loss: 0.1%}", '`run` cannot play "loss"'),
+        ("{worker: site-a, device: lte}", '`run` cannot play "device"'),
+    ],
+)
+def test_an_uplink_that_cannot_be_played_is_reported_with_its_line(write, rule, message):
+    def load():
+        scenario = Scenario(write("net.yaml", f"uplinks:\n  - {rule}"))
+        scenario.check_names(["site-a"])
+        scenario.refuse("run", *KERNEL_ONLY)
+
+    with pytest.raises(ConfigError, match=f"net.yaml:2: .*{message}"):
+        load()
+
+
 def test_exported_history_replays_in_step(tmp_path):
     def link(target):
         return LinkStatus("a", target, 0, 0, 0, 0, 0.02, 0, 0, None)
@@ -124,6 +163,9 @@ def test_exported_history_replays_in_step(tmp_path):
     scenario = Scenario(export(tmp_path / "out", workers, history))
     assert scenario.workers == {"1": {}, "a": {}, "b": {"role": "${x}: y"}}
     assert [scenario.conditions(("a", "b"), time).rate for time in (0, 10, 30)] == [1e6, 0, 2e6]
-    assert [scenario.conditions(("a", "1"), time) for time in (0, 25)] == [(3e6, 0.01), (4e6, 0.01)]
+    assert [scenario.conditions(("a", "1"), time) for time in (0, 25)] == [
+        Conditions(3e6, 0.01),
+        Conditions(4e6, 0.01),
+    ]
     with pytest.raises(RequestError, match="already exists"):
         export(tmp_path / "out", workers, history)

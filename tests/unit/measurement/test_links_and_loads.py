@@ -2,12 +2,16 @@
 
 import pytest
 
+from streamgrid.coordinator.cluster.eligibility import Cluster
+from streamgrid.coordinator.job.job_record import WorkerRecord
+from streamgrid.coordinator.scheduling.probes import LinkMonitor
 from streamgrid.forecasting import Battery, Forecaster
 from streamgrid.measurement import links_and_loads
 from streamgrid.measurement.links_and_loads import MeasurementService
 from streamgrid.measurement.probe_budget import ProbeBudget, ProbePolicy, Prober
 from streamgrid.measurement.scheduler_views import Flow
 from streamgrid.protocol.messages import Probed, WorkerLoad
+from streamgrid.protocol.paths import Path, Uplink
 
 LINK = ("a", "b")
 
@@ -115,10 +119,18 @@ def test_routine_probes_spend_what_is_earned_and_urgent_ones_the_reserve(prober)
     assert budget.credit == 3 * 10**6
 
 
-@pytest.mark.parametrize(("swing", "share"), [(0.02, 0.01), (0.06, 0.12), (0.6, 0.15)])
+@pytest.mark.parametrize(("swing", "share"), [(0.02, 0.01), (0.06, 0.08), (0.6, 0.08)])
 def test_unsteady_links_earn_more_probes_but_one_fall_does_not(swing, share):
     budget = ProbeBudget(ProbePolicy())
     for before, after in [(1e6, 1e4), *[(1e6, 1e6 * (1 - swing))] * 9]:
         budget.note_swing(before, after)
     budget.earn(1e6, 0)
     assert budget.credit - ProbePolicy.reserve == pytest.approx(share * 1e6)
+
+
+def test_a_probe_leaves_by_every_free_uplink_and_spares_the_others():
+    uplinks = Uplink("fibre"), Uplink("dish"), Uplink("lte", metered=True), Uplink("sat", True)
+    site = WorkerRecord("a", "", {}, ("a:1",), uplinks=uplinks)
+    cluster, sent = Cluster([site, WorkerRecord("b", "", {}, ("b:1",))]), {}
+    LinkMonitor(cluster, Battery, sent.__setitem__, lambda: 0.0).send_probes([LINK])
+    assert sent["a"].paths == tuple(Path("b:1", None, uplink) for uplink in uplinks[:2])

@@ -1,6 +1,7 @@
 """The adaptive scheduler, driven through the real job and resource code by the simulator."""
 
 import math
+import random
 
 import pytest
 
@@ -10,6 +11,7 @@ from streamgrid.emulation.simulator import Simulation, SimulationSetup, run_orac
 from streamgrid.measurement.probe_budget import ProbePolicy
 from streamgrid.measurement.scheduler_views import Flow
 from streamgrid.protocol.job_spec import JobSpec, SchedulerSpec, TaskSpec
+from streamgrid.protocol.messages import Probed
 from streamgrid.scheduling import Adaptive, Paper, Static
 from streamgrid.worker.probes import MAX_BYTES
 
@@ -136,6 +138,56 @@ def test_it_does_not_undo_a_users_move_for_a_modest_gain(setup):
     run = Meddled(setup(fall("r2", "*", FULL / 2, at=0), duration=60), Adaptive())
     run.run()
     assert [move.target for move in run.migrations] == ["r2"]
+
+
+def test_it_tries_unknown_links_before_it_settles_for_one_known_to_be_poor(setup):
+    class Informed(Simulation):
+        def consult(self):
+            for link in (("a", "r2"), ("r2", "b")) if 9.7 <= self.time < 10 else ():
+                self.measurements.on_probed(link, Probed(link[0], 0.3 * FULL), self.now)
+            super().consult()
+
+    rules = fall("r2", "*", 0.3 * FULL, at=0), fall("a", "r1", 0)
+    run = Informed(setup(*rules, tasks={"read": {"rate": 0.8 * FULL}}, duration=15), Adaptive())
+    run.run()
+    assert [move.target for move in run.migrations] == ["r3"]
+
+
+def test_it_does_not_stay_on_a_poor_path_for_want_of_credit_to_try_another(simulate):
+    rules = fall("r2", "b", 0.3 * FULL, at=0), fall("a", "r1", 0)
+    run = simulate(*rules, probes=ProbePolicy(reserve=4_500_000), duration=55)
+    assert run.route[-1] == ("relay", "r3")
+
+
+def test_a_fall_that_every_link_shares_is_watched_for_longer(simulate):
+    stall = fall("a", "r1", 0, **{"for": 1.5})
+    assert simulate(fall("a", "*", FULL / 10), stall, duration=20).route == []
+
+
+def test_a_link_that_was_probed_in_an_outage_is_not_written_off(simulate, write):
+    rows = (f"{second},{8 + 3 * (second % 2)}" for second in range(60))
+    trace = write("unsteady.csv", "\n".join(["seconds,mbit_per_s", *rows]))
+    rules = (
+        {"from": "a", "to": "r1", "trace": str(trace)},
+        fall("a", "r2", 0, at=0, **{"for": 15}),
+        fall("a", "r3", 1e5, at=0),
+    )
+    assert simulate(*rules, duration=50).route[-1] == ("relay", "r2")
+
+
+@pytest.mark.slow
+def test_among_unsteady_links_with_deep_queues_it_nears_the_oracle_with_few_probes(setup, write):
+    """Each link is the best for 30 s in turn, and swings by a third from second to second."""
+    noise, rules = random.Random(1), []
+    for turn, relay in enumerate(RELAYS):
+        levels = (24 if second // 30 % 3 == turn else 6 for second in range(180))
+        rows = (f"{at},{level * noise.uniform(0.7, 1.3):.1f}" for at, level in enumerate(levels))
+        trace = write(f"{relay}.csv", "\n".join(["seconds,mbit_per_s", *rows]))
+        rules.append({"from": "a", "to": relay, "trace": str(trace), "queue": "1.5s"})
+    case = setup(*rules, duration=180)
+    outcome = Simulation(case, Adaptive()).run()
+    assert outcome.bytes > 0.8 * run_oracle(case).bytes
+    assert outcome.probe_bytes < 0.12 * outcome.bytes
 
 
 def test_it_rides_out_a_hiccup(simulate):
@@ -318,3 +370,22 @@ def test_the_oracle_bounds_every_scheduler_and_a_seed_repeats(setup):
     )
     assert static.bytes < adaptive.bytes < run_oracle(case).bytes == pytest.approx(60 * FULL)
     assert adaptive == again
+
+
+def test_a_deep_queue_on_the_senders_uplink_holds_up_what_comes_after_a_fall(setup):
+    class Meddled(Simulation):
+        def consult(self):
+            if 5.1 <= self.time < 5.3:
+                self._job.migrate("relay", "r2")
+            super().consult()
+
+    def moved_at(**queue):
+        uplinks = [
+            {"worker": "a", "rate": FULL / 2, **queue},
+            {"worker": "a", "at": 5, "rate": 1e5},
+        ]
+        run = Meddled(setup(uplinks=uplinks, duration=12), Static())
+        run.run()
+        return run.migrations[0].at
+
+    assert moved_at(queue="1.5s") > moved_at() + 1

@@ -9,7 +9,6 @@ from streamgrid.protocol.frames import ConsumerPosition, Frame, Kind
 from streamgrid.transport.channel.buffers import Inbox, Outbox
 from streamgrid.transport.channel.flow_control import MIN_WINDOW, SendWindow
 from streamgrid.transport.channel.sender_receiver import (
-    SILENT_TICKS,
     ChannelReceiver,
     ChannelSender,
 )
@@ -70,19 +69,17 @@ def test_impossible_positions_are_errors_not_guesses():
         Outbox().acknowledge(1)
 
 
-def drive(window, rate, round_trip, start, cycles):
+def drive(window, rate, round_trip, clock, cycles):
     """Delivers what the window and the link allow. Returns the last cycle's rate."""
-    now, total = start
     for _ in range(cycles):
         delivered = min(window.size, rate * round_trip)
-        start[:] = now, total = now + round_trip, total + delivered
-        window.observe_delivery(total, now)
+        clock[0] = now = clock[0] + round_trip
+        window.observe(delivered, round_trip, now)
     return delivered / round_trip
 
 
 def test_the_window_fills_a_long_link_then_shrinks_when_it_slows():
-    window, clock = SendWindow(), [0.0, 0]
-    window.observe_round_trip(0.1)
+    window, clock = SendWindow(), [0.0]
     assert drive(window, 12.5e6, 0.1, clock, cycles=8) == 12.5e6
     assert 2 * 1.25e6 <= window.size < 4 * 1.25e6
     drive(window, 512e3, 0.1, clock, cycles=50)
@@ -91,8 +88,7 @@ def test_the_window_fills_a_long_link_then_shrinks_when_it_slows():
 
 def test_the_window_stops_at_its_cap():
     window = SendWindow(cap=2**21)
-    window.observe_round_trip(0.1)
-    drive(window, 1e9, 0.1, [0.0, 0], cycles=20)
+    drive(window, 1e9, 0.1, [0.0], cycles=20)
     assert window.size == 2**21
 
 
@@ -100,8 +96,7 @@ def test_the_window_is_small_only_while_both_ends_share_a_runner():
     window, sizes = SendWindow(), []
     for local in (True, False):
         window.reset(local=local)
-        window.observe_round_trip(0.1)
-        drive(window, 1e9, 0.1, [0.0, 0], cycles=20)
+        drive(window, 1e9, 0.1, [0.0], cycles=20)
         sizes.append(window.size)
     assert sizes[0] <= 4 * MIN_WINDOW < sizes[1]
 
@@ -134,20 +129,22 @@ async def test_an_older_epoch_is_shut_out(end):
     assert end.connection is None
 
 
-async def test_a_silent_connection_is_dropped(end):
-    end.bind(connection := BlackHole(), 1)
-    for _ in range(SILENT_TICKS):
-        assert not connection.lost
-        end.tick()
-    assert connection.lost
-    assert "nothing arrived" in end.trouble
+async def test_an_interrupted_connection_is_kept_and_is_trouble_while_that_lasts():
+    sender = ChannelSender(SendWindow(), lambda: None, pytest.fail)
+    sender.bind(connection := BlackHole(), 1)
+    connection._deliver(Frame(Kind.RESUME, 2**20, ConsumerPosition(0, 0).pack()))
+    connection._interrupt("nothing arrived")
+    assert (sender.connected, sender.trouble) == (False, "nothing arrived")
+    connection._interrupt(None)
+    assert (sender.connected, sender.trouble, sender.connections) == (True, None, 2)
+    assert sender.connection is connection
 
 
 async def test_a_connection_that_the_consumer_abandoned_is_dropped_when_it_arrives_late():
     sender = ChannelSender(SendWindow(), lambda: None, pytest.fail)
     sender.outbox = Outbox(consumed=7)
     sender.bind(late := BlackHole(), 1)
-    sender.frame_received(Frame(Kind.RESUME, payload=ConsumerPosition(3, 3, 0).pack()))
+    sender.frame_received(Frame(Kind.RESUME, payload=ConsumerPosition(3, 3).pack()))
     assert late.lost
 
 
@@ -156,7 +153,7 @@ async def test_a_connection_that_the_consumer_abandoned_is_dropped_when_it_arriv
 )
 async def test_a_consumer_holds_no_more_than_its_window_whatever_is_sent(kind, size):
     errors, payload = [], bytes(size)
-    receiver = ChannelReceiver(lambda: None, errors.append)
+    receiver = ChannelReceiver(lambda: None, errors.append, 16 * 2**20)
     receiver.bind(connection := BlackHole(), 1)
     for number in range(60 * 2**20 // (size + 256)):
         if not connection.lost:
@@ -177,13 +174,3 @@ async def test_a_producer_keeps_to_a_consumers_smaller_window():
         assert receiver.inbox.queued <= 2**16
         if receiver.inbox:
             receiver.take()
-
-
-async def test_a_producer_that_does_not_read_is_owed_only_one_pong():
-    receiver, connection, sent = ChannelReceiver(lambda: None, pytest.fail), BlackHole(), []
-    receiver.bind(connection, 1)
-    connection._transmit, connection.writable = sent.extend, False
-    for number in range(100):
-        receiver.frame_received(Frame(Kind.PING, number))
-    connection._became_writable()
-    assert sent == [Frame(Kind.PONG, 99)]

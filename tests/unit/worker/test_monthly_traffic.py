@@ -6,22 +6,30 @@ from types import SimpleNamespace
 import pytest
 
 from streamgrid.files.format_versions import NewerFormatError
+from streamgrid.protocol.paths import WHOLE_WORKER
 from streamgrid.worker import monthly_traffic
+from streamgrid.worker.config import UplinkConfig, WorkerConfig
 from streamgrid.worker.monthly_traffic import TrafficCount
 
 BATCH = 262_144
 
 
 def test_traffic_counts_by_the_month(tmp_path, monkeypatch):
+    lte = UplinkConfig(device="lte", monthly_budget=50)
+
     def on(day):
         monkeypatch.setattr(time, "time", lambda: day * 86_400.0)
-        return TrafficCount(tmp_path / "traffic.json", None, 100)
+        return TrafficCount(
+            tmp_path / "traffic.json", WorkerConfig(monthly_budget=100, uplinks=(lte,))
+        )
 
     count = on(40)
-    count.add(60, 40)
+    count.add({WHOLE_WORKER: (60, 40), "lte": (30, 0)})
+    count.add({"lte": (0, 20)})
     count.save()
     assert [on(day).traffic.is_spent for day in (10, 58, 59)] == [True, True, False]
-    (tmp_path / "traffic.json").write_text('{"version": 2, "sent": {"bytes": 60}}')
+    assert [on(day).of("lte").is_spent for day in (10, 58, 59)] == [True, True, False]
+    (tmp_path / "traffic.json").write_text('{"version": 3, "sent": {"bytes": 60}}')
     with pytest.raises(NewerFormatError):
         on(40)
 
@@ -31,9 +39,9 @@ def test_what_a_worker_sends_in_batches_is_shown_as_steady(tmp_path, monkeypatch
     monkeypatch.setattr(
         monthly_traffic, "time", SimpleNamespace(monotonic=lambda: now, time=time.time)
     )
-    count = TrafficCount(tmp_path / "traffic.json", None, None)
+    count = TrafficCount(tmp_path / "traffic.json", WorkerConfig())
     for now in range(1, 60):
-        count.add(int(now * 5e5 // BATCH * BATCH - count.traffic.sent), 0)
+        count.add({WHOLE_WORKER: (int(now * 5e5 // BATCH * BATCH - count.traffic.sent), 0)})
         count.update_rates()
         shown.append(count.traffic.sending)
     assert 4e5 < min(shown[3:]) <= max(shown) < 6e5

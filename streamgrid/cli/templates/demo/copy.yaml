@@ -11,5 +11,5 @@ tasks:
   write:
     uses: file.write
     with: {path: "${COPY}"}
-    inputs: [relay]
+    inputs: [{from: relay, via: {role: relay}}]
     worker: site-b

@@ -7,7 +7,6 @@ from streamgrid.coordinator.cluster.guest_access import GuestAccess
 from streamgrid.coordinator.job.job_record import WorkerRecord
 from streamgrid.errors import RequestError
 from streamgrid.pipeline import allowlist
-from streamgrid.pipeline.plan import detours
 from streamgrid.protocol.assignments import Phase
 from streamgrid.protocol.job_spec import TaskSpec, Wiring
 from streamgrid.protocol.messages import LogLines
@@ -29,7 +28,9 @@ def story_with(token, tasks, name="r2", bundle=None):
 
 
 def admit(story, token, name):
-    story.cluster.workers[name] = WorkerRecord(name, "second", RELAY, f"{name}:1", guest=token.id)
+    story.cluster.workers[name] = WorkerRecord(
+        name, "second", RELAY, (f"{name}:1",), guest=token.id
+    )
     story.cluster.guests[name] = token
     story.cluster.connect(name)
 
@@ -91,16 +92,11 @@ def test_a_task_does_not_go_home_to_a_name_that_a_guest_has_taken():
 
 
 @pytest.mark.parametrize(("via", "is_candidate"), [({}, False), (RELAY, True)])
-def test_a_detour_passes_a_guest_only_by_its_labels(via, is_candidate):
-    ends = {"read": CHAIN["read"], "write": replace(CHAIN["write"], inputs=("read",))}
-    story = story_with(NAMELESS, detours.insert(ends, {("read", "write"): via}))
-    assert ("r2" in story.job.placer.candidates("write.via")) == is_candidate
-
-
-def test_a_detour_does_not_rest_beside_an_end_that_a_guest_may_not_run():
-    ends = {"read": CHAIN["read"], "write": TaskSpec("exec", b"", ("read",), worker="r2")}
-    story = story_with(NAMELESS, detours.insert(ends, {("read", "write"): {"site": "x"}}))
-    assert story.job.placer.candidates("write.via") == ("a",)
+def test_a_stream_passes_a_guest_only_by_its_labels(via, is_candidate):
+    write = replace(CHAIN["write"], inputs=("read",), via={"read": via})
+    story = story_with(NAMELESS, {"read": CHAIN["read"], "write": write}).start()
+    assert ("r2" in story.order("a", "read").relays["write"]) == is_candidate
+    assert ("r2" in story.told) == is_candidate
 
 
 @pytest.mark.parametrize("token", [NAMELESS, ONLY_RELAY])
@@ -128,21 +124,19 @@ def test_a_cut_of_several_inputs_goes_only_where_its_task_may():
     assert story_with(NAMELESS, tasks).job.placer.candidates("cut") == ("r1",)
 
 
-@pytest.mark.parametrize("vias", [{}, {("clean", "kept"): {}}])
 @pytest.mark.parametrize(
     ("choice", "is_kept"),
     [({}, False), ({"worker": "a"}, False), ({"worker": "r2"}, True), ({"labels": RELAY}, True)],
 )
-def test_rejects_go_only_to_a_guest_that_may_be_given_their_task(choice, is_kept, vias):
+def test_rejects_go_only_to_a_guest_that_may_be_given_their_task(choice, is_kept):
     tasks = {
         "read": CHAIN["read"],
         "clean": TaskSpec("map", b"", ("read",), wiring=Wiring(rejects="kept"), **choice),
         "kept": TaskSpec("file.write", b"", ("clean",), worker="r2"),
         "write": TaskSpec("file.write", b"", ("clean",), worker="r2"),
     }
-    placer = story_with(LABELLED, detours.insert(tasks, vias)).job.placer
+    placer = story_with(LABELLED, tasks).job.placer
     assert placer.candidates("kept") == (("r2",) if is_kept else ())
-    assert not vias or ("r2" in placer.candidates("kept.via")) == is_kept
 
 
 @pytest.mark.parametrize(

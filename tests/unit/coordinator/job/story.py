@@ -24,7 +24,7 @@ def decisions_in(record):
     """The record, without what may wait for the next save."""
     tasks = {name: replace(task, counters=Counters()) for name, task in record.tasks.items()}
     files = {} if record.outcome else record.temporary_files
-    return replace(record, tasks=tasks, temporary_files=files)
+    return replace(record, tasks=tasks, temporary_files=files, path_totals={})
 
 
 class Story:
@@ -32,14 +32,15 @@ class Story:
 
     def __init__(self, tasks=CHAIN, *, bundle=None, disposable=False, **recovery):
         labels = {"a": {}, "b": {}, "r1": {"role": "relay"}, "r2": {"role": "relay"}}
-        self.cluster = Cluster(WorkerRecord(n, "first", labels[n], f"{n}:1") for n in labels)
+        self.cluster = Cluster(WorkerRecord(n, "first", labels[n], (f"{n}:1",)) for n in labels)
         for name in labels:
             self.cluster.connect(name)
         spec = JobSpec("copy", tasks, SchedulerSpec("paper", b""), bundle, RecoverySpec(**recovery))
         record = JobRecord(
             "id", spec, 0.0, {name: TaskRecord() for name in tasks}, disposable=disposable
         )
-        self.job, self.now, self.told = Job(record, self.cluster, 10.0), 0.0, {}
+        self.now, self.told, self.links = 0.0, {}, {}
+        self.job = Job(record, self.cluster, 10.0, links=lambda _: self.links)
 
     def step(self, after=0.0):
         self.now += after

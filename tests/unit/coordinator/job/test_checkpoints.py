@@ -143,6 +143,31 @@ def test_commits_go_ahead_once_that_result_is_saved(built_on_a_late_result):
     assert story.order("b", "later").stable_round == story.job.checkpoints.latest.rounds["later"]
 
 
+def test_a_result_that_cannot_be_saved_excuses_only_the_tasks_that_need_it():
+    extra = {
+        "head": TaskSpec("mine:head", b"", ("read",), worker="a"),
+        "later": TaskSpec("mine:later", b"", needs={"value": "head"}, worker="b"),
+        "feed": TaskSpec("mine:feed", b"", worker="a", checkpoint=False),
+        "peek": TaskSpec("mine:head", b"", ("feed",), worker="a"),
+        "other": TaskSpec("mine:later", b"", needs={"value": "peek"}, worker="b"),
+    }
+    story = Story(CHAIN | extra).start()
+    for task in ("head", "peek"):
+        story.report("a", task, Phase.FINISHED, result=b"\x01")
+    story.step(after=11)
+    for task in ("later", "other"):
+        story.report("b", task, Phase.RUNNING)
+    story.step(after=1)
+    for task in ("later", "other"):
+        story.acknowledge("b", task)
+    story.step(after=1)
+    for task in ("later", "other"):
+        story.report("b", task, Phase.RUNNING, committed=0)
+    assert story.job.checkpoints.snapshots.keys() == {"later", "other"}
+    assert not story.order("b", "later").stable_round
+    assert story.order("b", "other").stable_round
+
+
 def test_restarts_back_off_and_run_out():
     story, delays = Story(restarts=4).start(), []
     for _ in range(4):

@@ -52,3 +52,16 @@ def test_a_sink_commits_after_the_tasks_that_could_fail_but_before_those_that_ne
     assert story.order("b", "write").may_commit
     story.report("b", "write", Phase.FINISHED, result=b"\xa1x")
     assert story.order("a", "notify").arguments == {"path": b"\xa1x"}
+
+
+def test_an_idle_job_does_not_wait_for_progress_once_it_is_saved_after_its_restarts():
+    story = Story().start()
+    story.checkpoint(7)
+    for _ in range(2):
+        story.report("r1", "relay", Phase.FAILED, error="oops")
+        story.step(after=1)
+        story.start()
+    assert story.job.waiting_for(story.now).startswith("progress, since")
+    story.checkpoint(7)
+    assert story.job.record.streak, "a further crash still counts towards the limit"
+    assert story.job.waiting_for(story.now) is None

@@ -3,11 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from streamgrid.pipeline.plan import detours
 from streamgrid.protocol.assignments import Fault, Phase
 from streamgrid.protocol.checkpoints import CheckpointAck
-from streamgrid.scheduling import Move
-from streamgrid.scheduling.invocation import Advice
 from tests.unit.coordinator.job.story import CHAIN, Story
 
 
@@ -71,12 +68,3 @@ def test_a_filling_spool_hurries_one_round():
     assert story.job.record.last_round == number
     stable_round(story, hurried=True, barrier=number)
     assert story.job.record.last_round == number + 1
-
-
-def test_a_relay_at_rest_waits_with_the_task_beside_it():
-    ends = {"read": CHAIN["read"], "write": replace(CHAIN["write"], inputs=("read",))}
-    story = Story(detours.insert(ends, {("read", "write"): {}}))
-    story.job.on_advice(Advice({"write.via": Move("write.via", "a", "")}))
-    story.start().lose("a")
-    assert story.job.record.attempt == 0
-    assert 'worker "a" to return, for task "read"' in story.job.waiting_for(story.now)

@@ -195,13 +195,13 @@ FIELDS = [("name",)] + [
 
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(FIELDS), max_size=6, unique=True), st.randoms(), st.booleans())
-def test_fields_that_are_emptied_and_typed_again_leave_the_text_as_it_was(places, random, detour):
+def test_fields_that_are_emptied_and_typed_again_leave_the_text_as_it_was(places, random, via):
     draft = drafted(COMMENTED)
     values = {place: draft.get(place) for place in places}
     for place in places:
         draft.put(place, ABSENT)
         assert draft.get(place) is ABSENT
-    if detour:
+    if via:
         draft.rename_task("it", "other")
         draft.remove_task(draft.add_task("relay"))
         draft.rename_task("other", "it")

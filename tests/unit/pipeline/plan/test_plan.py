@@ -112,4 +112,5 @@ def test_a_via_after_a_join_is_on_the_stream_that_leaves_the_joins_worker(tasks_
         *consumers[::order],
     )
     assert tasks["cat.join"].worker == "b"
-    assert [task.detour for task in tasks.values() if task.detour] == [("cat.join", "far")]
+    vias = {name: task.via for name, task in tasks.items() if task.via}
+    assert vias == {"far": {"cat.join": {"role": "hop"}}}

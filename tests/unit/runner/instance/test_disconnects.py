@@ -39,7 +39,7 @@ async def abandoned_relay(last_frame):
         return near
 
     spec = TaskSpec("relay", value_codec.encode({}), ("source",))
-    order = Order("relay", 2, spec, {}, {"source": Peer("a", "a:1", 1)}, {"sink": Peer()})
+    order = Order("relay", 2, spec, {}, {"source": Peer("a", ("a:1",), 1)}, {"sink": Peer()})
     setup = RunnerSetup("job", "b", CREDENTIALS, None, 2**20, 30, "")
     instance = Instance(order, setup, dial, None, None, lambda: None)
     try:

@@ -16,7 +16,7 @@ from streamgrid.runner.state.large_state import EncodedState
 
 STATE = EncodedState({"n": 1})
 HANDLE = StateHandle(1, 2, b"x")
-PREDECESSOR = Peer("a", "a:1", 1)
+PREDECESSOR = Peer("a", ("a:1",), 1)
 ROUTINE = (ev.Report, ev.FollowPeers, ev.SetTimer, ev.CancelTimer)
 
 

@@ -1,5 +1,6 @@
 """Streams with `via`, workers that do not listen, and workers' traffic."""
 
+import json
 import os
 import signal
 import socket
@@ -8,7 +9,8 @@ import psutil
 import pytest
 
 from streamgrid import RequestError
-from tests.testbed.cluster import RELAY, assert_intact, scrambled_stream
+from streamgrid.transport.net.addresses import Address
+from tests.testbed.cluster import RELAY, assert_intact, relays_used, scrambled_stream
 from tests.testbed.files import sha256
 
 RATE = 8e6
@@ -34,10 +36,22 @@ def copy(source, target, producer="a", consumer="b"):
     }
 
 
-def relay_on(*workers):
-    return lambda status: (
-        status.tasks["sink"].bytes_in and status.tasks["sink.via"].worker in workers
-    )
+def paths(status):
+    return [path for each in status.channels if each.consumer == "sink" for path in each.paths]
+
+
+def has_relays(*relays):
+    def condition(status):
+        working = {path.relay for path in paths(status) if path.state in ("active", "standby")}
+        return working - {None} == {*relays}
+
+    return condition
+
+
+async def until_it_flows(bed, job):
+    """Waits for more than could have been on its way."""
+    before = (await bed.client.status(job)).tasks["sink"].bytes_in
+    return await bed.until(job, lambda status: status.tasks["sink"].bytes_in > before + RATE)
 
 
 async def finish(bed, job, stop):
@@ -59,35 +73,60 @@ async def until_traffic(bed, name, condition):
 
 
 @pytest.mark.slow
-async def test_a_detour_is_inserted_moved_and_removed(make_bed, tmp_path):
+async def test_relays_join_die_and_drain_at_no_cost_to_the_stream(make_bed, tmp_path):
     bed, stop = await make_bed(rate=RATE), tmp_path / "stop"
+    await bed.workers["r2"].stop()
     job = await bed.submit(stream(stop))
-    status = await bed.until(job, lambda status: status.tasks["sink"].bytes_in > 2 * RATE)
-    assert (status.tasks["sink.via"].note, status.migrations) == ("direct: no detour is in use", [])
-    bed.links.set("a", "b", RATE / 10)
-    first = (await bed.until(job, relay_on("r1", "r2"))).tasks["sink.via"].worker
-    bed.links.set(first, "b", RATE / 10)
-    await bed.until(job, relay_on(*{"r1", "r2"} - {first}))
-    bed.links.set("a", "b", RATE)
-    await bed.until(job, relay_on("a", "b"))
+    await bed.until(job, has_relays("r1"))
+    bed.links.set("a", "b", 0)
+    await bed.start_worker("r2")
+    await bed.until(job, has_relays("r1", "r2"))
+    assert "runner started" not in [each["event"] for each in bed.workers["r1"].events]
+    await bed.workers["r1"].stop(signal.SIGKILL)
+    await until_it_flows(bed, job)
+    await bed.start_worker("r1")
+    await bed.client.drain("r2")
+    await bed.until(job, has_relays("r1"))
+    await until_it_flows(bed, job)
+    status = await finish(bed, job, stop)
+    assert (status.restarts, status.migrations, relays_used(status)) == (0, [], {"r1", "r2"})
+
+
+async def test_a_streams_relays_follow_its_end_when_that_moves(make_bed, tmp_path):
+    bed, stop = await make_bed(shut_in=["b", "r1", "r2"]), tmp_path / "stop"
+    await bed.start_worker("r3")
+    tasks = scrambled_stream(stop)
+    tasks["scramble"]["labels"] = {}
+    tasks["sink"]["inputs"] = [{"from": "scramble", "via": {}}]
+    job = await bed.submit(tasks, scheduler="static")
+    await bed.until(job, lambda status: status.tasks["sink"].bytes_in)
+    for worker, relays in (("a", ["r3"]), ("r1", ["a", "r3"]), ("r3", ["a"])):
+        await bed.client.migrate(job, "scramble", worker)
+        await bed.until(job, has_relays(*relays))
+    with pytest.raises(RequestError, match="no task to move"):
+        await bed.client.migrate(job, "sink.via", "a")
+    stop.touch()
+    assert_intact(status := await bed.client.wait(job))
+    assert (status.restarts, status.aborted_migrations) == (0, [])
+
+
+@pytest.mark.slow
+async def test_an_only_relay_outlasts_a_drain_and_the_coordinator(make_bed, tmp_path):
+    bed, stop = await make_bed("a", "b", "r1", shut_in=["a", "b"]), tmp_path / "stop"
+    job = await bed.submit(stream(stop))
+    await bed.until(job, has_relays("r1"))
+    with pytest.raises(RequestError, match='its stream from "a" to "b" has no other path'):
+        await bed.client.drain("r1")
+    await bed.coordinator.stop(signal.SIGKILL)
+    await bed.start_coordinator()
+    await until_it_flows(bed, job)
+    await bed.workers["r1"].stop(signal.SIGKILL)
+    await bed.until(job, lambda status: 'worker "r1" is down' in (status.waiting_for or ""))
+    await bed.start_worker("r1")
     assert (await finish(bed, job, stop)).restarts == 0
 
 
-async def test_a_direct_stream_stays_so_when_its_end_moves(bed, tmp_path):
-    stop = tmp_path / "stop"
-    tasks = scrambled_stream(stop)
-    tasks["sink"]["inputs"] = [{"from": "scramble", "via": {"role": "none"}}]
-    job = await bed.submit(tasks, scheduler="static")
-    first = (await bed.until(job, relay_on("r1", "r2"))).tasks["scramble"].worker
-    with pytest.raises(RequestError, match="lacks the labels role=none"):
-        await bed.client.migrate(job, "sink.via", "a")
-    await bed.client.migrate(job, "scramble", second := "r2" if first == "r1" else "r1")
-    await bed.until(job, relay_on(second, "b"))
-    stop.touch()
-    assert_intact(await bed.client.wait(job))
-
-
-async def test_a_detour_may_be_added_or_removed_at_a_resume(make_bed, tmp_path):
+async def test_via_may_be_added_or_removed_at_a_resume(make_bed, tmp_path):
     bed, stop, job = await make_bed("a", "b", "r1"), tmp_path / "stop", None
     for via in (None, RELAY, None):
         job = await bed.client.submit(
@@ -98,7 +137,7 @@ async def test_a_detour_may_be_added_or_removed_at_a_resume(make_bed, tmp_path):
     await finish(bed, job, stop)
 
 
-async def test_detours_change_nothing_of_parallel_windows(make_bed, write, out):
+async def test_relays_change_nothing_of_parallel_windows(make_bed, write, out):
     bed = await make_bed("a", "b", "r1", shut_in=["a", "b"])
     lines = "".join(f'{{"t": {1_700_000_000 + n}, "k": {n % 7}}}\n' for n in range(6000))
     options = {
@@ -118,7 +157,7 @@ async def test_detours_change_nothing_of_parallel_windows(make_bed, write, out):
     }
     status = await bed.client.wait(await bed.submit(tasks))
     assert (status.error, status.warnings) == (None, [])
-    assert {task.worker for name, task in status.tasks.items() if ".via" in name} == {"r1"}
+    assert relays_used(status) == {"r1"}
     counts = [int(line.rpartition(":")[2][:-1]) for line in (out / "counts").read_text().split()]
     assert (len(counts), sum(counts)) == (6 * 7, 6000)
 
@@ -152,7 +191,21 @@ async def test_two_that_do_not_listen_talk_through_a_third(make_bed, source, out
     waiting_for = (await bed.client.status(job)).waiting_for
     assert 'a path between workers "a" and "b", which run with --no-listen' in waiting_for
     await bed.start_worker("r1")
-    assert (await bed.client.wait(job)).tasks["write.via"].worker == "r1"
+    assert relays_used(await bed.client.wait(job)) == {"r1"}
+    assert sha256(out / "copy") == sha256(source)
+
+
+@pytest.mark.slow
+async def test_run_emulates_relays_behind_one_uplink(cli, write, source, out):
+    tasks = copy(source, out / "copy")
+    tasks["write"]["inputs"] = [{"from": "read", "via": {"role": "relay"}}]
+    network = {
+        "links": [{"between": ["a", "b"], "down": True}],
+        "uplinks": [{"worker": "a", "rate": source.stat().st_size / 2}],
+    }
+    files = write("p.yaml", {"tasks": tasks}), "--network", write("net.yaml", network)
+    status = json.loads((await cli("run", *files, "--json")).out)
+    assert (status["state"], status["elapsed"] > 1.9) == ("succeeded", True)
     assert sha256(out / "copy") == sha256(source)
 
 
@@ -166,6 +219,21 @@ async def test_where_no_path_exists_the_addresses_tried_are_named(make_bed, writ
         error = (await bed.client.wait(await bed.submit(copy(source, out / "copy")))).error
     assert f'worker "a" cannot reach worker "b" at {address}: ' in error
     assert "connection refused at 127.0.0.1" in error
+
+
+async def test_a_receiver_is_reached_at_whichever_of_its_addresses_answers(make_bed, source, out):
+    bed = await make_bed("a", shut_in=["a"])
+    with socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as free:
+        deaf.bind(("127.0.0.1", 0))
+        dead, live = addresses = tuple(str(Address.of(each)) for each in (deaf, free))
+        free.close()
+        await bed.start_worker(
+            "b", f"--listen={live}", f"--advertise={dead}", f"--advertise={live}"
+        )
+        status = await bed.client.wait(await bed.submit(copy(source, out / "copy")))
+    assert sha256(out / "copy") == sha256(source)
+    assert [path.address for path in status.channels[0].paths if path.bytes_sent] == [live]
+    assert (await bed.client.workers())[1].addresses == addresses
 
 
 async def test_ipv6_and_host_names(make_bed, source, out):
@@ -197,19 +265,17 @@ async def test_a_rate_cap_holds_for_all_of_a_workers_jobs(make_bed, write, out, 
 
 
 @pytest.mark.slow
-async def test_a_spent_budget_moves_a_relay_and_outlasts_the_daemon(make_bed, tmp_path, cli):
+async def test_a_spent_budget_ends_relaying_and_outlasts_the_daemon(make_bed, tmp_path, cli):
     bed, stop = await make_bed(rate=RATE, shut_in=["a", "b"]), tmp_path / "stop"
     for name in ("r1", "r2"):
         await bed.workers[name].stop()
     await bed.start_worker("r1", "--monthly-budget", "10MB")
     job = await bed.submit(stream(stop, via=None))
     status = await bed.until(job, lambda status: "budget" in (status.waiting_for or ""))
-    await bed.until(job, lambda status: "paused" in (status.tasks["sink.via"].note or ""))
-    advice = "would help: a larger --monthly-budget on r1; or another worker with budget left"
-    assert advice in (await bed.client.why(job)).lines
+    assert status.waiting_for == 'next month, since worker "r1" has used its monthly budget'
+    assert "monthly budget" in "\n".join((await bed.client.why(job)).lines)
     await bed.start_worker("r2")
-    status = await bed.until(job, lambda status: status.migrations)
-    assert status.migrations[0].reason == 'worker "r1" has used its monthly budget'
+    await bed.until(job, has_relays("r2"))
     assert (await finish(bed, job, stop)).restarts == 0
 
     await bed.workers["r1"].stop(signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""A bond: one stream of bytes between two processes, over every connection on every path."""
