@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-BENCHMARKS := slow_link moves loopback long_link memory startup reactions scale recovery checkpoints \
+BENCHMARKS := slow_link moves loopback paths memory startup reactions scale recovery checkpoints \
 	records latency growth pipe tree watching crowd
 # Outside `make bench`: they take long, or need ARGS or a package index.
 ON_REQUEST := paper soak video forecast traces install

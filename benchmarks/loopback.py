@@ -1,4 +1,4 @@
-"""Read, relay, write on loopback, beside a chain of three socats with TLS and 256K buffers.
+"""A copy through a relay on loopback, beside a chain of three socats with TLS and 256K buffers.
 
 Both are timed from the first byte in the output to the end, and start-up is reported apart.
 The files are in memory where the system allows, so that the disk is not what is measured. Given
@@ -15,11 +15,12 @@ import time
 from collections.abc import Awaitable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 
 from benchmarks.harness import main
-from tests.testbed.cluster import RELAY, Bed, copy_through_relay
+from tests.testbed.cluster import RELAY, Bed, copy_through_relay, copy_via_relays
 from tests.testbed.files import random_file, sha256
 
 
@@ -33,8 +34,8 @@ async def timed(output: Path, transfer: Awaitable[None]) -> tuple[float, float]:
     return flowing - began, time.monotonic() - flowing
 
 
-async def with_streamgrid(bed: Bed, source: Path, copy: Path) -> None:
-    status = await bed.client.wait(await bed.submit(copy_through_relay(source, copy)))
+async def with_streamgrid(bed: Bed, tasks: dict[str, Any]) -> None:
+    status = await bed.client.wait(await bed.submit(tasks))
     assert status.state == "succeeded", status.error
 
 
@@ -71,17 +72,26 @@ def make_identity(path: Path) -> Path:
     return path
 
 
-async def benchmark(options, folder, targets):
+async def relay_task(options, folder, targets):
+    await compare(options, folder, targets, copy_through_relay, (), 1)
+
+
+async def blind_relay(options, folder, targets):
+    """Neither end listens, so the relay is the only path."""
+    await compare(options, folder, targets, copy_via_relays, ("a", "b"), 1.2)
+
+
+async def compare(options, folder, targets, pipeline, shut_in, target):
     if not shutil.which("socat"):
         sys.exit("this benchmark needs socat; install it with your package manager")
     source = random_file(folder / "source", options.size)
     digest, identity = sha256(source), make_identity(folder / "identity.pem")
     (output := folder / "output").mkdir()
     copy = output / "copy"
-    async with Bed(folder, {"a": {}, "r1": RELAY, "b": {}}) as bed:
+    async with Bed(folder, {"a": {}, "r1": RELAY, "b": {}}, shut_in=shut_in) as bed:
         contenders = {
             "socat": lambda: with_socat(identity, source, copy),
-            "streamgrid": lambda: with_streamgrid(bed, source, copy),
+            "streamgrid": lambda: with_streamgrid(bed, pipeline(source, copy)),
         }
         runs = {name: [] for name in contenders}
         for _ in range(options.runs):
@@ -99,10 +109,9 @@ async def benchmark(options, folder, targets):
             f"start-up {start_up:.2f} s"
         )
     ratio = rates["streamgrid"] / rates["socat"]
-    targets.check(ratio >= 1, f"{ratio:.2f} times socat's rate", "at least 1")
+    targets.check(ratio >= target, f"{ratio:.2f} times socat's rate", f"at least {target}")
 
 
 if __name__ == "__main__":
-    main(
-        benchmark, __doc__, "/dev/shm" if os.path.isdir("/dev/shm") else None, size="1GiB", runs=25
-    )
+    memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    main([blind_relay, relay_task], __doc__, memory, size="1GiB", runs=9)

@@ -1,32 +1,27 @@
 """`pipe` beside `ssh` on the kernel bed, and what losing the direct link costs it.
 
-Each time is that of the whole command, on a new cluster that has measured no link.
+Each time is that of the whole command, on a new cluster that has measured no link. The sender
+has one uplink, so relays can stand in for the direct link but cannot add to it.
 """
 
 import asyncio
 import subprocess
 import time
-from contextlib import asynccontextmanager
 from statistics import median
 
-from benchmarks.harness import main
+from benchmarks.harness import main, own_bed
 from benchmarks.ssh import ssh
-from streamgrid.emulation.scenario import Conditions
 from streamgrid.units import format_rate
-from tests.testbed.cluster import MBIT_100, RELAY
+from tests.testbed.cluster import MBIT_100, RELAY, scenario_of
 from tests.testbed.files import random_file
-from tests.testbed.kernel import KernelBed
 
 WORKERS = {"a": {}, "b": {}, "r1": RELAY, "r2": RELAY}
 
 
-@asynccontextmanager
-async def cluster(folder, direct):
-    own = folder / str(time.monotonic_ns())
-    own.mkdir()
-    async with KernelBed(own, WORKERS, Conditions(MBIT_100)) as bed:
-        bed.links.set("a", "b", direct)
-        yield bed
+def cluster(folder, direct):
+    links = [{"rate": MBIT_100}, {"between": ["a", "b"], "rate": direct}]
+    uplinks = [{"worker": "a", "rate": MBIT_100}]
+    return own_bed(folder, WORKERS, scenario_of(folder, links=links, uplinks=uplinks))
 
 
 def expected(source):
@@ -35,7 +30,7 @@ def expected(source):
 
 
 async def by_ssh(folder, source, direct):
-    async with cluster(folder, direct) as bed, ssh(bed, "a", "b") as command:
+    async with cluster(folder, direct) as bed, ssh(bed.links, bed.folder, "a", "b") as command:
         with source.open("rb") as file:
             began = time.monotonic()
             process = await asyncio.create_subprocess_exec(
@@ -54,7 +49,6 @@ async def by_pipe(folder, source, direct, cut_at=None):
             pipe = await bed.start_pipe("--via=role=relay", "--", "cksum", stdin=file)
         if cut_at:
             await asyncio.sleep(cut_at)
-            assert (await bed.client.status("pipe")).tasks["sink.via"].worker in "ab"
             bed.links.set("a", "b", 0)
         assert await pipe.exited() == 0, pipe.err
         seconds = time.monotonic() - began

@@ -7,18 +7,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tests.testbed.kernel import KernelBed
+from tests.testbed.kernel import KernelLinks
 from tests.testbed.namespaces import KernelBedError, tool
 
 _PORT = 2222
 
 
 @asynccontextmanager
-async def ssh(bed: KernelBed, source: str, target: str) -> AsyncIterator[list[str]]:
+async def ssh(
+    links: KernelLinks, folder: Path, source: str, target: str
+) -> AsyncIterator[list[str]]:
     """Yields what goes before a remote command."""
     if not (tool("sshd") and os.geteuid() == 0):
         raise KernelBedError("the comparison with ssh needs OpenSSH's server, and root")
-    key, host = bed.folder / "ssh-key", bed.links.hosts[target]
+    key, host = folder / "ssh-key", links.hosts[target]
     if not key.exists():
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     Path("/run/sshd").mkdir(exist_ok=True)
@@ -32,7 +34,7 @@ async def ssh(bed: KernelBed, source: str, target: str) -> AsyncIterator[list[st
             raise KernelBedError(f"sshd did not start: {line.decode()}")
         trusting = f"UserKnownHostsFile={os.devnull}", "StrictHostKeyChecking=no", "LogLevel=error"
         yield [
-            *bed.links.hosts[source].namespace.launcher,
+            *links.hosts[source].namespace.launcher,
             *("ssh", "-F", "none", "-i", str(key), "-p", str(_PORT)),
             *(f"-o{each}" for each in trusting),
             host.address,

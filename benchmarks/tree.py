@@ -51,7 +51,8 @@ async def benchmark(options, folder, targets):
 
         await until(0.2)
         bed.links.set("a", "b", 0)
-        relay = (await until(0.4)).tasks["sink.via"].worker
+        [channel] = (await until(0.4)).channels
+        relay = max((path for path in channel.paths if path.relay), key=lambda p: p.flow).relay
         await bed.workers[relay].stop(signal.SIGKILL)
         await until(0.6)
         await bed.coordinator.stop(signal.SIGKILL)
@@ -65,8 +66,8 @@ async def benchmark(options, folder, targets):
     files = sum(1 for _ in out.rglob("*"))
     figure = (
         f"{files:,} files and folders, {format_size(status.tasks['sink'].bytes_in)} in "
-        f"{format_duration(status.elapsed)}, {len(status.migrations)} moves and "
-        f"{status.restarts} restarts: {'identical' if alike else 'DIFFERENT'}"
+        f"{format_duration(status.elapsed)}, {status.restarts} restarts: "
+        f"{'identical' if alike else 'DIFFERENT'}"
     )
     targets.check(
         alike and total >= options.size, figure, f"{format_size(options.size)}, identical"

@@ -5,26 +5,24 @@ like in runs.json; all others there are kept, and are in the report too.
 """
 
 import argparse
-import asyncio
 import os
 import sys
 import tempfile
-from collections import deque
 from itertools import product
 from pathlib import Path
 
 import uvloop
 
-from benchmarks.harness import Targets
+from benchmarks.harness import Targets, side_by_side
 from benchmarks.paper import plot
-from benchmarks.paper.results import UNTHROTTLED, Results, Setup, Trial
+from benchmarks.paper.results import UNTHROTTLED, VIA, Results, Setup, Trial
 from benchmarks.paper.table import FULL_SEEDS, FULL_SIZES, check, describe, markdown
 from benchmarks.paper.trial import BEDS, Laboratory
 from streamgrid.units import parse_size
 from tests.testbed import kernel
 from tests.testbed.files import random_file
 
-SCHEDULERS = ("static", "paper", "adaptive", UNTHROTTLED)
+SCHEDULERS = ("static", "paper", "adaptive", UNTHROTTLED, VIA)
 """The slowest scheduler comes first, so that no long run is left to end the experiment alone."""
 REFERENCE_RUNS = 3
 
@@ -74,7 +72,7 @@ async def experiment(options: argparse.Namespace, raw: Path, folder: Path) -> No
     results = results_so_far(raw, Setup(options.bed, options.scale, os.cpu_count()))
     trials = plan(options)
     done = {run.trial for run in results.runs} if options.resume else set()
-    waiting = deque(trial for trial in trials if trial not in done)
+    waiting = [trial for trial in trials if trial not in done]
     results.runs = [run for run in results.runs if run.trial not in waiting]
     total = len(results.runs) + len(waiting)
     sources = {size: random_file(folder / str(size), size) for size in {t.size for t in waiting}}
@@ -83,20 +81,16 @@ async def experiment(options: argparse.Namespace, raw: Path, folder: Path) -> No
     def measures_idle(trial: Trial) -> bool:
         """One cluster for each scheduler stays up a while after its job."""
         chosen = trial.size == trials[-1].size and trial.seed == min(options.seeds)
-        return chosen and trial.scheduler != UNTHROTTLED and options.bed == "kernel"
+        return chosen and trial.scheduler not in (UNTHROTTLED, VIA) and options.bed == "kernel"
 
-    async def keep_a_bed_busy() -> None:
-        while waiting:
-            trial = waiting.popleft()
-            results.runs.append(
-                run := await laboratory.run(trial, measure_idle=measures_idle(trial))
-            )
-            results.save(raw)
-            print(f"[{len(results.runs)}/{total}] {describe(run)}", flush=True)
+    async def carry_out(trial: Trial) -> None:
+        results.runs.append(run := await laboratory.run(trial, measure_idle=measures_idle(trial)))
+        results.save(raw)
+        print(f"[{len(results.runs)}/{total}] {describe(run)}", flush=True)
 
-    async with asyncio.TaskGroup() as beds:
-        for _ in range(options.parallel):
-            beds.create_task(keep_a_bed_busy())
+    await side_by_side(options.parallel, (carry_out(t) for t in waiting if t.scheduler != VIA))
+    # One such run moves as much as four others, and so has the machine to itself.
+    await side_by_side(1, (carry_out(trial) for trial in waiting if trial.scheduler == VIA))
 
 
 def report(results: Results, out: Path, plot_seed: int | None = None) -> Targets:

@@ -14,8 +14,13 @@ from benchmarks.paper.table import size_name
 _FLOW = {"color": "#1f5fa8", "linewidth": 1.2}
 _THROTTLED = {"color": "#f6c9a8", "linewidth": 0}
 _MOVE = {"color": "#222222", "linewidth": 0.8, "linestyle": "--"}
-_STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-_SVG = {"svg.fonttype": "none", "svg.hashsalt": "streamgrid"}
+STYLE = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "streamgrid",
+}
 
 
 def runs_to_plot(results: Results, seed: int | None = None) -> list[Run]:
@@ -36,7 +41,7 @@ def runs_to_plot(results: Results, seed: int | None = None) -> list[Run]:
 
 
 def draw(runs: list[Run], *paths: Path) -> None:
-    with rc_context(_STYLE | _SVG):
+    with rc_context(STYLE):
         figure = Figure(figsize=(8, 0.9 + 1.5 * len(runs)), layout="constrained")
         panels = figure.subplots(len(runs), sharex=True, sharey=True, squeeze=False)[:, 0]
         longest = max(run.elapsed for run in runs)
@@ -70,7 +75,7 @@ def _draw_run(panel: Axes, run: Run, longest: float) -> None:
     for time, relay in [(0, run.first_relay), *((move.time, move.target) for move in run.moves)]:
         line, before = 1 - line if time - before < longest / 30 else 0, time
         place, offset = (time, 1), (3, -9 - 9 * line)
-        panel.annotate(relay, place, offset, ("data", "axes fraction"), "offset points")
+        panel.annotate(relay or "", place, offset, ("data", "axes fraction"), "offset points")
 
 
 def _flow(run: Run, longest: float) -> tuple[list[float], list[float]]:

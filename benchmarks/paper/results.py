@@ -8,6 +8,8 @@ from msgspec import Struct
 
 UNTHROTTLED = "unthrottled"
 """In place of a scheduler: a reference run, with no throttlers and the relay pinned."""
+VIA = "via"
+"""In place of a scheduler: no relay task and no direct link, and `via` over all six relays."""
 
 
 class Trial(Struct, frozen=True):
@@ -101,7 +103,9 @@ class Results(Struct):
         names = {
             run.trial.scheduler for run in self.runs if run.trial.size == size and not run.error
         }
-        usual = [name for name in (UNTHROTTLED, "static", "paper", "adaptive") if name in names]
+        usual = [
+            name for name in (UNTHROTTLED, "static", "paper", "adaptive", VIA) if name in names
+        ]
         return usual + sorted(names.difference(usual))
 
     def of(self, size: int, scheduler: str) -> list[Run]:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from statistics import fmean, stdev
 
-from benchmarks.harness import Targets
-from benchmarks.paper.results import UNTHROTTLED, Results, Run
+from benchmarks.harness import PAYLOAD, Targets
+from benchmarks.paper.results import UNTHROTTLED, VIA, Results, Run
 from streamgrid.units import format_size
+from tests.testbed.cluster import MBIT_100
 
 FULL_SIZES = (588 * 10**6, 2600 * 10**6)
 FULL_SEEDS = range(1, 11)
@@ -57,6 +58,10 @@ def check(results: Results, targets: Targets) -> None:
     if results.setup.scale != 1:
         print("The other targets apply only at full size.")
         return
+    if runs := results.of(FULL_SIZES[-1], VIA):
+        _check_via(runs, targets)
+    if all(run.trial.scheduler == VIA for run in results.runs):
+        return
     for size in FULL_SIZES:
         _check_times(results, size, targets)
     if runs := results.of(FULL_SIZES[-1], "adaptive"):
@@ -68,6 +73,17 @@ def check(results: Results, targets: Targets) -> None:
         targets.check(max(rates) < 1000, figure, "under 1 KB/s")
     else:
         targets.check(False, "no idle cluster was measured", "under 1 KB/s a worker")
+
+
+def _check_via(runs: list[Run], targets: Targets) -> None:
+    """At most two relays are throttled at once, so the oracle always has a whole link."""
+    oracle = runs[0].trial.size / (MBIT_100 * PAYLOAD)
+    ratio, worst = _mean(runs) / oracle, max(run.elapsed for run in runs) / oracle
+    figure = (
+        f"2.6 GB with via, {len(runs)} runs: {_mean(runs):.1f} s, {ratio:.3f} of the one-relay "
+        f"oracle's {oracle:.1f} s, at worst {worst:.3f}"
+    )
+    targets.check(ratio <= 0.28, figure, "at most 0.28")
 
 
 def _check_times(results: Results, size: int, targets: Targets) -> None:

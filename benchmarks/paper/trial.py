@@ -13,7 +13,8 @@ from typing import Any
 import psutil
 from ruamel.yaml import YAML
 
-from benchmarks.paper.results import UNTHROTTLED, Move, Run, Sample, Setup, Throttle, Trial
+from benchmarks.harness import busy_share
+from benchmarks.paper.results import UNTHROTTLED, VIA, Move, Run, Sample, Setup, Throttle, Trial
 from streamgrid import JobStatus
 from streamgrid.emulation.scenario import Conditions, Scenario
 from streamgrid.measurement.probe_budget import ProbePolicy
@@ -85,6 +86,8 @@ class Laboratory:
                 async with self._starting:
                     bed = self._bed(Path(folder), network, throttled)
                     await stack.enter_async_context(bed)
+                    if trial.scheduler == VIA:
+                        bed.links.set(*_SITES, 0)
                     job = await bed.submit(**self._pipeline(trial, source, copy))
                     following = asyncio.create_task(_follow(bed, job))
                     stack.callback(following.cancel)
@@ -97,11 +100,12 @@ class Laboratory:
                 error = "the copy differs from its source"
             await asyncio.to_thread(copy.unlink, missing_ok=True)
         moves = [Move(m.at, m.source, m.target, m.reason, m.pause_ms) for m in status.migrations]
+        relay = status.tasks.get("relay")
         return Run(
             trial=trial,
             elapsed=status.elapsed,
             error=error,
-            first_relay=moves[0].source if moves else status.tasks["relay"].worker,
+            first_relay=moves[0].source if moves else relay and relay.worker,
             moves=moves,
             probe_bytes=sum(link.probe_bytes for link in links),
             idle_rate=idle_rate,
@@ -124,6 +128,9 @@ class Laboratory:
         if trial.scheduler == UNTHROTTLED:
             tasks["relay"]["worker"] = "r1"
             return {"tasks": tasks, "scheduler": "static"}
+        if trial.scheduler == VIA:
+            tasks["write"]["inputs"] = [{"from": "read", "via": tasks.pop("relay")["labels"]}]
+            return {"tasks": tasks}
         spans = _SPANS.get(trial.scheduler, {})
         options = {name: seconds * self._setup.scale for name, seconds in spans.items()}
         return {"tasks": tasks, "scheduler": {"uses": trial.scheduler, "with": options}}
@@ -133,16 +140,9 @@ async def _follow(bed: Bed, job: str) -> tuple[JobStatus, list[Sample]]:
     samples, before = [], psutil.cpu_times()
     async for status in bed.client.watch(job, _SAMPLE_EVERY):
         now = psutil.cpu_times()
-        busy, before = round(_busy_share(before, now), 2), now
+        busy, before = round(busy_share(before, now), 2), now
         samples.append(Sample(round(status.elapsed, 3), status.tasks["write"].bytes_in, busy))
     return status, samples
-
-
-def _busy_share(before: Any, now: Any) -> float:
-    """Time that a hypervisor stole counts as busy, since it was not to be had either."""
-    spent = {name: getattr(now, name) - getattr(before, name) for name in now._fields}
-    total = sum(spent.values())
-    return total and 1 - (spent["idle"] + spent.get("iowait", 0)) / total
 
 
 async def _idle_rate(bed: KernelBed) -> float:

@@ -1,0 +1,1 @@
+"""Lossy links, relays and uplinks, on the kernel bed."""
