@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from streamgrid.protocol.paths import Path, Uplink
 from streamgrid.protocol.status import PathState, PathStatus, Remedy, Standby
-from streamgrid.transport.multipath.averages import ByteCounter, DutyCycle
+from streamgrid.transport.averages import ByteCounter, DutyCycle
 from streamgrid.transport.multipath.delay import PathDelay
 from streamgrid.transport.multipath.far_loss import FarLoss
 from streamgrid.transport.multipath.subflow import Subflow

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
 from streamgrid.protocol.status import Standby
-from streamgrid.transport.multipath.averages import DutyCycle
+from streamgrid.transport.averages import DutyCycle
 from streamgrid.transport.multipath.path import FULL, BondedPath
 
 _GAIN = 1.1
@@ -122,7 +122,8 @@ class _Trial:
         if waited < span or (waited < _SLOWEST_START and is_starting):
             return
         if now < self._until and self._tried.issuperset(group):
-            if flow > _FALLEN * self._baseline or now < self._since + self._retry_soon:
+            has_fallen = max(flow, _flow(active, 3 * span, now)) <= _FALLEN * self._baseline
+            if not has_fallen or now < self._since + self._retry_soon:
                 return
             self._retry_soon = min(2 * self._retry_soon, _RETRY_AFTER)
         self.stage, self._baseline, self._tried = _Stage.TRYING, flow, set(group)

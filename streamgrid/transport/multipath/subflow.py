@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.frames import HEADER, MAX_PIECE
+from streamgrid.transport.averages import Peak
 from streamgrid.transport.multipath.delay import PathDelay
 from streamgrid.transport.multipath.stream import Piece
 from streamgrid.transport.net.tcp_health import SHORT, TcpHealth
@@ -78,8 +79,8 @@ class Subflow:
         self._is_measured = self._has_started = False
         self._round_trip = self._latest_round_trip = self._deviation = 0.0
         self._acknowledged_at = self._sending_since = now
-        self._train, self._train_rate = (now, already_sent), 0.0
-        self._peak_rate = 0.0
+        self._train = now, already_sent
+        self._train_rate, self._peak_rate = Peak(), Peak()
         self._starved_until = self._flat_rounds = 0
         self._round_ends, self._round_rate, self._round_longest = 0, 0.0, 0.0
 
@@ -205,7 +206,8 @@ class Subflow:
         is_empty = self._latest_round_trip < delay.horizon - delay.margin / 2
         if self.growing and is_empty and not delay.draining:
             # The pieces of a burst arrive at the link's own rate, which is as far as to grow.
-            ceiling = max(window, self._train_rate * delay.horizon or math.inf, INITIAL_WINDOW * 4)
+            filling = self._train_rate.value * delay.horizon or math.inf
+            ceiling = max(window, filling, INITIAL_WINDOW * 4)
             window = min(window + self.rate * delay.base, ceiling)
         awaiting_receipt = min(self.rate * RECEIPT_DELAY, RECEIPT_FOR) / 2
         # A slow link takes a while to carry even one piece. Its connections share that allowance.
@@ -218,7 +220,7 @@ class Subflow:
 
         A rate that has fallen may be only our share of the link, squeezed by a rival's queue.
         """
-        link_rate = min(max(self.rate, self._peak_rate), _SQUEEZE * self.rate)
+        link_rate = min(max(self.rate, self._peak_rate.value), _SQUEEZE * self.rate)
         return (len(flight.piece.data) + MIN_PIECE) / link_rate
 
     def _observe_train(self, total: int, now: float) -> None:
@@ -227,8 +229,8 @@ class Subflow:
         if now - self._acknowledged_at > max(_TRAIN, self.delay.base / 4):
             self._train = now, total
         elif now - since >= _TRAIN:
-            kept = math.exp((since - now) / (_TRAIN_HORIZONS * self.delay.horizon))
-            self._train_rate = max(kept * self._train_rate, (total - before) / (now - since))
+            rate, memory = (total - before) / (now - since), _TRAIN_HORIZONS * self.delay.horizon
+            self._train_rate.observe(rate, now - since, memory)
             self._train = now, total
 
     def _observe_round_trip(self, flight: Flight, now: float) -> None:
@@ -254,8 +256,7 @@ class Subflow:
         elif is_limit or sample > self.rate:
             weight = (now - self._acknowledged_at) / (1.5 * self.delay.horizon)
             self.rate += (sample - self.rate) * min(weight, 1.0)
-        kept = math.exp((self._acknowledged_at - now) / _PEAK_MEMORY)
-        self._peak_rate = max(kept * self._peak_rate, self.rate)
+        self._peak_rate.observe(self.rate, now - self._acknowledged_at, _PEAK_MEMORY)
         if is_limit and flight.acknowledged >= self._round_ends:
             is_empty = self._round_longest < self.delay.base + self.delay.margin / 2
             has_grown = is_empty or self.rate >= _GROWTH * self._round_rate

@@ -10,12 +10,15 @@ from collections import deque
 from typing import NamedTuple
 
 from streamgrid.protocol.status import Remedy
+from streamgrid.transport.averages import Peak
 
 HEAVY_LOSS = 0.03
 SHORT = 0.01
 """With a shorter round trip, one connection of any kind fills a clean link at once."""
 _QUEUE_SHARE, _QUEUE_SECONDS = 0.1, 0.003
-_LOSS_PACKETS = 5000
+_LOSS_PACKETS, _LOSS_SECONDS = 5000, 2.5
+"""The share of packets lost is a mean over the shorter of these, so a burst is soon forgotten."""
+_FEWEST_PACKETS = 200
 _MEMORY = 30.0
 _EPISODES, _CONVINCING = 6, 3
 _ON_SUSPICION = 4.0
@@ -68,7 +71,10 @@ class TcpMonitor:
         self.floor = self._judged_floor = first.round_trip
         self.lossy = self.cramped = self.wants_bbr = False
         self._latest = first
+        self._remembered = float(first.packets)
+        """How many packets `loss` stands for."""
         self._round_trips: deque[float] = deque(maxlen=3)
+        self._longest_queue = Peak()
         self._episodes: deque[tuple[float, bool]] = deque(maxlen=_EPISODES)
         """When packets were lost, and whether that was with no queue."""
         self._lossy_until = self._caught_up_at = self._observed_at = -math.inf
@@ -83,29 +89,42 @@ class TcpMonitor:
             self._judged_floor, self._lossy_until = self.floor, -math.inf
             self._episodes = deque(((at, False) for at, _ in self._episodes), _EPISODES)
         self._round_trips.append(counters.round_trip)
-        kept, self._observed_at = math.exp((self._observed_at - now) / _CRAMPED_OVER), now
+        elapsed, self._observed_at = now - self._observed_at, now
+        self._longest_queue.observe(counters.round_trip - self.floor, elapsed, _MEMORY)
+        kept = math.exp(-elapsed / _CRAMPED_OVER)
         cramped_for = min(counters.cramped_for - before.cramped_for, _CRAMPED_OVER)
         self._cramped_share = kept * self._cramped_share + cramped_for / _CRAMPED_OVER
         packets = counters.packets - before.packets
         if packets > 0:
-            self._count(counters.retransmitted - before.retransmitted, packets, now)
+            lost = counters.retransmitted - before.retransmitted
+            self._average_loss(lost, packets, elapsed)
+            self._judge(lost, packets, now)
         self.lossy, self.cramped = now < self._lossy_until, self._cramped_share > _CRAMPED_SHARE
         self.wants_bbr = self._is_catching_up(now) or self.lossy
 
-    def _count(self, lost: int, packets: int, now: float) -> None:
-        weight = packets / max(packets, min(self._latest.packets, _LOSS_PACKETS))
-        self.loss += (lost / packets - self.loss) * weight
+    def _average_loss(self, lost: int, packets: int, elapsed: float) -> None:
+        remembered = min(self._remembered * math.exp(-elapsed / _LOSS_SECONDS), _LOSS_PACKETS)
+        self._remembered = max(remembered, min(self._remembered, _FEWEST_PACKETS)) + packets
+        self.loss += (lost / packets - self.loss) * packets / self._remembered
+
+    def _judge(self, lost: int, packets: int, now: float) -> None:
         is_new = not self._episodes or now > self._episodes[-1][0] + self._latest.round_trip
         if lost <= 0 or not is_new or self._latest.timed_out:
             return
-        # Heavy loss is far more often a short queue than noise, so a smaller rise is enough.
-        rise = (max(self._round_trips) - self.floor) * (3 if self.loss > HEAVY_LOSS else 1)
-        is_random = lost <= max(_FEW, _BURST * packets) and not is_queue(rise, self.floor)
+        is_random = lost <= max(_FEW, _BURST * packets) and self._had_room(now)
         self._episodes.append((now, is_random))
         recent = [random for at, random in self._episodes if at > now - _MEMORY]
         if is_random and (self.lossy or all(recent[-2:])):
             lasts = _MEMORY if sum(recent) >= _CONVINCING else _ON_SUSPICION
             self._lossy_until = max(self._lossy_until, now + lasts)
+
+    def _had_room(self, now: float) -> bool:
+        """Whether the queue cannot have been full. BBR keeps some, even on a link that is lossy."""
+        rise = max(self._round_trips) - self.floor
+        if now < self._lossy_until + _MEMORY and rise < self._longest_queue.value / 2:
+            return True
+        # Heavy loss is far more often a short queue than noise, so a smaller rise is enough.
+        return not is_queue(rise * (3 if self.loss > HEAVY_LOSS else 1), self.floor)
 
     def _is_catching_up(self, now: float) -> bool:
         counters, floor = self._latest, self.floor

@@ -73,3 +73,25 @@ def test_data_that_waits_behind_a_queue_or_a_slow_start_does_not_call_for_bbr():
 def test_a_send_buffer_is_too_small_only_if_it_holds_back_much_of_the_time():
     assert not Socket().run(5, cramped=0.1).cramped
     assert Socket().run(1, cramped=0.7).cramped
+
+
+def test_a_lossy_link_keeps_bbr_while_its_queue_is_far_from_full():
+    sock = Socket()
+    sock.run(0.5, lost=1)
+    sock.run(1, 2 * FLOOR)
+    for _ in range(10):
+        assert sock.run(1, 1.3 * FLOOR, lost=1).wants_bbr
+
+
+def test_a_link_that_was_never_lossy_gets_no_bbr_for_loss_at_a_shorter_queue():
+    sock = Socket()
+    sock.run(1, 2 * FLOOR)
+    assert not sock.run(1, 1.3 * FLOOR, lost=1).wants_bbr
+
+
+def test_a_spell_of_heavy_loss_is_forgotten_within_seconds():
+    sock = Socket()
+    for _ in range(20):
+        sock.run(POLL, 2 * FLOOR, lost=15)
+    assert sock.monitor.loss > 0.1
+    assert sock.run(4).loss < 0.03

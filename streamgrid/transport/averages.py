@@ -24,6 +24,16 @@ class DutyCycle:
         return self._is_so + (self._share - self._is_so) * kept
 
 
+class Peak:
+    """The highest of recent values. It fades with time."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+
+    def observe(self, value: float, elapsed: float, memory: float) -> None:
+        self.value = max(self.value * math.exp(-elapsed / memory), value)
+
+
 class ByteCounter:
     """A total of bytes, with a few seconds of its past."""
 
