@@ -76,6 +76,7 @@ async def experiment(options: argparse.Namespace, raw: Path, folder: Path) -> No
     results.runs = [run for run in results.runs if run.trial not in waiting]
     total = len(results.runs) + len(waiting)
     sources = {size: random_file(folder / str(size), size) for size in {t.size for t in waiting}}
+    os.sync()  # or a coordinator's first sync would wait for these files to be written back
     laboratory = Laboratory(results.setup, folder, sources)
 
     def measures_idle(trial: Trial) -> bool:

@@ -14,6 +14,8 @@ import math
 
 DRAIN_EVERY = 3.0
 _MARGIN, _MARGIN_PER_ROUND_TRIP, _MAX_MARGIN = 0.04, 0.125, 0.08
+_LEAST_MARGIN = 0.022
+"""A local path needs only what a busy process takes to come back to it."""
 _YIELDING = 0.5
 _LOSS_ROUND_TRIPS = 2
 """Behind a lost packet, TCP holds back what has arrived for a round trip, or at times for two."""
@@ -58,6 +60,7 @@ class PathDelay:
     def margin(self) -> float:
         """Beside a rival's queue, which grows between drains, it is for TCP to find our share."""
         own = min(_MARGIN + _MARGIN_PER_ROUND_TRIP * self.base, _MAX_MARGIN)
+        own = min(own, _LEAST_MARGIN + 2 * self.shortest)
         if self.yields:
             return _YIELDING * own
         return max(own, self.base - self.shortest) if self.contended else own
