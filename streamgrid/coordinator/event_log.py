@@ -67,12 +67,12 @@ class EventLog:
 
     def _on_restart(self) -> Iterator[str]:
         record = self._job.record
-        if record.attempt != self._attempt:
-            self._attempt = record.attempt
-            self._started.clear()
+        new, self._attempt = record.attempt - self._attempt, record.attempt
+        for recovery in record.recoveries[-new:] if new else ():
+            self._started.difference_update(recovery.tasks or record.tasks)
             self._history.events["restart"] += 1
-            self._log.warning("job restarted", **asdict(record.recoveries[-1]))
-            yield status_text.describe_recovery(record.recoveries[-1], in_full=True)
+            self._log.warning("job restarted", **asdict(recovery))
+            yield status_text.describe_recovery(recovery, in_full=True)
 
     def _on_tasks(self) -> Iterator[str]:
         for name, task in self._job.record.tasks.items():

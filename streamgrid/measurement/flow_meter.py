@@ -195,14 +195,14 @@ class Meter:
         self._instances: dict[str, _MeteredInstance] = {}
         self._costs = {name: _TaskCosts() for name in consumers}
         self._channels = {(p, c): _MeteredChannel() for p in consumers for c in consumers[p]}
-        self._runner_cpu: dict[tuple[str, int], float] = {}
+        self._runner_cpu: dict[tuple[str, int, int], float] = {}
 
     def hear(self, worker: str, report: RunnerReport, now: float) -> list[Observation]:
         """`report` must hold only instances that are their task's present one."""
         fresh = [each for each in report.instances if self._is_due(worker, each)]
         if not fresh:
             return []
-        self._share_out_cpu((worker, report.lane), report.cpu, fresh)
+        self._share_out_cpu((worker, report.attempt, report.lane), report.cpu, fresh)
         for each in fresh:
             self._read(each, report, now)
         edges = {(p.producer, each.task): None for each in fresh for p in each.inputs}
@@ -245,7 +245,7 @@ class Meter:
         return report.seconds_here >= instance.readings[-1].seconds + _SHORTEST
 
     def _share_out_cpu(
-        self, runner: tuple[str, int], total: float, reports: list[InstanceReport]
+        self, runner: tuple[str, int, int], total: float, reports: list[InstanceReport]
     ) -> None:
         """A runner's CPU time goes to its tasks by how busy each has been."""
         used = max(0.0, total - self._runner_cpu.get(runner, total))

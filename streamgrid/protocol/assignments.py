@@ -77,8 +77,8 @@ class Assignment(Struct, frozen=True, tag=True):
     job: str
     orders: tuple[Order, ...] = ()
     bundle: str | None = None
-    attempt: int = 0
-    """How often the job has restarted. No runner serves two attempts."""
+    attempts: dict[str, int] = {}
+    """The attempt of each task that has restarted. No runner serves two attempts."""
     over: bool = False
     """The job has ended."""
     resumable: bool = False
@@ -89,6 +89,9 @@ class Assignment(Struct, frozen=True, tag=True):
     """Those of the job's tickets in which this worker is the relay or an end."""
     uplinks: tuple[Uplink, ...] | None = None
     """The worker fills in its usable ones, for its runner. None if it has named none."""
+
+    def attempt_of(self, task: str) -> int:
+        return self.attempts.get(task, 0)
 
 
 class Phase(StrEnum):
@@ -112,6 +115,8 @@ class Fault(StrEnum):
     """A restart may help."""
     TRANSIENT = "transient"
     """The trouble should pass with time."""
+    WORKER = "worker"
+    """The fault is the worker's, so another worker or time may help."""
     PERMANENT = "permanent"
     BAD_RECORD = "bad record"
     """Only a change to the pipeline can help, so the checkpoint is worth keeping."""
@@ -172,6 +177,8 @@ class InstanceReport(Struct, frozen=True):
     temporary_files: tuple[str, ...] = ()
     disconnected: tuple[str, ...] = ()
     """The tasks with which the instance's connection is broken."""
+    silent: tuple[str, ...] = ()
+    """The tasks with which it has a connection, but whose answers are long overdue."""
     connection_errors: dict[str, str] = {}
     """The cause, for each of those breaks that has lasted long enough to tell a user."""
     paused: bool = False
@@ -210,6 +217,9 @@ class RunnerReport(Struct, frozen=True, tag=True):
     """The runner's traffic since its last report. This is for its daemon, which misses none."""
     queued: float = 0.0
     """The seconds for which the runner has waited for a core."""
+    attempt: int = 0
+    retired: tuple[int, ...] = ()
+    """The epochs of the instances that have wholly ended since its last report, for its daemon."""
 
 
 class JobCleared(Struct, frozen=True, tag=True):

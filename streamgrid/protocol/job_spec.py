@@ -159,3 +159,7 @@ class JobSpec(Struct, frozen=True):
                         region.append(neighbour)
             regions.append(tuple(region))
         return regions
+
+    def in_regions_of(self, names: Iterable[str]) -> set[str]:
+        given = set(names)
+        return {name for each in self.regions() if not given.isdisjoint(each) for name in each}

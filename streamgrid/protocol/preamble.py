@@ -14,6 +14,7 @@ from streamgrid.protocol import VERSION
 
 MAGIC = b"SGRD"
 _PREAMBLE = struct.Struct("!4sH8s8s8s")
+_ROUTE = struct.Struct("!5sHB")
 _ANSWER = struct.Struct("!4sHB")
 PREAMBLE_SIZE = _PREAMBLE.size
 ANSWER_SIZE = _ANSWER.size
@@ -34,9 +35,15 @@ CHECKPOINTS = tag("/checkpoints")
 """The one route on the coordinator's port. It is not answered: TLS follows at once."""
 
 
-def route_to(job: str, index: int) -> bytes:
-    """Returns the route to the runner that has a job's instances of this index."""
-    return tag(job)[:-1] + bytes([index])
+def route_to(job: str, index: int, attempt: int = 0) -> bytes:
+    """Returns the route to the runner that has a job's instances of this index and attempt."""
+    return _ROUTE.pack(tag(job), attempt % 2**16, index)
+
+
+def leads_to(job: str, route: bytes) -> bool:
+    """Whether the route is to any of the job's runners."""
+    _, attempt, index = _ROUTE.unpack(route)
+    return route == route_to(job, index, attempt)
 
 
 class Preamble(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from streamgrid.errors import printable
 from streamgrid.protocol.paths import Ticket
-from streamgrid.protocol.preamble import PREAMBLE_SIZE, Preamble, route_to, tag
+from streamgrid.protocol.preamble import PREAMBLE_SIZE, Preamble, leads_to, tag
 
 _CLAIM = struct.Struct(f"!{PREAMBLE_SIZE}s?8s")
 CHALLENGE_SIZE = 16
@@ -46,7 +46,7 @@ class Claim(NamedTuple):
 
 def covers(ticket: Ticket, preamble: Preamble) -> bool:
     """Whether the preamble leads from one of the ticket's ends to its job at the other."""
-    is_for_job = preamble.route == route_to(ticket.job, preamble.route[-1])
+    is_for_job = leads_to(ticket.job, preamble.route)
     return is_for_job and {preamble.origin, preamble.target} == set(map(tag, ticket.ends))
 
 

@@ -226,6 +226,8 @@ class Recovery(Struct, frozen=True):
     reason: str
     checkpoint: int | None
     """The checkpoint that the job went back to. None for the beginning."""
+    tasks: tuple[str, ...] = ()
+    """The tasks that went back, while the others carried on. Empty if all went back."""
 
 
 class Candidate(Struct, frozen=True):

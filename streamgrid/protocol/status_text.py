@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, tzinfo
 
+from streamgrid.errors import listing
 from streamgrid.protocol.status import (
     Candidate,
     Decision,
@@ -48,7 +49,8 @@ def describe_move(move: Migration) -> str:
 def describe_recovery(recovery: Recovery, *, in_full: bool = False) -> str:
     point = f"checkpoint {recovery.checkpoint}" if recovery.checkpoint else "the beginning"
     reason = recovery.reason if in_full else recovery.reason.partition("\n")[0]
-    return f"restarted from {point} at {format_duration(recovery.at)}: {reason}"
+    tasks = f" {listing(recovery.tasks, 4)}" if recovery.tasks else ""
+    return f"restarted{tasks} from {point} at {format_duration(recovery.at)}: {reason}"
 
 
 def describe_connection_errors(errors: dict[str, str]) -> str | None:

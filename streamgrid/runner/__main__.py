@@ -11,6 +11,7 @@ from streamgrid.child_process import FILES, RESTRICTED, guarded
 from streamgrid.protocol import messages
 from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.runner.reconciler import Runner
+from streamgrid.runner.threads import TrackingExecutor
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.net.fd_passing import receive_sockets
 
@@ -38,4 +39,6 @@ if __name__ == "__main__":
     gc.set_threshold(_YOUNG_OBJECTS)
     with guarded() as sockets:
         # Not uvloop.run(), which would go on to wait for whatever a task left behind.
-        uvloop.new_event_loop().run_until_complete(serve(*sockets))
+        loop = uvloop.new_event_loop()
+        loop.set_default_executor(TrackingExecutor())
+        loop.run_until_complete(serve(*sockets))

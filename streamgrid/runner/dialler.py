@@ -56,7 +56,8 @@ class PeerDialler:
 
     async def dial(self, path: Path, request: JoinBond) -> Connection:
         setup, peer = self.setup, self.peer
-        route, ticket = route_to(setup.job, peer.index), self._ticket_for(path.relay)
+        route = route_to(setup.job, peer.index, setup.attempt)
+        ticket = self._ticket_for(path.relay)
         if path.relay and not ticket:
             raise UnreachableError(f'"{path.relay}" no longer relays for this stream')
         connection = await dial.dial(

@@ -55,6 +55,7 @@ class Runner:
         self._cpu = CpuClock()
         self._limiter = RateLimiter(Path(setup.rate_limit_file))
         self._instances: dict[int, Instance] = {}
+        self._retired: list[int] = []
         self._spool_servers: dict[str, str | None] = {}
         self._background = BackgroundTasks(traceback.print_exception)
         self._retiring = BackgroundTasks(traceback.print_exception)
@@ -122,7 +123,9 @@ class Runner:
         self._assignment = assignment
         orders = {order.epoch: order for order in assignment.orders}
         for epoch in self._instances.keys() - orders.keys():
-            self._retiring.spawn(self._instances.pop(epoch).retire(self._stop_reason(assignment)))
+            instance = self._instances.pop(epoch)
+            reason = self._stop_reason(assignment, instance.machine.order.task)
+            self._retiring.spawn(self._retire(instance, reason))
         for epoch, order in orders.items():
             if epoch in self._instances:
                 self._instances[epoch].follow(order)
@@ -137,10 +140,20 @@ class Runner:
                 )
         self._changed.notify()
 
-    def _stop_reason(self, assignment: Assignment) -> StopReason:
+    async def _retire(self, instance: Instance, reason: StopReason) -> None:
+        await instance.retire(reason)
+        self._background.spawn(self._confirm_retirement(instance))
+
+    async def _confirm_retirement(self, instance: Instance) -> None:
+        """A task that restarts in another runner waits for this. Our own exit does not."""
+        await instance.join_threads()
+        self._retired.append(instance.machine.order.epoch)
+        self._report_now()
+
+    def _stop_reason(self, assignment: Assignment, task: str) -> StopReason:
         if assignment.over:
             return StopReason.SUSPENDED if assignment.resumable else StopReason.CANCELLED
-        restarting = assignment.attempt != self._setup.attempt
+        restarting = assignment.attempt_of(task) != self._setup.attempt
         return StopReason.SUSPENDED if restarting else StopReason.MOVED
 
     async def _dial(self, epoch: int, peer: Peer) -> Connection:
@@ -218,4 +231,9 @@ class Runner:
         setup, usage = self._setup, self._limiter.take_usage()
         reports = tuple(instance.report() for instance in self._instances.values())
         cpu, queued = self._cpu.read(), self._cpu.queued()
-        self._daemon.send(RunnerReport(setup.job, reports, cpu, lag, setup.lane, usage, queued))
+        retired, self._retired = tuple(self._retired), []
+        self._daemon.send(
+            RunnerReport(
+                setup.job, reports, cpu, lag, setup.lane, usage, queued, setup.attempt, retired
+            )
+        )

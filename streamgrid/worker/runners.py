@@ -1,10 +1,13 @@
-"""A worker's runner processes: one for each job, and more so that instances get a core each."""
+"""A worker's runner processes: one for each job, and more so that instances get a core each.
+
+A region that restarts does so in new runners, while the job's other regions stay in the old ones.
+"""
 
 import asyncio
 import os
 import socket
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
 
@@ -15,7 +18,14 @@ from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.errors import ConnectError, StreamgridError, cause_of
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.pipeline.secrets import redact
-from streamgrid.protocol.assignments import Assignment, InstanceReport, Order, Phase, RunnerReport
+from streamgrid.protocol.assignments import (
+    Assignment,
+    Fault,
+    InstanceReport,
+    Order,
+    Phase,
+    RunnerReport,
+)
 from streamgrid.protocol.messages import (
     NeedSpoolServer,
     RecordsSampled,
@@ -33,8 +43,17 @@ from streamgrid.worker.pidfiles import Pidfiles, ended_or_frozen
 from streamgrid.worker.spool_servers import SpoolServers
 
 _GRACE_AT_RESTART = 1.0
+_TIME_TO_RETIRE = 30
+"""The seconds for which a runner with other work to do may keep a task from restarting."""
 LANES = max(8, os.cpu_count() or 1)
-"""The most runners that one job has on this worker."""
+"""The most runners that one attempt of a job has on this worker."""
+
+
+class _Slot(NamedTuple):
+    """Tells apart a job's runners on this worker."""
+
+    attempt: int
+    lane: int
 
 
 class RunnerServices(NamedTuple):
@@ -58,16 +77,25 @@ class RunnerSupervisor:
     It serves one attempt of one job. Only the coordinator can say what a new runner starts from.
     """
 
-    def __init__(self, assignment: Assignment, lane: int, services: RunnerServices) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        slot: _Slot,
+        services: RunnerServices,
+        on_retirement: Callable[[], None],
+    ) -> None:
         self.job = assignment.job
-        self.attempt = assignment.attempt
-        self._lane = lane
+        self.assignment = assignment
+        self.attempt, self._lane = slot
+        self.restarting: set[int] = set()
+        """The epochs of instances whose tasks are restarting, and which may not have ended."""
+        self._on_retirement = on_retirement
         self._services = services
         self._log = log.bind(job=self.job)
         self._changed = Signal()
         self._runner: ControlConnection | None = None
         self._last_output: deque[str] = deque(maxlen=10)
-        self._death: str | None = None
+        self._death: tuple[str, Fault] | None = None
         self._secrets: set[str] = set()
         self.sockets: SocketSender | None = None
         self.assign(assignment)
@@ -77,6 +105,11 @@ class RunnerSupervisor:
         return not self.assignment.orders
 
     def assign(self, assignment: Assignment) -> None:
+        if self._runner and not (self._death or assignment.over):
+            held = self.assignment.orders
+            self.restarting |= {
+                each.epoch for each in held if assignment.attempt_of(each.task) != self.attempt
+            }
         self.assignment = assignment
         self._secrets.update(*(order.secrets.values() for order in assignment.orders))
         if self._runner:
@@ -95,11 +128,15 @@ class RunnerSupervisor:
         """Starts the runner after `wait_for_turn`. Returns once it is dismissed and gone."""
         async with BackgroundTasks(log_crash) as background:
             life = background.spawn(self._supervise(wait_for_turn))
+            overdue = 0
             while not await self._changed.within(1.0, lambda: self.dismissed):
                 self._report_death()
+                if (overdue := overdue + 1 if self.restarting else 0) >= _TIME_TO_RETIRE:
+                    life.cancel()
+                    await asyncio.wait([life])
+                    self._note_death("was ended, since a task in it would not stop", Fault.WORKER)
             if self._runner:
-                restarting = not self.assignment.over and self.assignment.attempt != self.attempt
-                await asyncio.wait([life], timeout=_GRACE_AT_RESTART if restarting else GRACE)
+                await asyncio.wait([life], timeout=_GRACE_AT_RESTART if self.restarting else GRACE)
 
     async def _supervise(self, wait_for_turn: Callable[[], Awaitable[None]]) -> None:
         await wait_for_turn()
@@ -109,13 +146,23 @@ class RunnerSupervisor:
                 if digest := self.assignment.bundle:
                     code = await stack.enter_async_context(self._services.bundles.use(digest))
                     setup = replace(setup, code=str(code))
-                cause = await self._run_process(setup)
+                cause, fault = await self._run_process(setup), Fault.CRASH
         except (OSError, StreamgridError) as error:
             cause = f"could not start: {cause_of(error)}"
+            fault = Fault.WORKER if isinstance(error, OSError) else Fault.CRASH
         if not self.dismissed:
-            self._log.error("runner died", cause=cause)
-            self._death = "\n".join([f"its runner process {cause}", *self._last_output])
-            self._report_death()
+            self._note_death(cause, fault)
+
+    def _note_death(self, cause: str, fault: Fault) -> None:
+        self._log.error("runner died", cause=cause)
+        self._death = "\n".join([f"its runner process {cause}", *self._last_output]), fault
+        self._report_death()
+        self._note_retired(set(self.restarting))
+
+    def _note_retired(self, epochs: Collection[int]) -> None:
+        if not self.restarting.isdisjoint(epochs):
+            self.restarting.difference_update(epochs)
+            self._on_retirement()
 
     async def _run_process(self, setup: RunnerSetup) -> str:
         async with BackgroundTasks(log_crash) as background, AsyncExitStack() as stack:
@@ -140,6 +187,7 @@ class RunnerSupervisor:
                     case RunnerReport() as report:
                         self._services.traffic.add(report.usage)
                         self._services.report(report)
+                        self._note_retired(report.retired)
                     case RecordsSampled() as sampled:
                         self._services.send(sampled)
                     case NeedSpoolServer(task=task) if not self.dismissed:
@@ -156,22 +204,23 @@ class RunnerSupervisor:
 
     def _report_death(self) -> None:
         if self._death:
+            error, fault = self._death
             failures = (
-                InstanceReport(order.task, order.epoch, Phase.FAILED, error=self._death)
+                InstanceReport(order.task, order.epoch, Phase.FAILED, error=error, fault=fault)
                 for order in self.assignment.orders
             )
             self._services.report(RunnerReport(self.job, tuple(failures), lane=self._lane))
 
 
 class RunnerPool:
-    """Starts and dismisses runners as assignments come. A job's runners here are its lanes."""
+    """Starts and dismisses runners as assignments come."""
 
     def __init__(self, services: RunnerServices, background: BackgroundTasks) -> None:
         self._services = services
         self._background = background
         self._changed = Signal()
         self._stopping = False
-        self._supervisors: dict[str, dict[int, RunnerSupervisor]] = {}
+        self._supervisors: dict[str, dict[_Slot, RunnerSupervisor]] = {}
         self._alive: set[RunnerSupervisor] = set()
         """Includes the dismissed supervisors whose runners have not yet gone."""
 
@@ -180,35 +229,36 @@ class RunnerPool:
         return list(self._supervisors)
 
     def assign(self, assignment: Assignment) -> None:
-        lanes = self._supervisors.pop(assignment.job, {})
-        orders = defaultdict[int, tuple[Order, ...]](tuple)
+        slots = self._supervisors.pop(assignment.job, {})
+        orders = defaultdict[_Slot, tuple[Order, ...]](tuple)
         for order in assignment.orders:
-            orders[order.spec.wiring.index % LANES] += (order,)
-        for lane, supervisor in list(lanes.items()):
-            outdated = supervisor.attempt != assignment.attempt
-            supervisor.assign(replace(assignment, orders=() if outdated else orders.get(lane, ())))
+            attempt = assignment.attempt_of(order.task)
+            orders[_Slot(attempt, order.spec.wiring.index % LANES)] += (order,)
+        for slot, supervisor in list(slots.items()):
+            supervisor.assign(replace(assignment, orders=orders.get(slot, ())))
             if supervisor.dismissed:
-                del lanes[lane]
-        for lane, own in orders.items():
-            if lane not in lanes and not self._stopping:
-                lanes[lane] = RunnerSupervisor(
-                    replace(assignment, orders=own), lane, self._services
+                del slots[slot]
+        for slot, own in orders.items():
+            if slot not in slots and not self._stopping:
+                slots[slot] = RunnerSupervisor(
+                    replace(assignment, orders=own), slot, self._services, self._changed.notify
                 )
-                self._alive.add(lanes[lane])
-                self._background.spawn(self._supervise(lanes[lane]))
-        if lanes:
-            self._supervisors[assignment.job] = lanes
+                self._alive.add(slots[slot])
+                self._background.spawn(self._supervise(slots[slot]))
+        if slots:
+            self._supervisors[assignment.job] = slots
 
     def handler_for(self, route: bytes) -> Handler | None:
         index = route[-1]
-        for job, lanes in self._supervisors.items():
-            if route_to(job, index) == route and (supervisor := lanes.get(index % LANES)):
-                return supervisor.sockets.send if supervisor.sockets else None
+        for job, slots in self._supervisors.items():
+            for (attempt, lane), supervisor in slots.items():
+                if lane == index % LANES and route_to(job, index, attempt) == route:
+                    return supervisor.sockets.send if supervisor.sockets else None
         return None
 
     def request_samples(self, request: SampleRecords) -> bool:
-        lanes = self._supervisors.get(request.job, {})
-        return any(each.request_samples(request) for each in lanes.values())
+        slots = self._supervisors.get(request.job, {})
+        return any(each.request_samples(request) for each in slots.values())
 
     async def until_gone(self, job: str) -> None:
         await self._changed.until(lambda: all(each.job != job for each in self._alive))
@@ -216,15 +266,16 @@ class RunnerPool:
     async def stop(self, assign: Callable[[Assignment], None]) -> None:
         """Has `assign` end every job here, and starts no more."""
         self._stopping = True
-        for job, lanes in list(self._supervisors.items()):
-            resumable = any(each.assignment.resumable for each in lanes.values())
+        for job, slots in list(self._supervisors.items()):
+            resumable = any(each.assignment.resumable for each in slots.values())
             assign(Assignment(job, over=True, resumable=resumable))
         await self._changed.until(lambda: not self._alive)
 
     async def _supervise(self, supervisor: RunnerSupervisor) -> None:
         def earlier_attempts_are_gone() -> bool:
             alive = (each for each in self._alive if each.job == supervisor.job)
-            return all(each.attempt >= supervisor.attempt for each in alive)
+            earlier = (each for each in alive if each.attempt < supervisor.attempt)
+            return not any(each.dismissed or each.restarting for each in earlier)
 
         try:
             await supervisor.run(lambda: self._changed.until(earlier_attempts_are_gone))

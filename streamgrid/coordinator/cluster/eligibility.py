@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from streamgrid.coordinator.cluster.silences import Silences
 from streamgrid.coordinator.job.job_record import Placement, WorkerRecord
 from streamgrid.errors import listing, suggest
 from streamgrid.pipeline import allowlist, requirements
@@ -23,6 +24,7 @@ class Cluster:
         """The secrets of tickets are derived from this, which no guest may know."""
         self.connected: set[str] = set()
         """A worker that is not connected keeps its tasks until it is lost, but gets no new ones."""
+        self.silences = Silences()
         self.guests: dict[str, Guest] = {}
         """What the token of each guest says, once it has joined this coordinator."""
         self.traffic: dict[str, Traffic] = {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from streamgrid.coordinator.cluster.eligibility import Cluster
+from streamgrid.coordinator.cluster.silences import Silences
 from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.job.job_record import WorkerRecord
 from streamgrid.coordinator.storage.job_store import JobStore
@@ -25,6 +25,7 @@ from streamgrid.transport.security.tls import Guest
 from streamgrid.units import format_duration
 
 _KEPT_LOST = 100
+_LOOKS_PER_BEAT = 4
 
 
 @dataclass
@@ -81,6 +82,7 @@ class Membership:
         try:
             connection.send(Joined(self._config.heartbeat, self._config.worker_timeout))
             cluster.connect(name)
+            cluster.silences.listen(0.0, cluster.workers, {name})
             if record != earlier:
                 await self._store.save_worker(record)
             log.info("worker joined", worker=name, addresses=join.addresses, again=same)
@@ -123,20 +125,18 @@ class Membership:
                 await self._store.forget_worker(lost[0])
 
     async def watch(self) -> None:
-        """Counts missed beats, not seconds, so that a pause of our own loses nobody."""
-        config = self._config
-        limit = math.ceil(config.worker_timeout / config.heartbeat)
-        heard: dict[str, tuple[tuple[ControlConnection, int] | None, int]] = {}
+        config, cluster = self._config, self._cluster
+        cluster.silences = silences = Silences(config.heartbeat, config.worker_timeout)
+        interval, marks = config.heartbeat / _LOOKS_PER_BEAT, set[tuple[str, object, int]]()
         while True:
-            await asyncio.sleep(config.heartbeat)
-            earlier, heard = heard, {}
-            for name in [name for name, each in self._cluster.workers.items() if not each.lost]:
-                connection = self._connections.get(name)
-                mark = (connection, connection.bytes_received) if connection else None
-                before, missed = earlier.get(name, (None, 0))
-                heard[name] = mark, missed + 1 if mark in (None, before) else 0
-                if heard[name][1] >= limit:
-                    silence = format_duration(config.worker_timeout)
+            await asyncio.sleep(interval)
+            earlier = marks
+            marks = {(name, each, each.bytes_received) for name, each in self._connections.items()}
+            silences.listen(interval, cluster.workers, {name for name, *_ in marks - earlier})
+            for name, worker in list(cluster.workers.items()):
+                is_current = cluster.workers.get(name) is worker
+                if is_current and not worker.lost and silences.has_timed_out(name):
+                    worker.timed_out, silence = True, format_duration(config.worker_timeout)
                     await self.lose(name, f"has not been heard from for over {silence}")
 
     async def _check_name(self, join: Join, guest: Guest | None) -> None:

@@ -5,7 +5,7 @@ other. A checkpoint is the latest complete round of every region.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -62,10 +62,17 @@ class Region:
         self._rested_at = -math.inf
         self._refusal: _Refusal | None = None
         self._earlier_snapshots: dict[str, TaskSnapshot] = {}
+        self._progress: object = None
+        self._progressed_at = 0.0
 
     @property
     def running(self) -> list[str]:
         return [name for name in self.tasks if self._record.tasks[name].state is TaskState.RUNNING]
+
+    @property
+    def live(self) -> dict[str, Placement]:
+        tasks = ((name, self._record.tasks[name]) for name in self.tasks)
+        return {name: task.placement for name, task in tasks if task.placement and task.live}
 
     @property
     def unsaveable(self) -> str | None:
@@ -121,7 +128,7 @@ class Region:
         self.round = Round(number, True, patience, self._unstarted(), halt)
         self.began_at, self._cost, self.problem_lasts = now, 0.0, False
         self._earlier_snapshots, self.snapshots = self.snapshots, {}
-        self.awaited = {name: t.placement for name, t in tasks.items() if t.placement and t.live}
+        self.awaited, self._progress = self.live, None
         for name, task in tasks.items():
             if task.state is TaskState.FINISHED:
                 self.snapshots[name] = TaskSnapshot(task.counters, result=task.result)
@@ -176,6 +183,20 @@ class Region:
         """The laggards that say they are overdue. One out of reach will answer or be restarted."""
         reports = (self._reports.get(self.awaited[name].epoch) for name in self.laggards())
         return [report.task for report in reports if report and report.overdue > patience]
+
+    def standstill(self, now: float) -> str | None:
+        """Describes an open round whose barriers are stuck behind data that does not move."""
+        reports = filter(None, (self._reports.get(at.epoch) for at in self.live.values()))
+        progress = [
+            (each.barrier, each.counters, [channel.bytes_received for channel in each.inputs])
+            for each in reports
+        ]
+        if progress != self._progress:
+            self._progress, self._progressed_at = progress, now
+        if now <= self._progressed_at + self.round.patience or not (late := self.laggards()):
+            return None
+        waited = format_duration(self.round.patience)
+        return f"nothing has moved for {waited}, and the checkpoint waits for {listing(late, 3)}"
 
     def exemption(self, now: float, patience: float) -> str | None:
         """Why tasks may commit without a checkpoint. Only a task's own declaration will do."""
@@ -258,6 +279,8 @@ class Checkpoints:
         self._write_at = math.inf
         self._begin_at = record.submitted_at + self._interval
         self._waiters: dict[str, _Waiter] = {}
+        self._hopeless: set[str] = set()
+        """The tasks that have waited for a checkpoint in vain, and are not to wait again."""
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -316,6 +339,7 @@ class Checkpoints:
 
     def begin(self, now: float) -> None:
         """Opens the rounds that are due. Regions go in step, so that they share the writes."""
+        self._begin_at = min(self._begin_at, now + self._interval)  # the clock may have gone back
         waited_for = {
             self.region_of[name]: waiter.last_round for name, waiter in self._waiters.items()
         }
@@ -335,7 +359,7 @@ class Checkpoints:
         """Opens the rounds that end in a stop, in place of any others."""
         self._open([each for each in self.regions if not _is_halting(each)], now, halt=True)
 
-    def obstacle_to_halting(self) -> str | None:
+    def obstacle_to_halting(self, now: float) -> str | None:
         if name := self._record.unresumable_task():
             return f'task "{name}" has a command or a connection that would end with it'
         for region in self.regions:
@@ -345,6 +369,8 @@ class Checkpoints:
             patience = region.round.patience
             if _is_halting(region) and (stuck := region.stuck_tasks(patience)):
                 return f'task "{stuck[0]}" reached no safe point within {format_duration(patience)}'
+            if _is_halting(region) and (standstill := region.standstill(now)):
+                return standstill
         return None
 
     @property
@@ -363,7 +389,10 @@ class Checkpoints:
         once no checkpoint is coming, since to wait might then be to wait for ever.
         """
         waiter = self._waiters.setdefault(name, _Waiter(now, self._record.last_round))
-        if settled := self._is_saved(name) or self._is_hopeless(name, waiter, now):
+        is_saved = self._is_saved(name)
+        if not is_saved and self._is_hopeless(name, waiter, now):
+            self._hopeless.add(name)
+        if settled := is_saved or name in self._hopeless:
             del self._waiters[name]
         return settled
 
@@ -379,11 +408,14 @@ class Checkpoints:
             return 0
         return self.latest.rounds.get(name, 0)
 
-    def abandon(self, now: float) -> None:
-        """Closes every round."""
-        for region in self.regions:
+    def abandon(self, names: Collection[str], now: float) -> None:
+        """Closes the rounds of these tasks, which make up whole regions."""
+        for region in {self.region_of[name] for name in names}:
             region.abandon(now)
-        self._unwritten, self._write_at, self._waiters = {}, math.inf, {}
+        for name in names:
+            self._unwritten.pop(name, None)
+            self._waiters.pop(name, None)
+            self._hopeless.discard(name)
 
     def narrow_to(self, snapshots: Mapping[str, TaskSnapshot]) -> None:
         """Makes sure that no later restart goes back to a snapshot which this one has given up."""

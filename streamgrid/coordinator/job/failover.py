@@ -1,28 +1,27 @@
-"""What a job does about a failed or lost instance: restart, wait or give up. No I/O."""
+"""What a job does about a failed or lost instance: restart its region, wait or give up. No I/O.
 
-from collections.abc import Mapping
+Only a task's own crashes count towards the job's limit of restarts. Trouble with a worker or with
+the network is bounded by the job's deadline instead.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamgrid.coordinator.job.checkpoints import Checkpoints
+from streamgrid.coordinator.job.checkpoints import Checkpoints, Region
 from streamgrid.coordinator.job.failure_detector import FailureDetector
-from streamgrid.coordinator.job.job_record import (
-    KEPT_RECOVERIES,
-    Checkpoint,
-    JobRecord,
-    RestartStreak,
-)
+from streamgrid.coordinator.job.job_record import KEPT_RECOVERIES, JobRecord, RestartStreak
 from streamgrid.coordinator.job.migration import Migrator
 from streamgrid.coordinator.job.placement import Placer
 from streamgrid.coordinator.job.relays import Relays
-from streamgrid.errors import StreamgridError
+from streamgrid.coordinator.job.restore_point import CannotRestoreError, restore_point
 from streamgrid.protocol.assignments import Fault, InstanceReport, Phase
-from streamgrid.protocol.checkpoints import TaskSnapshot
 from streamgrid.protocol.status import JobState, Recovery, TaskState
 from streamgrid.units import format_duration
 
 _CERTAIN = (Fault.PERMANENT, Fault.BAD_RECORD)
 """A restart would meet these faults again."""
+_PASSING = (Fault.TRANSIENT, Fault.WORKER)
 _FIRST_DELAY, _MAX_DELAY = 0.25, 10.0
 _LONG_STABLE = 600.0
 
@@ -54,10 +53,14 @@ class Failover:
         """Returns the failure with which the job must end, if it cannot go on."""
         self._detector.observe(now)
         self.absence = None
-        if not (self._failure or self._handle_damage(now) or self._handle_failure(now)):
-            self._handle_loss(now)
-        is_timed = bool(self.absence) or not self._relays.wait_only_for_budgets()
-        self.absence = self.absence or self._relays.shortage()
+        if not self._failure and self._checkpoints.forget_unreadable():
+            self._handle_damage(now)
+        for region in self._checkpoints.regions:
+            if not (self._failure or self._handle_failure(region, now)):
+                self._handle_loss(region, now)
+        shortage = self._relays.shortage()
+        is_timed = bool(self.absence) or not (shortage and self._relays.wait_only_for_budgets())
+        self.absence = self.absence or shortage or self._detector.unconnected_stream()
         self._check_deadline(self.absence if is_timed else None, now)
         if not self._failure and (deadlock := self._checkpoints.deadlock(now)):
             self._failure = Ending(JobState.FAILED, deadlock, permanent=True)
@@ -67,103 +70,137 @@ class Failover:
         """Restarts a migration's stranded task on its target, if that is allowed and called for."""
         record, move = self._record, self._record.migration
         assert move
-        stranded = [
-            name for name, at in record.live_tasks().items() if at.worker == move.source.worker
-        ]
+        region = self._checkpoints.region_of[move.task]
+        stranded = [name for name, at in region.live.items() if at.worker == move.source.worker]
         if (
             not self._detector.is_stalled(move.task, now)
             or not all(map(self._placer.is_movable, stranded))
-            or any(region.unsaveable for region in self._checkpoints.regions)
-            or _reason_to_give_up(record, Fault.CRASH, now) is not None
-            or not self.can_go_back()
+            or region.unsaveable
+            or self._reason_to_give_up(move.task, Fault.WORKER, now) is not None
+            or not self.can_go_back([move.task])
         ):
             return False
         record.commit_rescue(stranded)
-        self._restart(move.task, f'task "{move.task}" was cut off: {trouble}', Fault.CRASH, now)
+        self._restart(move.task, f'task "{move.task}" was cut off: {trouble}', Fault.WORKER, now)
         return True
 
-    def can_go_back(self) -> bool:
+    def can_go_back(self, culprits: Iterable[str]) -> bool:
         try:
-            restore_point(self._record, self._checkpoints.latest)
+            restore_point(self._record, self._checkpoints.latest, culprits)
         except CannotRestoreError:
             return False
         return True
 
     def go_back(self, reason: str, now: float) -> bool:
-        """Restarts a job that is to drain, whatever its limits say, if there is a way back."""
-        if not self.can_go_back():
+        """Restarts all of a job that is to drain, whatever its limits say, if it can."""
+        record = self._record
+        if not self.can_go_back(record.tasks):
             return False
-        self._roll_back(next(iter(self._record.tasks)), reason, Fault.TRANSIENT, now)
-        self._record.end_streak()
+        self._roll_back(record.tasks, reason, now)
+        record.set_streaks([])
         self._failure = self._held_up_since = None
         return True
 
     def note_progress(self, now: float) -> None:
-        """Ends the streak of restarts if it is long past, or a checkpoint shows it to be over."""
-        if streak := self._record.streak:
+        """Ends each streak of restarts that is long past, or that a checkpoint shows to be over."""
+
+        def goes_on(streak: RestartStreak) -> bool:
             snapshot = self._checkpoints.snapshots.get(streak.task)
             passed = snapshot and (snapshot.finished or snapshot.counters.volume > streak.volume)
-            if passed or now > streak.restart_at + _LONG_STABLE:
-                self._record.end_streak()
+            return not passed and now <= streak.restart_at + _LONG_STABLE
 
-    def _handle_damage(self, now: float) -> bool:
+        self._record.set_streaks([*filter(goes_on, self._record.streaks)])
+
+    def _handle_damage(self, now: float) -> None:
         """A task that has yet to start must not start from an earlier point than its neighbours."""
-        if not self._checkpoints.forget_unreadable():
-            return False
-        for name, task in self._record.tasks.items():
-            if task.state is TaskState.PENDING:
+        for region in self._checkpoints.regions:
+            if not self._failure and (name := self._yet_to_start(region)):
                 self._restart(name, "its latest checkpoint is damaged", Fault.DAMAGED, now)
-                return True
-        return False
 
-    def _handle_failure(self, now: float) -> bool:
-        live = self._record.live_tasks()
+    def _yet_to_start(self, region: Region) -> str | None:
+        tasks = self._record.tasks
+        if not any(tasks[name].home for name in region.tasks):
+            return None
+        return next((name for name in region.tasks if tasks[name].state is TaskState.PENDING), None)
+
+    def _handle_failure(self, region: Region, now: float) -> bool:
+        live = region.live
         reports = (self._reports.get(placement.epoch) for placement in live.values())
         if not (failed := [each for each in reports if each and each.phase is Phase.FAILED]):
             return False
         report = min(failed, key=lambda each: each.fault not in _CERTAIN)
-        name = report.task
-        if report.fault is Fault.DAMAGED:
+        name, worker, starting = report.task, live[report.task].worker, []
+        if report.fault is Fault.DAMAGED:  # other regions lose that checkpoint too
             self._checkpoints.discard_damaged(name, self._checkpoints.snapshots[name])
-        reason = f'task "{name}" on worker "{live[name].worker}" failed: {report.error}'
-        self._restart(name, reason, report.fault, now)
+            starting = [*filter(None, map(self._yet_to_start, self._checkpoints.regions))]
+        elif report.fault is Fault.WORKER or self._fails_there_again(name, worker, now):
+            self._placer.avoid(worker, now)
+        reason = f'task "{name}" on worker "{worker}" failed: {report.error}'
+        self._restart(name, reason, report.fault, now, also=starting)
         return True
 
-    def _handle_loss(self, now: float) -> None:
-        """A task that has nowhere else to go is waited for: its worker may only be away."""
-        for name, placement in self._record.live_tasks().items():
-            if loss := self._detector.loss(placement):
-                if self._placer.candidates(name) or self._detector.is_beyond_return(placement):
-                    self._restart(name, f'task "{name}" was lost: {loss}', Fault.CRASH, now)
-                    return
-                self.absence = f'worker "{placement.worker}" to return, for task "{name}" ({loss})'
+    def _fails_there_again(self, name: str, worker: str, now: float) -> bool:
+        """A task that could be elsewhere may owe its failures to a sick worker."""
+        return self._streak_of(name, now).worker == worker and self._placer.has_refuge(name)
 
-    def _restart(self, culprit: str, reason: str, fault: Fault, now: float) -> None:
+    def _handle_loss(self, region: Region, now: float) -> None:
+        """A worker that may only be away is waited for, unless a restart would do better."""
+        detector, live = self._detector, region.live
+        if not (losses := {name: loss for name, at in live.items() if (loss := detector.loss(at))}):
+            return
+        away = (name for name, at in live.items() if name in losses or detector.is_quiet(at.worker))
+        homeless = {name for name in away if not self._placer.has_refuge(name)}
+        for name, loss in losses.items():
+            worker = live[name].worker
+            if not detector.is_beyond_return(live[name]):
+                if homeless or not (detector.has_shut_down(worker) or self._gives_up_on(name)):
+                    continue
+                self._placer.avoid(worker, now)
+            self._restart(name, f'task "{name}" was lost: {loss}', Fault.WORKER, now)
+            return
+        name = max(losses, key=homeless.__contains__)
+        self.absence = f'worker "{live[name].worker}" to return, for task "{name}" ({losses[name]})'
+
+    def _gives_up_on(self, name: str) -> bool:
+        worker = self._record.live_tasks()[name].worker
+        return self._detector.is_presumed_dead(name, worker) and self.can_go_back([name])
+
+    def _restart(
+        self, culprit: str, reason: str, fault: Fault, now: float, also: Iterable[str] = ()
+    ) -> None:
         record, permanent = self._record, fault is Fault.PERMANENT
-        preface = "" if fault in _CERTAIN else _reason_to_give_up(record, fault, now)
+        preface = "" if fault in _CERTAIN else self._reason_to_give_up(culprit, fault, now)
         if preface is None:
+            streaks = self._streaks_after(culprit, reason, fault, now)
             try:
-                self._roll_back(culprit, reason, fault, now)
+                emptied = culprit if fault is Fault.START_OVER else None
+                self._roll_back([culprit, *also], reason, now, emptied)
             except CannotRestoreError as error:
                 preface = f"it cannot restart, since {error}; "
             else:
+                record.set_streaks(streaks)
                 return
         record.fail_task(culprit)
         self._failure = Ending(JobState.FAILED, preface + reason, permanent)
 
-    def _roll_back(self, culprit: str, reason: str, fault: Fault, now: float) -> None:
-        """Restarts the job. Raises CannotRestoreError, changing nothing, if it cannot."""
+    def _roll_back(
+        self, culprits: Collection[str], reason: str, now: float, emptied: str | None = None
+    ) -> None:
+        """Raises CannotRestoreError, changing nothing, if there is no way back."""
         record, latest = self._record, self._checkpoints.latest
-        emptied = culprit if fault is Fault.START_OVER else None
-        snapshots = restore_point(record, latest, emptied)
-        number = latest.number if latest and not emptied else None
-        recovery = Recovery(round(now - record.submitted_at, 3), reason, number)
-        record.extend_streak(_streak_after(record, culprit, fault, now))
-        record.roll_back(snapshots, recovery, emptied)
-        self._migrator.interrupt("the job restarted", now)
-        self._checkpoints.abandon(now)
+        tasks, snapshots = restore_point(record, latest, culprits, emptied)
+        is_saved = latest and not emptied and not tasks.isdisjoint(latest.snapshots)
+        recovery = Recovery(
+            round(now - record.submitted_at, 3),
+            reason,
+            latest.number if latest and is_saved else None,
+            tuple(name for name in record.tasks if name in tasks and tasks != record.tasks.keys()),
+        )
+        record.roll_back(tasks, snapshots, recovery, emptied)
+        if record.migration and record.migration.task in tasks:
+            self._migrator.interrupt("the job restarted", now)
+        self._checkpoints.abandon(tasks, now)
         self._checkpoints.narrow_to(snapshots)
-        self.absence = None
 
     def _check_deadline(self, absence: str | None, now: float) -> None:
         record = self._record
@@ -177,79 +214,43 @@ class Failover:
                 JobState.FAILED, f"it waited {format_duration(deadline)} for {missing}"
             )
 
+    def _streak_of(self, name: str, now: float) -> RestartStreak:
+        region = self._checkpoints.region_of[name].tasks
+        own = (each for each in self._record.streaks if each.task in region)
+        return next(own, RestartStreak(now))
 
-class CannotRestoreError(StreamgridError):
-    pass
-
-
-def restore_point(
-    record: JobRecord, checkpoint: Checkpoint | None, emptied: str | None = None
-) -> dict[str, TaskSnapshot]:
-    """The snapshots that the job would go on from. A region that has finished stays finished.
-
-    Task `emptied` has lost its output unpublished, so its region goes back to the beginning.
-    """
-    snapshots = record.with_finished_regions(checkpoint.snapshots if checkpoint else {})
-    if emptied:
-        if record.ancestors:
-            raise CannotRestoreError(f"its beginning was in job {record.ancestors[-1]}")
-        region = next(each for each in record.spec.regions() if emptied in each)
-        snapshots = {name: snapshot for name, snapshot in snapshots.items() if name not in region}
-    snapshots = record.standing_snapshots(snapshots)
-    for name, task in record.tasks.items():
-        snapshot = snapshots.get(name)
-        if (
-            task.may_commit
-            and name != emptied
-            and not (snapshot and (snapshot.committing or snapshot.finished))
-        ):
-            raise CannotRestoreError(
-                f'task "{name}" may have committed its output, which no intact checkpoint records'
-            )
-        saved_in = checkpoint.rounds.get(name, 0) if checkpoint and snapshot else 0
-        if saved_in < record.stable_rounds.get(name, 0) and not (snapshot and snapshot.finished):
-            raise CannotRestoreError(_why_unprotected(record, name))
-    if record.ancestors and not checkpoint:
-        raise CannotRestoreError(
-            f"the state that it took from job {record.ancestors[-1]} is damaged"
+    def _reason_to_give_up(self, culprit: str, fault: Fault, now: float) -> str | None:
+        """A phrase to put before the failure, if the region has restarted as much as it may."""
+        record, streak = self._record, self._streak_of(culprit, now)
+        policy = record.spec.recovery
+        # A job gets past its failure each time that it starts over, so no streak would run out.
+        fresh_starts = sum(
+            each.checkpoint is None and culprit in (each.tasks or record.tasks)
+            for each in record.recoveries
         )
-    return snapshots
+        if fault is Fault.START_OVER and fresh_starts >= min(policy.restarts, KEPT_RECOVERIES):
+            return "after starting over, " if fresh_starts else ""
+        if fault in _PASSING and now >= streak.since + policy.deadline:
+            return f"after trying for {format_duration(now - streak.since)}, "
+        if fault not in _PASSING and streak.crashes >= policy.restarts:
+            plural = "" if streak.crashes == 1 else "s"
+            return f"after {streak.crashes} restart{plural}, " if streak.crashes else ""
+        return None
 
-
-def _why_unprotected(record: JobRecord, name: str) -> str:
-    region = next(each for each in record.spec.regions() if name in each)
-    for other in region:
-        if why_unsaveable := record.spec.tasks[other].why_unsaveable:
-            return (
-                f'task "{other}" {why_unsaveable}, and "{name}" cannot take back what it has done'
-            )
-    return f'task "{name}" cannot take back what it has done since any intact checkpoint'
-
-
-def _reason_to_give_up(record: JobRecord, fault: Fault, now: float) -> str | None:
-    """A phrase to put before the failure, if the job has restarted as much as it may."""
-    policy, streak = record.spec.recovery, record.streak or RestartStreak(now)
-    # A job gets past its failure each time that it starts over, so that count would never run out.
-    fresh_starts = sum(each.checkpoint is None for each in record.recoveries)
-    if fault is Fault.START_OVER and fresh_starts >= min(policy.restarts, KEPT_RECOVERIES):
-        return "after starting over, " if fresh_starts else ""
-    if fault is Fault.TRANSIENT and now >= streak.since + policy.deadline:
-        return f"after trying for {format_duration(now - streak.since)}, "
-    if fault is not Fault.TRANSIENT and streak.crashes >= policy.restarts:
-        plural = "" if streak.crashes == 1 else "s"
-        return f"after {streak.crashes} restart{plural}, " if streak.crashes else ""
-    return None
-
-
-def _streak_after(record: JobRecord, culprit: str, fault: Fault, now: float) -> RestartStreak:
-    """The first restart is at once, and each further one waits twice as long as the last."""
-    streak = record.streak or RestartStreak(now)
-    delay = streak.restarts and min(_FIRST_DELAY * 2 ** min(streak.restarts - 1, 16), _MAX_DELAY)
-    return RestartStreak(
-        streak.since,
-        culprit,
-        record.tasks[culprit].counters.volume,
-        restarts=streak.restarts + 1,
-        crashes=streak.crashes + (fault is not Fault.TRANSIENT),
-        restart_at=now + delay,
-    )
+    def _streaks_after(
+        self, culprit: str, reason: str, fault: Fault, now: float
+    ) -> list[RestartStreak]:
+        """The first restart is at once, and each further one waits twice as long as the last."""
+        last, task = self._streak_of(culprit, now), self._record.tasks[culprit]
+        delay = last.restarts and min(_FIRST_DELAY * 2 ** min(last.restarts - 1, 16), _MAX_DELAY)
+        longer = RestartStreak(
+            last.since,
+            culprit,
+            task.counters.volume,
+            restarts=last.restarts + 1,
+            crashes=last.crashes + (fault not in _PASSING),
+            restart_at=now + delay,
+            worker=task.placement.worker if task.placement else "",
+            cause=reason.partition("\n")[0],
+        )
+        return [*(each for each in self._record.streaks if each != last), longer]

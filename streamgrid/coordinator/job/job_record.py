@@ -42,6 +42,8 @@ class WorkerRecord(Struct):
     allow: tuple[str, ...] | None = None
     uplinks: tuple[Uplink, ...] = ()
     """Those that are usable, the cheapest first."""
+    timed_out: bool = False
+    """It was lost only to silence, so it may still be running its tasks."""
 
 
 class Placement(Struct, frozen=True):
@@ -60,6 +62,8 @@ class TaskRecord(Struct, frozen=True):
     result: bytes | None = None
     home: str | None = None
     """The worker to which the task returns after a restart, if it can."""
+    attempt: int = 0
+    """The number of the job's restart that last took the task back."""
 
     @classmethod
     def restored(cls, snapshot: TaskSnapshot | None, home: str | None) -> Self:
@@ -109,7 +113,7 @@ def state_file(round: int, epoch: int) -> str:
 
 
 class RestartStreak(Struct, frozen=True):
-    """Restarts in a row. The streak ends once a checkpoint has `task` past where it last failed."""
+    """A region's restarts in a row. They end once a checkpoint has `task` past where it failed."""
 
     since: float
     task: str = ""
@@ -118,6 +122,9 @@ class RestartStreak(Struct, frozen=True):
     crashes: int = 0
     """The restarts that count towards the limit."""
     restart_at: float = 0.0
+    worker: str = ""
+    """Where `task` last failed."""
+    cause: str = ""
 
 
 class DrainRecord(Struct, frozen=True):
@@ -153,7 +160,8 @@ class JobRecord(Struct, frozen=True, dict=True):
     checkpoints: Sequence[int] = []
     """The numbers of the checkpoints that are kept, oldest first."""
     attempt: int = 0
-    streak: RestartStreak | None = field(default=None, name="setback")
+    """How many restarts there have been, in all regions."""
+    streaks: Sequence[RestartStreak] = []
     recoveries: Sequence[Recovery] = []
     temporary_files: Mapping[str, Sequence[str]] = {}
     """The paths of the job's temporary files on each worker."""
@@ -310,28 +318,32 @@ class JobRecord(Struct, frozen=True, dict=True):
         self._change(checkpoints=numbers, last_checkpoint=max([self.last_checkpoint, *numbers]))
 
     def roll_back(
-        self, snapshots: Mapping[str, TaskSnapshot], recovery: Recovery, emptied: str | None
+        self,
+        names: Collection[str],
+        snapshots: Mapping[str, TaskSnapshot],
+        recovery: Recovery,
+        emptied: str | None,
     ) -> None:
-        """Leaves every unfinished task to be placed anew. Task `emptied` has lost its output."""
-        tasks = {
+        """Leaves these tasks to be placed anew, if unfinished. Task `emptied` lost its output."""
+        restored = {
             name: replace(
                 TaskRecord.restored(snapshots.get(name), task.home),
                 may_commit=task.may_commit and name != emptied,
+                attempt=self.attempt + 1,
             )
             for name, task in self.tasks.items()
+            if name in names
         }
+        undone = self.unsaved_results(snapshots).intersection(names)
         self._change(
-            tasks=tasks,
-            released=self.standing_results(snapshots),
+            tasks={**self.tasks, **restored},
+            released={name: each for name, each in self.released.items() if name not in undone},
             attempt=self.attempt + 1,
             recoveries=[*self.recoveries, recovery][-KEPT_RECOVERIES:],
         )
 
-    def extend_streak(self, streak: RestartStreak) -> None:
-        self._change(streak=streak)
-
-    def end_streak(self) -> None:
-        self._change(streak=None)
+    def set_streaks(self, streaks: Sequence[RestartStreak]) -> None:
+        self._change(streaks=streaks)
 
     # Transitions of the whole job.
 

@@ -112,6 +112,7 @@ class Job:
         self._cleanup_deadline = 0.0
         self._written = record.last_checkpoint
         self._saved_decisions: object = None
+        self._first_step_at: float | None = None
 
     # Events.
 
@@ -200,11 +201,10 @@ class Job:
                 return f'next month, since worker "{placement.worker}" has used its monthly budget'
         if self._stopping:
             return "a checkpoint to stop at"
-        streak = record.streak
-        if streak and (now < streak.restart_at or self._awaits_progress(streak)):
-            cause = record.recoveries[-1].reason.partition("\n")[0]
-            awaited = "its next restart" if now < streak.restart_at else "progress"
-            return f"{awaited}, since {cause}"
+        for streak in reversed(record.streaks):
+            if now < streak.restart_at or self._awaits_progress(streak):
+                awaited = "its next restart" if now < streak.restart_at else "progress"
+                return f"{awaited}, since {streak.cause}"
         if record.drain:
             return "what it has taken to be delivered"
         if self._advice.awaited_links:
@@ -225,6 +225,8 @@ class Job:
 
     def step(self, now: float) -> list[Save | Send]:
         record = self.record
+        if self._first_step_at is None:
+            self._start_timers(now)
         if not record.outcome:
             self._migrate(now)
             self._refuse_overwriting_an_input()
@@ -241,6 +243,11 @@ class Job:
                 record.end(now)
         self.relays.step(now)
         return self._instructions()
+
+    def _start_timers(self, now: float) -> None:
+        """Stored times are by an earlier coordinator's clock, which may be hours from ours."""
+        self._first_step_at, streaks = now, self.record.streaks
+        self.record.set_streaks([replace(each, since=now, restart_at=now) for each in streaks])
 
     def _instructions(self) -> list[Save | Send]:
         """Assignments follow from the record, the rounds, a move's phase and the workers."""
@@ -313,9 +320,9 @@ class Job:
         self, request: StopRequest, reports: list[InstanceReport], now: float
     ) -> None:
         checkpoints = self.checkpoints
-        if obstacle := checkpoints.obstacle_to_halting():
+        if obstacle := checkpoints.obstacle_to_halting(now):
             request.error, self._stopping = obstacle, None
-            checkpoints.abandon(now)
+            checkpoints.abandon(self.record.tasks, now)
         elif self._failover.absence:
             self._ending = Ending(JobState.STOPPED)
         elif checkpoints.halted:
@@ -326,11 +333,11 @@ class Job:
             checkpoints.halt(now)
 
     def _check_start(self, now: float) -> None:
-        record = self.record
+        record, began_at = self.record, self._first_step_at or 0.0
         first = (name for name in record.tasks if record.is_released(name))
         if all(record.tasks[name].state is not TaskState.PENDING for name in first):
             record.start()
-        elif record.start_within is not None and now > record.submitted_at + record.start_within:
+        elif record.start_within is not None and now > began_at + record.start_within:
             waited = format_duration(record.start_within)
             self.fail(
                 f"it did not start within {waited}: it was waiting for {self.waiting_for(now)}"
@@ -362,15 +369,16 @@ class Job:
             resumable = self._is_worth_keeping(ending)
         record.decide_outcome(outcome, error, resumable=resumable, keeps_files=keeps_files)
         self.migrator.abandon(f"the job has ended: {outcome}", now)
-        self.checkpoints.abandon(now)
+        self.checkpoints.abandon(record.tasks, now)
         self._uncleared = set(record.temporary_files)
         if outcome is not JobState.SUCCEEDED:
             self._uncleared |= self._hosts
         self._cleanup_deadline = now + CLEANUP_TIMEOUT
 
     def _can_be_resumed(self, *, from_start: bool = False) -> bool:
-        has_start = bool(self.checkpoints.kept or from_start)
-        return has_start and self._failover.can_go_back() and not self.record.unresumable_task()
+        record, has_start = self.record, bool(self.checkpoints.kept or from_start)
+        can_go_back = has_start and self._failover.can_go_back(record.tasks)
+        return can_go_back and not record.unresumable_task()
 
     def _is_worth_keeping(self, ending: Ending) -> bool:
         if self.record.unresumable_task():
@@ -388,6 +396,7 @@ class Job:
         tickets = self.relays.tickets()
         self._hosts.update(orders)
         is_resumable = not record.disposable or bool(endless_sources(record))
+        attempts = {name: task.attempt for name, task in record.tasks.items() if task.attempt}
         sends = []
         for worker in sorted(orders.keys() | tickets.keys() | self._told.keys() | self._uncleared):
             if record.outcome:
@@ -398,7 +407,7 @@ class Job:
                     record.id,
                     own,
                     self.placer.bundle_for(worker) if own else None,
-                    record.attempt,
+                    attempts,
                     resumable=is_resumable,
                     tickets=tickets.get(worker, ()),
                 )

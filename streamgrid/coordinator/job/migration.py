@@ -214,6 +214,8 @@ class Migrator:
             case Abort(reason, stranded=True):
                 return reason
             case Abort(reason):
+                if new and new.fault is Fault.WORKER:
+                    self._placer.avoid(move.target.worker, now)
                 self.abort(reason, now)
         return None
 

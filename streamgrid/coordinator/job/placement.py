@@ -19,6 +19,8 @@ from streamgrid.protocol.status import TaskState, WorkerState
 from streamgrid.scheduling.invocation import Advice
 from streamgrid.tasks import BUILTINS
 
+_AVOIDED_FOR = 120.0
+
 
 def as_placed(spec: JobSpec) -> dict[str, TaskSpec]:
     """Each cut and join has the type of the task that it is beside, so it goes where that may."""
@@ -55,6 +57,11 @@ def misplaced_rejects(spec: JobSpec, writer: str, owner: str, cluster: Cluster) 
     )
 
 
+def _but(workers: tuple[str, ...], unwanted: str | None) -> tuple[str, ...]:
+    """Leaves out the unwanted worker, unless there is no other."""
+    return tuple(each for each in workers if each != unwanted) or workers
+
+
 class _Gap(NamedTuple):
     """A worker that another has to reach, although neither of them listens."""
 
@@ -70,27 +77,39 @@ class Placer:
         self._record = record
         self._cluster = cluster
         self._detector = detector
+        self._avoided: dict[str, float] = {}
+        """Until when each of these workers is a last resort."""
 
     def candidates(self, name: str) -> tuple[str, ...]:
-        fit = self._fit(name)
-        if not self._cluster.all_listen:
-            fit = self._within_reach(name, fit)
+        fit, task = self._possible(name), self._record.tasks[name]
         if name in self._detector.cut_off and self.is_movable(name):
-            return tuple(each for each in fit if each != self._record.tasks[name].home) or fit
+            fit = _but(fit, task.home)
+        for worker in sorted(self._avoided, key=self._avoided.__getitem__, reverse=True):
+            if not (task.placement and task.placement.worker == worker):
+                fit = _but(fit, worker)
         return fit
+
+    def avoid(self, worker: str, now: float) -> None:
+        """For a while, no task starts on the worker or moves there, if another will do."""
+        self._avoided[worker] = now + _AVOIDED_FOR
+
+    def has_refuge(self, name: str) -> bool:
+        """Whether the task could restart on another worker, and one that answers."""
+        others = (each for each in self._possible(name) if each != self._worker_of(name))
+        return not all(map(self._detector.is_quiet, others))
 
     # Starting tasks.
 
     def startable(self, now: float) -> list[str]:
         """At first, nothing starts until every task has somewhere to run."""
         record = self._record
-        if record.streak and now < record.streak.restart_at:
-            return []
         if record.last_epoch == 0 and self.shortage():
             return []
-        return [
-            name for name in filter(record.is_released, self._unplaced()) if self.candidates(name)
-        ]
+        ready = [name for name in self._unplaced() if record.is_released(name)]
+        if culprits := [each.task for each in record.streaks if now < each.restart_at]:
+            resting = record.spec.in_regions_of(culprits)
+            ready = [name for name in ready if name not in resting]
+        return [name for name in ready if self.candidates(name)]
 
     def own_choice(self, name: str) -> str | None:
         """The worker to which a task goes without asking the scheduler."""
@@ -100,6 +119,7 @@ class Placer:
 
     def follow(self, advice: Advice, now: float) -> None:
         """Advice was given on an earlier view, so whatever no longer fits is passed over."""
+        self._avoided = {worker: until for worker, until in self._avoided.items() if now < until}
         for name in self.startable(now):
             choice = advice.placements.get(name)
             worker = self.own_choice(name) or (choice and choice.worker)
@@ -242,6 +262,10 @@ class Placer:
             is_able = not self._cluster.inability(self._tasks[name], bound)
             return (bound,) if is_able else ()  # draining or not, it has nowhere else to restart
         return self._cluster.candidates(self._demands(name))
+
+    def _possible(self, name: str) -> tuple[str, ...]:
+        fit = self._fit(name)
+        return fit if self._cluster.all_listen else self._within_reach(name, fit)
 
     def _whereabouts(self, name: str) -> Iterable[str]:
         return (worker,) if (worker := self._worker_of(name)) else self._fit(name)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from streamgrid.coordinator.job import failover
 from streamgrid.coordinator.job.endless_jobs import (
     takers,
 )
 from streamgrid.coordinator.job.job_record import Checkpoint, JobRecord, TaskRecord
+from streamgrid.coordinator.job.restore_point import CannotRestoreError, restore_point
 from streamgrid.errors import RequestError, suggest
 from streamgrid.protocol.checkpoints import TaskSnapshot
 from streamgrid.protocol.job_spec import JobSpec
@@ -39,9 +39,9 @@ def restore_into(
             raise RequestError(f'job {old.id} has no task "{name}"; {suggest(name, known)}')
     try:
         if old.last_checkpoint and not checkpoint:
-            raise failover.CannotRestoreError("its checkpoints are damaged")
-        saved = failover.restore_point(old, checkpoint)
-    except failover.CannotRestoreError as error:
+            raise CannotRestoreError("its checkpoints are damaged")
+        saved = restore_point(old, checkpoint, old.tasks).snapshots
+    except CannotRestoreError as error:
         way_out = f"`streamgrid cancel --discard {old.id}` clears it away"
         raise RequestError(f"cannot resume job {old.id}: {error}; {way_out}") from None
     before, after, started = old.spec, new.spec, saved.keys()

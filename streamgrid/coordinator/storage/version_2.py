@@ -19,7 +19,7 @@ Stored = dict[str, Any]
 
 
 def upgraded_job(data: bytes) -> bytes:
-    return _rewritten(data, _remove_relay_tasks)
+    return _rewritten(data, _upgrade_job)
 
 
 def upgraded_worker(data: bytes) -> bytes:
@@ -46,6 +46,12 @@ def _rewritten(data: bytes, change: Callable[[Stored], None]) -> bytes:
 
 def _list_address(worker: Stored) -> None:
     worker["addresses"] = [address] if (address := worker.pop("address")) else []
+
+
+def _upgrade_job(job: Stored) -> None:
+    _remove_relay_tasks(job)
+    streak = job.pop("setback")  # there was one for the whole job
+    job["streaks"] = [streak | {"cause": "it failed"}] if streak else []
 
 
 def _remove_relay_tasks(job: Stored) -> None:

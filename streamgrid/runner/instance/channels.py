@@ -99,6 +99,11 @@ class Channels:
         }
 
     @property
+    def silent(self) -> tuple[str, ...]:
+        ends = self._ends.items()
+        return tuple(name for name, end in ends if end.connection and end.connection.is_silent)
+
+    @property
     def lasting_troubles(self) -> dict[str, str]:
         """The troubles that a user should hear of."""
         return {

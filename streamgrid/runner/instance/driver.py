@@ -7,6 +7,7 @@ their instance. No instruction waits: those that take time spawn a coroutine, wh
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +39,7 @@ from streamgrid.runner.instance.machine import Machine
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.runner.state.handover import Succession
 from streamgrid.runner.state.large_state import EncodedState, weigh
+from streamgrid.runner.threads import running_calls
 from streamgrid.units import format_duration
 
 MAX_RESULT = 4 * 2**20
@@ -86,6 +88,7 @@ class Instance:
         self._fault = Fault.CRASH
         self._state_size = 0
         self._pause: float | None = None
+        self._threads: set[Future[Any]] = set()
         self._background.spawn(self._live())
 
     def follow(self, order: Order) -> None:
@@ -99,6 +102,9 @@ class Instance:
         for timer in self._timers.values():
             timer.cancel()
         await self._background.join()
+
+    async def join_threads(self) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, list(self._threads)), return_exceptions=True)
 
     # Events in, instructions out.
 
@@ -181,6 +187,7 @@ class Instance:
     # What takes time.
 
     async def _live(self) -> None:
+        running_calls.set(self._threads)
         machine = self.machine
         definition = tasks.find_to_run(machine.order.spec.uses)
         arguments = arguments_for(definition, machine.order)
@@ -229,6 +236,7 @@ class Instance:
         return encode_result(result)
 
     async def _store(self, round: int, state: EncodedState | None) -> None:
+        running_calls.set(self._threads)
         if state and not await self._make_durable():
             self._tell(ev.StoreEnded(round, problem="it ended while it was being saved"))
             return
@@ -247,6 +255,7 @@ class Instance:
         return False
 
     async def _commit(self, state: EncodedState, *, is_durable: bool) -> None:
+        running_calls.set(self._threads)
         with self.ctx.in_hook():
             if not is_durable:
                 await self.ctx.make_durable()
@@ -267,6 +276,7 @@ class Instance:
             files=tuple(self._files),
             temporary_files=tuple(self.ctx.temporary_files),
             disconnected=tuple(channels.troubles),
+            silent=channels.silent,
             connection_errors=channels.lasting_troubles if is_running else {},
             endless=self.ctx.endless,
             state_received=self.succession.bytes_received,

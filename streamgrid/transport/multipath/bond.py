@@ -65,6 +65,10 @@ class Bond(Connection):
     def round_trip(self) -> float | None:
         return self.machine.round_trip
 
+    @property
+    def is_silent(self) -> bool:
+        return self.machine.is_silent(time.monotonic())
+
     def paths(self) -> tuple[PathStatus, ...]:
         """A way that is connected from the other end has not failed, and is only counted."""
         now, shown = time.monotonic(), []

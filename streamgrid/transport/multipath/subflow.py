@@ -31,6 +31,7 @@ _FLAT_ROUNDS = 3
 _TELLING = 16 * 2**10
 """With less in flight, a late acknowledgement is more likely a busy peer than a slow path."""
 _GRACE = 0.06
+_SILENT_FOR, _SILENT_ROUND_TRIPS = 0.7, 4
 _PACE, _STARTING_PACE = 1.25, 2.2
 _BURST = 512 * 2**10
 """Until a starting window is larger than this, pacing it would only slow its growth."""
@@ -123,6 +124,14 @@ class Subflow:
     def is_prompt(self, now: float) -> bool:
         """Whether nothing that it has in flight is behind time."""
         return not self.flights or self.flights[0].sent_at > now - self.delay.horizon
+
+    def is_unanswered(self, heard_at: float, now: float) -> bool:
+        """Whether the peer, last heard at `heard_at`, is silent beyond what a loss explains."""
+        if not self.flights:
+            return False
+        first, queued = self.flights[0], self.health.round_trip if self.health else 0.0
+        expected = max(first.due_at - first.sent_at, queued)
+        return now > max(first.sent_at, heard_at) + _SILENT_FOR + _SILENT_ROUND_TRIPS * expected
 
     def arrival(self) -> float:
         """The seconds in which one more piece would arrive."""

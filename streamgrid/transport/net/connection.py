@@ -64,6 +64,11 @@ class Connection(ABC):
         return None
 
     @property
+    def is_silent(self) -> bool:
+        """Whether the peer's answers are long overdue."""
+        return False
+
+    @property
     def partial_frame(self) -> int:
         """How many of `bytes_received` belong to a frame that is not whole yet."""
         return 0

@@ -13,6 +13,7 @@ from streamgrid.protocol.status import Counters
 from streamgrid.scheduling import Move
 from streamgrid.scheduling.invocation import Advice
 
+LOOK = 0.25
 CHAIN = {
     "read": TaskSpec("file.read", b"", worker="a"),
     "relay": TaskSpec("relay", b"", ("read",), labels={"role": "relay"}),
@@ -89,6 +90,33 @@ class Story:
         self.cluster.workers[worker].lost = "has shut down"
         self.cluster.disconnect(worker)
         self.step()
+
+    def listen(self, seconds, deaf_to=(), **complaints):
+        """The coordinator hears every task but those on some workers, who time out in the end."""
+        cluster, heard = self.cluster, self.cluster.workers.keys() - set(deaf_to)
+        for _ in range(round(seconds / LOOK)):
+            self.now += LOOK
+            cluster.silences.listen(LOOK, cluster.workers, heard)
+            for name, worker in cluster.workers.items():
+                if (is_out := cluster.silences.has_timed_out(name)) != worker.timed_out:
+                    worker.timed_out, worker.lost = is_out, "has timed out" if is_out else None
+                    (cluster.disconnect if is_out else cluster.connect)(name)
+            for name, at in self.job.record.live_tasks().items():
+                if at.worker in heard and (latest := self.job.report_of(name)):
+                    report = RunnerReport("id", (replace(latest, **{"silent": (), **complaints}),))
+                    self.job.on_report(at.worker, report, self.now)
+            self.step()
+
+    def advise(self):
+        """Plays a scheduler that takes the first candidate."""
+        placer = self.job.placer
+        first = {name: placer.candidates(name)[0] for name in self.job.to_place(self.now)}
+        self.job.on_advice(Advice({name: Move(name, at, "") for name, at in first.items()}))
+        self.step()
+
+    def where(self, task):
+        placement = self.job.record.tasks[task].placement
+        return placement and placement.worker
 
     def move_until(self, phase):
         request = self.job.migrate("relay", "r2")

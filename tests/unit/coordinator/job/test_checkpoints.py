@@ -37,7 +37,7 @@ def test_a_round_that_only_one_task_has_answered_is_ignored(story):
     old = story.order("a", "read").epoch
     crash(story)
     order = story.order("a", "read")
-    assert (order.restore.counters.bytes_in, story.told["a"].attempt) == (100, 1)
+    assert (order.restore.counters.bytes_in, story.told["a"].attempt_of("read")) == (100, 1)
     assert order.epoch > old
     assert not order.round.open
 
@@ -132,7 +132,7 @@ def test_nothing_is_committed_that_rests_on_an_unsaved_result(built_on_a_late_re
     story = built_on_a_late_result
     assert not story.order("b", "later").stable_round
     crash(story)
-    assert (story.job.record.outcome, story.told["a"].attempt) == (None, 1)
+    assert (story.job.record.outcome, story.told["a"].attempt_of("read")) == (None, 1)
 
 
 def test_commits_go_ahead_once_that_result_is_saved(built_on_a_late_result):
@@ -171,13 +171,13 @@ def test_a_result_that_cannot_be_saved_excuses_only_the_tasks_that_need_it():
 def test_restarts_back_off_and_run_out():
     story, delays = Story(restarts=4).start(), []
     for _ in range(4):
-        crash(story)
-        delays.append(story.job.record.streak.restart_at - story.now)
+        crash(story, "b", "write")
+        delays.append(story.job.record.streaks[0].restart_at - story.now)
         assert bool(story.told["a"].orders) == (delays[-1] == 0)
         story.step(after=delays[-1])
-    crash(story)
+    crash(story, "b", "write")
     assert delays == [0, 0.25, 0.5, 1]
-    assert story.job.record.error == 'after 4 restarts, task "relay" on worker "r1" failed: boom'
+    assert story.job.record.error == 'after 4 restarts, task "write" on worker "b" failed: boom'
 
 
 @pytest.mark.parametrize(("volume", "outcome"), [(50, "failed"), (51, None)])

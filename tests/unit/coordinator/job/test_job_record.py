@@ -65,7 +65,7 @@ def test_files_that_were_removed_are_saved_with_the_end_of_the_job():
     assert msgspec.msgpack.decode(story.saved, type=JobRecord).temporary_files == {}
 
 
-@pytest.mark.parametrize("key", ["move", "setback", "heirs", "floors"])
+@pytest.mark.parametrize("key", ["move", "heirs", "floors"])
 def test_renamed_fields_keep_their_stored_names_and_the_revision_is_not_stored(key):
     stored = msgspec.msgpack.decode(Story().start().saved)
     assert key in stored

@@ -58,10 +58,10 @@ def test_an_idle_job_does_not_wait_for_progress_once_it_is_saved_after_its_resta
     story = Story().start()
     story.checkpoint(7)
     for _ in range(2):
-        story.report("r1", "relay", Phase.FAILED, error="oops")
+        story.report("b", "write", Phase.FAILED, error="oops")
         story.step(after=1)
         story.start()
     assert story.job.waiting_for(story.now).startswith("progress, since")
     story.checkpoint(7)
-    assert story.job.record.streak, "a further crash still counts towards the limit"
+    assert story.job.record.streaks, "a further crash still counts towards the limit"
     assert story.job.waiting_for(story.now) is None

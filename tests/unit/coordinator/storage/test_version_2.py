@@ -40,7 +40,12 @@ def test_rejects_go_straight_to_their_writer():
 def test_a_move_or_a_failure_of_the_relay_is_forgotten():
     move = {"task": "kept.via", "source": PLACED, "target": PLACED, "reason": ""}
     record = upgraded(move=move, setback={"since": 0.0, "task": "kept.via"})
-    assert (record.migration, record.streak) == (None, None)
+    assert (record.migration, record.streaks) == (None, [])
+
+
+def test_restarts_in_a_row_still_count():
+    [streak] = upgraded(setback={"since": 0.0, "task": "kept", "crashes": 3}).streaks
+    assert (streak.task, streak.crashes) == ("kept", 3)
 
 
 def test_what_only_the_relay_had_is_sent_again():

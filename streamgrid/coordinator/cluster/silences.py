@@ -1,0 +1,73 @@
+"""How long each worker has been silent, and whether that says more of it or of us. No I/O.
+
+Time here passes only while the coordinator listens, so a pause of its own silences nobody.
+"""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+_QUIET, _TOGETHER = 1.75, 3.0
+"""These are in heartbeats."""
+_TIME_TO_RETURN = 10.0
+"""When an outage ends, the workers that it cut off come back within about this many seconds."""
+_PATIENCE = 5
+"""For this many timeouts, a silent worker is waited for if its tasks may still be running."""
+
+
+class _Return(NamedTuple):
+    silent_from: float
+    at: float
+
+
+class Silences:
+    def __init__(self, heartbeat: float = 1.0, timeout: float = 6.0) -> None:
+        self._heartbeat, self._timeout = heartbeat, timeout
+        self._now = 0.0
+        self._heard_at: dict[str, float] = {}
+        self._returns: dict[str, _Return] = {}
+
+    def listen(self, seconds: float, members: Collection[str], heard: Collection[str]) -> None:
+        """Takes the `members` that were `heard` in the last `seconds`."""
+        before, self._now = self._now, self._now + seconds
+        for name in filter(self.is_quiet, heard):
+            self._returns[name] = _Return(self._heard_at[name], self._now)
+        self._returns = {name: each for name, each in self._returns.items() if name in members}
+        self._heard_at = {
+            name: self._now if name in heard else self._heard_at.get(name, before)
+            for name in members
+        }
+
+    def is_quiet(self, name: str) -> bool:
+        """Whether the worker has missed a heartbeat."""
+        return self._length(name) >= _QUIET * self._heartbeat
+
+    def has_timed_out(self, name: str) -> bool:
+        return self._length(name) >= self._timeout
+
+    def is_shared(self, name: str) -> bool:
+        """Whether most workers fell silent with this one, or some that did are just coming back."""
+        quiet = [at for each, at in self._heard_at.items() if self.is_quiet(each)]
+        is_general = sum(self._began_with(name, at) for at in quiet) > len(self._heard_at) - len(
+            quiet
+        )
+        return is_general or self._since_a_return(name) < _TIME_TO_RETURN
+
+    def has_lasted(self, name: str) -> bool:
+        """Whether the worker has had ample time to come back, since any that left with it did."""
+        return min(self._length(name), self._since_a_return(name)) >= _PATIENCE * self._timeout
+
+    def _length(self, name: str) -> float:
+        return self._now - self._heard_at.get(name, self._now)
+
+    def _began_with(self, name: str, silent_from: float) -> bool:
+        own = self._heard_at.get(name, self._now)
+        return abs(silent_from - own) <= _TOGETHER * self._heartbeat
+
+    def _since_a_return(self, name: str) -> float:
+        returns = (
+            each.at
+            for other, each in self._returns.items()
+            if other != name and self._began_with(name, each.silent_from)
+        )
+        return self._now - max(returns, default=-math.inf)
