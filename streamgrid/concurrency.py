@@ -69,8 +69,10 @@ class BackgroundTasks:
             await asyncio.wait(self._tasks)
 
     async def close(self) -> None:
-        self.cancel()
-        await self.join()
+        """Ends every task, even one that is spawned while the others are ending."""
+        while self._tasks:
+            self.cancel()
+            await asyncio.wait(self._tasks)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
