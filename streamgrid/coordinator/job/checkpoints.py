@@ -438,7 +438,8 @@ class Checkpoints:
     def _open(self, regions: Iterable[Region], now: float, *, halt: bool) -> None:
         if ready := [region for region in regions if region.can_begin(self.snapshots)]:
             self._record.begin_round()
-            self._begin_at = now + self._interval
+            if now >= self._begin_at:  # or a region that is always in a hurry would starve the rest
+                self._begin_at = now + self._interval
         for region in ready:
             region.begin(self._record.last_round, now, self._patience, halt=halt)
 

@@ -57,8 +57,9 @@ def takers(job: JobRecord) -> list[str]:
     def has_taken(name: str) -> bool:
         counters = job.tasks[name].counters
         spools = name in job.endless and job.spec.tasks[name].uses in SPOOLING
+        takes_untold = spools or _commits_unsaved(job, name)
         return bool(counters.bytes_out or counters.rejected) or (
-            spools and not job.has_finished([name])
+            takes_untold and not job.has_finished([name])
         )
 
     return [*filter(has_taken, endless_sources(job)), *job.orphan_carriers]
@@ -80,6 +81,13 @@ def about_kept_files(job: JobRecord) -> Iterator[str]:
             f"it could not deliver all that it had taken, so its unfinished files are kept "
             f"({listing(paths, 10)}); discarding job {job.id} removes them"
         )
+
+
+def _commits_unsaved(job: JobRecord, name: str) -> bool:
+    """Whether the task may acknowledge with no checkpoint, and so while we cannot hear it."""
+    if not job.stable_rounds.get(name):
+        return False
+    return any(job.spec.tasks[each].why_unsaveable for each in job.spec.in_regions_of([name]))
 
 
 def _open_ended(job: JobRecord) -> list[str]:

@@ -111,6 +111,16 @@ def test_sinks_that_decline_checkpoints_in_two_regions_do_not_wait_for_each_othe
     assert all(story.order("a", name).may_commit for name in sinks)
 
 
+def test_a_region_that_is_always_in_a_hurry_does_not_keep_another_from_being_saved():
+    story = Story(CHAIN | BRANCH).start()
+    for _ in range(4):
+        story.report("a", "feed", Phase.RUNNING, committed=0, hurried=True)
+        story.acknowledge("a", "feed")
+        story.acknowledge("b", "post")
+        story.step(after=0.4)
+    assert story.order("a", "read").round.open
+
+
 # Silence.
 
 
@@ -170,6 +180,14 @@ def test_a_region_that_cannot_go_back_waits_for_a_silent_worker():
     story.listen(100, deaf_to=["r1"], silent=("relay",))
     story.listen(1)
     assert (story.job.record.outcome, story.job.waiting_for(story.now)) == (None, None)
+
+
+def test_a_cancel_waits_for_a_silent_source_that_may_have_acknowledged_something():
+    story = unprotected()
+    story.listen(10, deaf_to=EVERYONE)
+    story.job.cancel()
+    story.listen(10, deaf_to=EVERYONE)
+    assert story.job.draining.holds_up
 
 
 def test_relays_that_flap_spend_no_restart():
