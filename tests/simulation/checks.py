@@ -3,9 +3,11 @@
 That each record comes once and in order is checked as it is taken, in tasks.py.
 """
 
+import math
 from collections import defaultdict
 
-from streamgrid.coordinator.job.checkpoints import Checkpoints
+from streamgrid.coordinator.job.checkpoints import KEPT, Checkpoints
+from streamgrid.coordinator.job.machine import Job
 from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.errors import RequestError
 from streamgrid.protocol import value_codec
@@ -21,6 +23,10 @@ from tests.simulation.tasks import MAX_BATCH
 
 _FRAMING = 1024
 """Allows for the credit that frames cost beyond their payloads."""
+_CRASHES = "kill runner", "stop runner", "task exception"
+_LOSSES = "kill worker", "terminate worker", "power cut"
+_FIRST_ROUND_WITHIN = 5.0
+"""This is the longest `checkpoint_every`."""
 
 
 class Checks:
@@ -31,9 +37,11 @@ class Checks:
         self._setups, self._machines, self._reports = {}, {}, {}
         self._owners = defaultdict(int)
         self._peers = defaultdict(int)
+        self._saveable_since = {}
         for cls, method, observer in [
             (Instance, "__init__", self._on_instance),
             (Checkpoints, "stable_round_for", self._on_stable_round),
+            (Checkpoints, "begin", self._on_rounds_begun),
             (CheckpointStore, "keep", self._on_checkpoint),
             (RunningContext, "emit", self._on_emit),
             (ChannelEnd, "bind", self._on_bind),
@@ -42,12 +50,13 @@ class Checks:
         ]:
             patch.setattr(cls, method, observed(getattr(cls, method), observer))
         patch.setattr(Machine, "handle", self._watched(Machine.handle))
+        patch.setattr(Job, "step", self._confined(Job.step))
 
     def at_end(self, spec, outcome):
         if isinstance(outcome, RequestError):
-            self._check_failure(str(outcome))
+            self._check_failure(spec, str(outcome))
         elif outcome.state not in (JobState.SUCCEEDED, JobState.CANCELLED):
-            self._check_failure(f"{outcome.state}: {outcome.error}")
+            self._check_failure(spec, f"{outcome.state}: {outcome.error}")
         else:
             self._check_results(spec, outcome)
 
@@ -67,17 +76,33 @@ class Checks:
             self._world.require(state == "finished", f"no loss: {name} is {state}")
             if task.inputs or results[name]:
                 self._check_result(name, task, results)
+            for route in task.wiring.routes:
+                shared = [
+                    number for each in route.instances for _, number in results[each]["taken"]
+                ]
+                self._world.require(
+                    sorted(shared) == sorted(results[name]["sent"]),
+                    f"exactly once: {name} sent {results[name]['sent']}, of which {shared} came",
+                )
 
-    def _check_failure(self, error):
-        """A job may fail only if damage has left it no checkpoint that it can safely go back to.
+    def _check_failure(self, spec, error):
+        """Every fault heals in time, so a job may fail for only three reasons.
 
-        Or if it has had to commit without one.
+        Damage has left it no checkpoint that it can safely go back to. Or it has had to commit
+        without one, and a task was really lost. Or its tasks have crashed more than it allows.
         """
+        tally = self._world.tally
         no_way_back = "no intact checkpoint" in error or "damaged" in error.partition(";")[0]
-        damaged = self._world.tally["FAULT damaged checkpoint"]
-        unprotected = self._world.tally["unprotected"] and "cannot take back" in error
         no_way_back |= "cannot take back" in error
-        self._world.require((no_way_back and damaged) or unprotected, f"success: {error}")
+        damaged = tally["FAULT damaged checkpoint"]
+        crashes = sum(tally[f"FAULT {each}"] for each in _CRASHES) + KEPT * damaged
+        is_lost = crashes or any(tally[f"FAULT {each}"] for each in _LOSSES)
+        self._world.require(
+            (no_way_back and damaged)
+            or (tally["unprotected"] and is_lost and "cannot take back" in error)
+            or (crashes > spec.recovery.restarts and "failed: after " in error),
+            f"success: {error}",
+        )
         self._world.note("job rightly given up", error)
 
     def _check_result(self, name, task, results):
@@ -94,6 +119,8 @@ class Checks:
                 require(taken[:shared] == sent[:shared], f"no loss: {producer} acknowledged {sent}")
                 continue
             sent = results[producer]["sent"]
+            if producer in task.wiring.shares:
+                sent = [number for number in sent if number in taken]
             require(
                 taken == (sent[: len(taken)] if returned_early else sent),
                 f"exactly once: {producer} sent {sent}, and {name} took {taken}",
@@ -129,6 +156,40 @@ class Checks:
             return instructions
 
         return watched
+
+    # A failure takes back only its own region, and every region is saved.
+
+    def _confined(self, step):
+        def confined(job, now):
+            record = job.record
+            before, attempt = record.live_tasks(), record.attempt
+            instructions = step(job, now)
+            is_simple = not (record.drain or any(each.needs for each in record.spec.tasks.values()))
+            if (new := record.attempt - attempt) and is_simple:
+                reasons = " ".join(each.reason for each in record.recoveries[-new:])
+                self._check_confinement(record, before, reasons)
+            return instructions
+
+        return confined
+
+    def _check_confinement(self, record, before, reasons):
+        for region in record.spec.regions():
+            if "damaged" not in reasons and not any(f'"{name}"' in reasons for name in region):
+                tasks = (record.tasks[name] for name in region if name in before)
+                self._world.tally["region spared"] += 1
+                self._world.require(
+                    all(task.placement for task in tasks), f"regions: {region} restarts: {reasons}"
+                )
+
+    def _on_rounds_begun(self, checkpoints, now):
+        for region in checkpoints.regions:
+            if region.began_at == -math.inf and region.can_begin(checkpoints.snapshots):
+                waited = now - self._saveable_since.setdefault(region, now)
+                self._world.require(
+                    waited <= _FIRST_ROUND_WITHIN, f"progress: {region.tasks} unsaved"
+                )
+            else:
+                self._saveable_since.pop(region, None)
 
     # One owner.
 

@@ -62,7 +62,6 @@ class Cluster:
             state_dir=self._world.folder / name,
             no_listen=name in self._shut_in,
             uplinks=self._uplinks.get(name, ()),
-            connect_timeout=600,
         )
         object.__setattr__(config, "max_window", self.max_window)  # less than a user may ask for
         stop = self._stops[name] = asyncio.Event()

@@ -25,6 +25,10 @@ class Disk:
         self._world = world
         self._databases = {}
 
+    @property
+    def is_full(self):
+        return self._world.loop.now < self.full_until
+
     def connect(self, path):
         """Stands in for `sqlite3.connect`. A transaction is one step, so no kill can split it."""
         if path not in self._databases:
@@ -33,7 +37,7 @@ class Disk:
 
     def commit(self, what):
         """Stands in for making a write durable."""
-        if self._world.loop.now < self.full_until:
+        if self.is_full:
             raise OSError(errno.ENOSPC, "no space left on device")
         self._world.note(f"wrote {what}")
 

@@ -56,6 +56,10 @@ class Faults:
             self.break_path,
             self.harm_relay,
             self.harm_uplink,
+            self.cut_off_coordinator,
+            self.flap,
+            self.jump_clock,
+            self.fill_workers_disk,
         ]
         await self._strike_with(self._random.sample(kinds, self._random.randint(1, 6)), _MOMENTS)
 
@@ -65,9 +69,22 @@ class Faults:
         kinds = [self.break_path, self.break_path, self.harm_relay, self.harm_uplink]
         await self._strike_with(kinds, _PATH_MOMENTS)
 
-    async def _strike_with(self, kinds, moments):
+    async def strike_network(self):
+        """None of these ends a process that has a task, or loses any of its state."""
+        kinds = [self.partition, self.isolate, self.flap, self.cut_off_coordinator, self.move]
+        kinds += [self.hampered_move, self.sever_connection, self.jump_clock]
+        if all(task.checkpoint for task in self._user.spec.tasks.values()):
+            kinds.append(self.fill_workers_disk)
+        await self._strike_with(self._random.sample(kinds, 3), _MOMENTS, most=5)
+
+    async def strike_coordinator(self):
+        """None of these keeps any worker from another."""
+        kinds = [self.cut_off_coordinator, self.cut_off_coordinator, self.jump_clock]
+        await self._strike_with(kinds, _MOMENTS, most=3)
+
+    async def _strike_with(self, kinds, moments, most=10):
         async with asyncio.TaskGroup() as group:
-            for _ in range(self._random.randint(2, 10)):
+            for _ in range(self._random.randint(2, most)):
                 group.create_task(self._strike(self._random.choice(kinds), moments))
 
     async def _strike(self, fault, moments):
@@ -126,6 +143,20 @@ class Faults:
 
     async def isolate(self, scene):
         await self._isolate(self._two_hosts(scene)[0])
+
+    async def cut_off_coordinator(self, _):
+        routes = [r for each in self._cluster.members for r in ((HUB, each), (each, HUB))]
+        await self._cut("coordinator cut off", routes, self._random.uniform(3, 20))
+
+    async def flap(self, scene):
+        """A worker drops off the network again and again. With its task, the fault may move on."""
+        for _ in range(self._random.randint(2, 5)):
+            if self._user.done:
+                return
+            host = scene.host if scene and scene.host != HUB else self._worker()
+            self._note("flap", host)
+            await self._isolate(host, self._random.uniform(1, 8))
+            scene = await self._world.next("instance running", self._random.uniform(0.1, 2))
 
     async def reset_connection(self, _):
         """One end is told. The other finds out when it next sends."""
@@ -247,13 +278,22 @@ class Faults:
             await asyncio.sleep(self._duration())
             self._cluster.start_coordinator()
 
-    # To the coordinator's disk.
+    async def jump_clock(self, scene):
+        """The coordinator goes by the time of day at which it started, so it starts again."""
+        host = self._random.choice([HUB, HUB, self._worker()])
+        self._world.clock_errors[host] += (jump := self._random.choice([-3600, -3600, 7200]))
+        self._note("clock jump", f"{jump} s on {host}")
+        if host == HUB:
+            await self.kill_coordinator(scene)
+
+    # To disks.
 
     async def fill_disk(self, _):
-        disk, seconds = self._world.disks[HUB], self._duration()
-        self._note("full disk", f"for {seconds:.2f} s")
-        disk.full_until = max(disk.full_until, self._world.loop.now + seconds)
-        await asyncio.sleep(seconds)
+        await self._fill("full disk", HUB)
+
+    async def fill_workers_disk(self, _):
+        """The worker can start no runner, and is about to be asked to."""
+        await asyncio.gather(self._fill("worker's disk full", self._worker()), self.move(None))
 
     async def damage_checkpoint(self, scene):
         """The newest, or the newest large state; and then sees to it that the file is wanted."""
@@ -268,6 +308,12 @@ class Faults:
             path.write_bytes(data)
             await self.kill_runner(scene)
             await self.kill_coordinator(scene)
+
+    async def _fill(self, fault, host):
+        disk, seconds = self._world.disks[host], self._duration()
+        self._note(fault, f"on {host} for {seconds:.2f} s")
+        disk.full_until = max(disk.full_until, self._world.loop.now + seconds)
+        await asyncio.sleep(seconds)
 
     async def _stop(self, process, seconds):
         process.stop()
@@ -296,9 +342,10 @@ class Faults:
         if not any(each.host == process.host for each in self._world.living("worker")):
             self._cluster.start_worker(process.host)
 
-    async def _isolate(self, host):
+    async def _isolate(self, host, seconds=None):
         others = [each for each in (HUB, *self._cluster.members) if each != host]
-        await self._cut("isolation", [r for each in others for r in ((host, each), (each, host))])
+        routes = [route for each in others for route in ((host, each), (each, host))]
+        await self._cut("isolation", routes, seconds)
 
     async def _slow(self, fault, place, link):
         seconds = self._duration()
@@ -307,8 +354,8 @@ class Faults:
         self._note(fault, f"{place} for {seconds:.2f} s")
         await asyncio.sleep(seconds)
 
-    async def _cut(self, fault, routes):
-        seconds = self._duration()
+    async def _cut(self, fault, routes, seconds=None):
+        seconds = seconds or self._duration()
         self._note(fault, f"{', '.join(map(' to '.join, routes))} for {seconds:.2f} s")
         for route in routes:
             link = self._world.network.link(*route)

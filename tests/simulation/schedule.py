@@ -30,9 +30,16 @@ class Theme(Enum):
     """The job has to be cancelled."""
     PATHS = auto()
     """Only relays, uplinks and connections fail, which must cost no restart."""
+    NETWORK = auto()
+    """No task is really lost, so the job must succeed, though it is allowed no restart."""
+    COORDINATOR = auto()
+    """Only the coordinator is lost, which must cost no restart."""
 
 
-_THEMES = Theme.ANYTHING, Theme.PATHS, Theme.ANYTHING, Theme.ENDLESS
+_THEMES = (
+    *(Theme.ANYTHING, Theme.PATHS, Theme.NETWORK, Theme.ENDLESS),
+    *(Theme.ANYTHING, Theme.PATHS, Theme.COORDINATOR, Theme.ANYTHING),
+)
 
 
 class Outcome(NamedTuple):
@@ -78,9 +85,13 @@ def run(seed, bug=None):
 
 
 async def _play(world, cluster, checks, theme):
-    spec = graphs.random_job(world.random, cluster)
-    if theme is Theme.ENDLESS:
+    is_outage = theme in (Theme.NETWORK, Theme.COORDINATOR)
+    restarts = 0 if is_outage else world.random.choice([2, 5, graphs.UNLIMITED])
+    spec = graphs.random_job(world.random, cluster, restarts)
+    if is_endless := theme is Theme.ENDLESS or (is_outage and world.random.random() < 0.3):
         spec = graphs.made_endless(spec)
+    if is_endless and is_outage:
+        spec = graphs.made_unsaveable(spec)
     for name, task in spec.tasks.items():
         world.note("task", graphs.describe(name, task))
     cluster.start()
@@ -88,18 +99,23 @@ async def _play(world, cluster, checks, theme):
     user = User(cluster.client(), spec)
     await user.submit()
     outcome = asyncio.create_task(user.outcome())
-    if theme is Theme.ENDLESS:
+    if is_endless:
         cancelling = asyncio.create_task(user.cancel(after=world.random.uniform(0, 15)))
         outcome.add_done_callback(lambda _: cancelling.cancel())
     faults = Faults(world, cluster, user)
-    await (faults.strike_paths() if theme is Theme.PATHS else faults.strike())
+    strikes = {
+        Theme.PATHS: faults.strike_paths,
+        Theme.NETWORK: faults.strike_network,
+        Theme.COORDINATOR: faults.strike_coordinator,
+    }
+    await strikes.get(theme, faults.strike)()
     world.note("faults are over")
     await asyncio.wait([outcome], timeout=_TIME_TO_END)
     if not outcome.done():
         world.require(False, f"progress: the job is stuck: {await user.standing()}")
         return
     checks.at_end(spec, outcome.result())
-    if theme is Theme.PATHS:
+    if theme in (Theme.PATHS, Theme.COORDINATOR):
         checks.only_rescues()
     deadline = world.loop.now + _TIME_TO_CLEAR
     while world.living("runner") and not world.over:

@@ -1,6 +1,7 @@
 """Puts the simulated operating system under the real code, for the length of one schedule."""
 
 import asyncio
+import errno
 import os
 import random
 import secrets
@@ -111,7 +112,7 @@ def _install_devices(network, patch):
 def _stand_ins(world):
     loop, dice = world.loop, world.random
     clock = SimpleNamespace(
-        time=lambda: 1.8e9 + loop.now,
+        time=lambda: 1.8e9 + loop.now + world.clock_errors[here() and here().host],
         monotonic=lambda: 1000 + loop.now,
         monotonic_ns=lambda: round((1000 + loop.now) * 1e9),
         process_time=lambda: 0.0,
@@ -212,6 +213,10 @@ class Child:
 
     @classmethod
     async def start(cls, module, descriptors):
+        if this_world().disks[here().host].is_full:  # a real one cannot unpack the job's files
+            for sock in descriptors:
+                sock.close()
+            raise OSError(errno.ENOSPC, "no space left on device")
         return cls(*_CHILDREN[module], descriptors)
 
     async def read_output(self, on_line):

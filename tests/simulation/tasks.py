@@ -19,9 +19,17 @@ _LINK = struct.Struct("!QQ")
 
 @task(role="source")
 async def source(
-    ctx: Context, count: int, pace: float, endless: bool = False, after: dict | None = None
+    ctx: Context,
+    count: int,
+    pace: float,
+    endless: bool = False,
+    keys: int = 0,
+    after: dict | None = None,
 ) -> dict:
-    """An `endless` one acknowledges as it goes, and waits for more once it has sent `count`."""
+    """An `endless` one acknowledges as it goes, and waits for more once it has sent `count`.
+
+    With `keys`, its records can be shared out, and each key has a chain of its own.
+    """
     story = _Story(ctx, after)
 
     async def acknowledge(saved):
@@ -32,7 +40,8 @@ async def source(
         ctx.never_ends()
         ctx.on_commit(acknowledge)
     while len(story.sent) < count:
-        await story.send(at_most=count - len(story.sent))
+        left = count - len(story.sent)
+        await (story.send_keyed(keys, left) if keys else story.send(left))
         await ctx.wait(_dawdle(pace))
     if endless:
         await ctx.wait(asyncio.Event().wait())
@@ -137,14 +146,15 @@ class _Story:
 
     def take(self, batch):
         origin, start = self._ctx.input.origin, len(self.taken)
-        for before, number in [_LINK.unpack_from(batch)] if isinstance(batch, bytes) else batch:
-            last = self._last_from.get(origin, 0)
+        for record in [_LINK.unpack_from(batch)] if isinstance(batch, bytes) else batch:
+            key, (before, number) = record.values() if isinstance(record, dict) else ("", record)
+            last = self._last_from.get(chain := f"{origin}/{key}", 0)
             self._world.require(
                 before == last,
                 f"exactly once: {self._ctx.name} last had {last} from {origin}, "
                 f"and now has what follows {before}",
             )
-            self._last_from[origin] = number
+            self._last_from[chain] = number
             self.taken.append([origin, number])
         return self.taken[start:]
 
@@ -157,6 +167,16 @@ class _Story:
         else:
             await self._ctx.emit([list(link) for link in links])
         self.sent += numbers
+
+    async def send_keyed(self, keys, at_most):
+        random, ends, records = self._world.random, dict(self._ctx.state.get("ends", {})), []
+        for _ in range(min(random.randint(1, 4), at_most)):
+            key, number = str(random.randrange(keys)), random.getrandbits(32) + 1
+            records.append({"key": key, "link": [ends.get(key, 0), number]})
+            ends[key] = number
+        await self._ctx.emit(records)
+        self._ctx.state["ends"] = ends
+        self.sent += [record["link"][1] for record in records]
 
 
 async def _dawdle(pace):

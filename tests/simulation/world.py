@@ -26,6 +26,8 @@ class World:
         self.loop.kernel.run(_world.set, self)
         self.network = self.loop.network
         self.disks = defaultdict(lambda: Disk(self))
+        self.clock_errors = Counter()
+        """The seconds by which each host's time of day is wrong."""
         self.processes = []
         self.acknowledged = {}
         self.mishaps = []
