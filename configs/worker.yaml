@@ -30,5 +30,5 @@ no_listen: false                      # true: open no port, and only dial out
 # The most data that one stream may have in flight. A stream uses the lesser setting of its two
 # workers. On a fast, long link, raise it past twice the rate times the round trip.
 max_window: 32MiB
-connect_timeout: 30s          # a stream that has never connected fails its job after this
+connect_timeout: 30s          # a move to this worker is given up if it takes longer to connect
 drain_timeout: 60s            # after SIGTERM, how long it waits for its tasks to move away

@@ -70,7 +70,7 @@ class WorkerConfig:
     monthly_budget: Size | None = None
     max_window: Size = DEFAULT_CAP
     connect_timeout: Duration = 30.0
-    """How long a stream may take to connect for the first time."""
+    """How long a task that moves here may take to make its connections."""
     drain_timeout: Duration = 60.0
     """How long a worker that is told to stop waits for its tasks to move."""
 

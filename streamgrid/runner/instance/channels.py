@@ -9,7 +9,6 @@ that does not listen has to dial one that does.
 """
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -17,7 +16,7 @@ from functools import partial
 import msgspec
 
 from streamgrid.concurrency import BackgroundTasks, Backoff, Signal
-from streamgrid.errors import ConnectError, ProtocolError, TaskError, UnreachableError
+from streamgrid.errors import ConnectError, ProtocolError, UnreachableError
 from streamgrid.protocol.assignments import Order, Peer
 from streamgrid.protocol.checkpoints import Round
 from streamgrid.protocol.frames import Frame, Kind
@@ -61,7 +60,6 @@ class Channels:
         }
         self._ends: dict[str, ChannelEnd] = {**self.inputs, **self.outputs}
         self._order = order
-        self._has_run = order.resumes or setup.attempt > 0
         self._setup = setup
         self._dial = dial
         self._changed = changed
@@ -247,20 +245,11 @@ class Channels:
         end, me = self._ends[name], self._order
         edge = (name, me.task) if name in self.inputs else (me.task, name)
         backoff = Backoff(0.01, 1.0)
-        give_up_at = time.monotonic() + self._setup.connect_timeout
         while end.peer_epoch == peer.epoch:  # a newer instance of the peer does its own dialling
             try:
                 connection = self._prepared.pop(peer.epoch, None) or await self._dial(peer)
             except ConnectError as error:
-                end.trouble = None if end.connected else str(error)
-                # A path that once worked may come back. One that never has is a mistake.
-                untried = not (end.connections or self._has_run)
-                if (
-                    isinstance(error, UnreachableError)
-                    and untried
-                    and time.monotonic() > give_up_at
-                ):
-                    raise TaskError(f"{error}; check its --advertise and any firewall") from None
+                end.trouble = None if end.connected else _explain(error, end)
             else:
                 connection.send_message(Attach(*edge, me.epoch, peer.epoch))
                 connections = end.connections
@@ -279,6 +268,12 @@ class Channels:
             self._troubled_ticks = Counter({name: ticks[name] + 1 for name in self.troubles})
             self.check_inputs()
             self._tell(ev.Ticked())
+
+
+def _explain(error: ConnectError, end: ChannelEnd) -> str:
+    """A path that once worked may come back by itself. One that never has may be a mistake."""
+    is_suspect = isinstance(error, UnreachableError) and not end.connections
+    return f"{error}; check its --advertise and any firewall" if is_suspect else str(error)
 
 
 def _identity(peer: Peer) -> tuple[int, bool]:

@@ -6,6 +6,7 @@ never emit the same thing twice. They go newest first: the consumer is still tak
 whatever it has taken need not be sent at all. An empty chunk ends the state, and each output.
 """
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from streamgrid.runner.state.large_state import Buffer, receive_state
 from streamgrid.transport.channel.buffers import Inbox, Outbox
 from streamgrid.transport.net.connection import Connection
 from streamgrid.transport.net.dial import REACH_TIMEOUT
+from streamgrid.units import format_duration
 
 
 class InputPosition(Struct, frozen=True):
@@ -93,13 +95,14 @@ class Succession:
         self, order: Order, predecessor: Peer, on_prepared: Callable[[], None]
     ) -> ArrivedTask:
         """Puts the channels where the predecessor's were, and returns the rest of the task."""
-        peers, prepare = (order.inputs | order.outputs).values(), self._channels.prepare
-        await prepare(peer for peer in peers if peer.worker != predecessor.worker)
         try:
-            await prepare(peer for peer in peers if peer.worker == predecessor.worker)
-            connection = await self._meet(predecessor)
-        except UnreachableError as error:
-            raise StrandedError(str(error)) from None
+            async with asyncio.timeout(limit := self._setup.connect_timeout):
+                connection = await self._prepare(order, predecessor)
+        except TimeoutError:
+            raise TaskError(
+                f'worker "{self._setup.worker}" could not make its connections within its '
+                f"connect_timeout of {format_duration(limit)}"
+            ) from None
         try:
             asked_at = time.monotonic()
             connection.send_message(AwaitState(predecessor.epoch, order.epoch))
@@ -111,6 +114,15 @@ class Succession:
             raise TaskError(f'the hand-over from "{predecessor.worker}" broke: {error}') from None
         finally:
             connection.abort()
+
+    async def _prepare(self, order: Order, predecessor: Peer) -> Connection:
+        peers, prepare = (order.inputs | order.outputs).values(), self._channels.prepare
+        await prepare(peer for peer in peers if peer.worker != predecessor.worker)
+        try:
+            await prepare(peer for peer in peers if peer.worker == predecessor.worker)
+            return await self._meet(predecessor)
+        except UnreachableError as error:
+            raise StrandedError(str(error)) from None
 
     async def _meet(self, predecessor: Peer) -> Connection:
         if predecessor.listens:

@@ -161,14 +161,3 @@ async def test_schedulers_that_misbehave_fail_their_own_job_only(make_bed, tmp_p
         assert cause in error
     status = await bed.until(bystander, lambda status: status.migrations)
     assert (status.migrations[0].target, status.migrations[0].reason) == ("r2", "my own reason")
-
-
-async def test_an_address_that_nobody_can_reach(make_bed, source, out, write, unused_tcp_port):
-    bed = await make_bed("r1")
-    await bed.start_worker("a", "--advertise", address := f"127.0.0.1:{unused_tcp_port}")
-    await bed.start_worker("b", "--config", str(write("b.yaml", "connect_timeout: 500ms")))
-    tasks = copy_through_relay(source, out / "copy")
-    tasks["relay"] |= {"worker": "b", "labels": {}}
-    assert f'worker "b" cannot reach worker "a" at {address}: connection refused' in await failure(
-        bed, tasks
-    )

@@ -209,16 +209,21 @@ async def test_run_emulates_relays_behind_one_uplink(cli, write, source, out):
     assert sha256(out / "copy") == sha256(source)
 
 
-async def test_where_no_path_exists_the_addresses_tried_are_named(make_bed, write, source, out):
-    bed = await make_bed("r1", shut_in=["a"])
-    await bed.start_worker("a", "--config", str(write("a.yaml", {"connect_timeout": 0.2})))
+@pytest.mark.slow
+async def test_a_wrong_address_is_reported_and_waited_for(make_bed, write, source, out, cli):
+    bed = await make_bed("a", shut_in=["a"])
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"localhost:{deaf.getsockname()[1]}"
         await bed.start_worker("b", "--advertise", address)
-        error = (await bed.client.wait(await bed.submit(copy(source, out / "copy")))).error
-    assert f'worker "a" cannot reach worker "b" at {address}: ' in error
-    assert "connection refused at 127.0.0.1" in error
+        pipeline = {"tasks": copy(source, out / "copy"), "recovery": {"deadline": "1s"}}
+        shown = await cli("submit", "--wait", write("copy.yaml", pipeline), env=bed.env)
+    [waiting] = (line for line in shown.err.splitlines() if line.startswith("waiting for a conn"))
+    assert f'worker "a" cannot reach worker "b" at {address}: ' in waiting
+    assert "connection refused at 127.0.0.1" in waiting
+    assert waiting.endswith("; check its --advertise and any firewall")
+    assert f"it waited 1 s for {waiting.removeprefix('waiting for ')}" in shown.err
+    assert (shown.code, (await bed.client.status("copy")).restarts) == (1, 0)
 
 
 async def test_a_receiver_is_reached_at_whichever_of_its_addresses_answers(make_bed, source, out):
