@@ -1,7 +1,8 @@
-"""Seeded runs on real daemons, each with a signal or a link cut aimed at one role in one phase.
+"""Seeded runs on real daemons, under signals and cut links.
 
-Every output must equal a clean run's, and no process or temporary file may be left. To repeat one
-run: --seed N --runs 1. A seed fixes the plan, but not the timing.
+Each run has two or three faults that overlap, or with --aimed one fault in one phase. Every output
+must equal a clean run's, and no process or temporary file may be left. To repeat one run:
+--seed N --runs 1. A seed fixes the plan, but not the timing.
 """
 
 import argparse
@@ -12,30 +13,50 @@ import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 
-from tests.chaos import trial
+from tests.chaos import aimed, overlapping, plan, stage
+from tests.chaos.outcome import Outcome
 from tests.chaos.phases import PHASES
-from tests.chaos.plan import FAULTS, ROLES, Plan
-from tests.chaos.stage import SOURCE_SIZE, make_bed
-from tests.chaos.trial import Outcome
 from tests.testbed.files import random_file
-
-FULL_SERIES = 100
-"""A shorter one is not expected to reach every role and phase."""
+from tests.testbed.kernel import why_no_delay_line
 
 
-async def run_all(folder: Path, seeds: Iterable[int], beds: int) -> list[Outcome]:
-    source, plans = random_file(folder / "source", SOURCE_SIZE), deque(map(Plan.of, seeds))
-    outcomes, expected = [], None
+class Series(NamedTuple):
+    plan_of: Callable
+    make_bed: Callable
+    clean_run: Callable
+    run: Callable
+    source_size: int
+    runs: int
+    """A shorter series is not expected to reach every role and phase."""
+    beds: int
+
+
+AIMED = Series(plan.Plan.of, stage.make_bed, aimed.clean_run, aimed.run, stage.SOURCE_SIZE, 100, 3)
+OVERLAPPING = Series(
+    overlapping.Plan.of,
+    overlapping.make_bed,
+    overlapping.clean_run,
+    overlapping.run,
+    overlapping.SOURCE_SIZE,
+    runs=200,
+    beds=8,
+)
+
+
+async def run_all(series: Series, folder: Path, seeds: Iterable[int], beds: int) -> list[Outcome]:
+    source = random_file(folder / "source", series.source_size)
+    plans, outcomes, expected = deque(map(series.plan_of, seeds)), [], None
 
     async def use_one_bed() -> None:
         nonlocal expected
-        async with make_bed(Path(tempfile.mkdtemp(dir=folder))) as bed:
-            expected = expected or await trial.clean_run(bed, source)
+        async with series.make_bed(Path(tempfile.mkdtemp(dir=folder))) as bed:
+            expected = expected or await series.clean_run(bed, source)
             while plans:
-                outcome = await trial.run(bed, source, plans.popleft(), expected)
+                outcome = await series.run(bed, source, plans.popleft(), expected)
                 outcomes.append(outcome)
                 describe(outcome)
                 if outcome.problems:
@@ -64,43 +85,51 @@ def describe(outcome: Outcome) -> None:
             print(f"    {line}", flush=True)
 
 
-def tabulate(rows: Iterable, row_of: Callable[[Plan], object], landed: list[Plan]) -> list[str]:
+def tabulate(rows: Iterable, faults: Iterable[str], hits: Iterable[tuple]) -> list[str]:
     """Prints how many faults of each kind landed in each row. Returns the rows that are empty."""
-    counts = Counter((row_of(plan), plan.fault) for plan in landed)
-    table = {str(row): [counts[row, fault] for fault in FAULTS] for row in rows}
-    print(f"\n{'':32}", *(f"{heading:>11}" for heading in (*FAULTS, "all")))
+    counts = Counter(hits)
+    table = {str(row): [counts[row, fault] for fault in faults] for row in rows}
+    print(f"\n{'':32}", *(f"{heading:>11}" for heading in (*faults, "all")))
     for row, cells in table.items():
         print(f"{row:32}", *(f"{cell:11}" for cell in (*cells, sum(cells))))
     return [row for row, cells in table.items() if not any(cells)]
 
 
-def report(outcomes: list[Outcome]) -> bool:
+def report(series: Series, outcomes: list[Outcome]) -> bool:
     """Prints the tables and the verdict. Returns whether the series passed."""
     landed = [outcome.plan for outcome in outcomes if outcome.landed]
-    empty = tabulate(ROLES, lambda plan: plan.role, landed)
-    empty += tabulate(PHASES, lambda plan: plan.phase, landed)
-    empty += FAULTS.keys() - {plan.fault for plan in landed}
+    if series is AIMED:
+        empty = tabulate(plan.ROLES, plan.FAULTS, ((each.role, each.fault) for each in landed))
+        empty += tabulate(PHASES, plan.FAULTS, ((each.phase, each.fault) for each in landed))
+        empty += plan.FAULTS.keys() - {each.fault for each in landed}
+    else:
+        hits = ((blow.place, blow.fault) for each in landed for blow in each.blows)
+        empty = tabulate(overlapping.PLACES, overlapping.FAULTS, hits)
     failed = sorted(outcome.plan.seed for outcome in outcomes if outcome.problems)
     print(f"\n{len(outcomes) - len(failed)} of {len(outcomes)} runs were right and left nothing")
-    print(f"{len(landed)} faults landed")
+    print(f"in {len(landed)} of them, every fault landed")
     if failed:
         print(f"FAILED: seeds {failed}")
-    if has_gaps := bool(empty) and len(outcomes) >= FULL_SERIES:
+    if has_gaps := bool(empty) and len(outcomes) >= series.runs:
         print(f"FAILED: no fault landed for {empty}")
     return not (failed or has_gaps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.series", description=__doc__)
+    parser.add_argument("--aimed", action="store_true", help="on the emulator, with short timeouts")
     parser.add_argument("--dir", help="where the files go")
     parser.add_argument("--seed", type=int, default=1, help="the first seed; default: 1")
-    parser.add_argument("--runs", type=int, default=FULL_SERIES, help="default: %(default)s")
-    parser.add_argument("--beds", type=int, default=3, help="how many run at once; default: 3")
+    parser.add_argument("--runs", type=int, help="default: 200, or 100 if aimed")
+    parser.add_argument("--beds", type=int, help="how many run at once; default: 8, or 3 if aimed")
     options = parser.parse_args()
-    seeds = range(options.seed, options.seed + options.runs)
+    if not options.aimed and (reason := why_no_delay_line()):
+        sys.exit(f"{reason}; only --aimed can run here")
+    series = AIMED if options.aimed else OVERLAPPING
+    seeds = range(options.seed, options.seed + (options.runs or series.runs))
     with tempfile.TemporaryDirectory(prefix="streamgrid-chaos-", dir=options.dir) as folder:
-        outcomes = uvloop.run(run_all(Path(folder), seeds, options.beds))
-    sys.exit(not report(outcomes))
+        outcomes = uvloop.run(run_all(series, Path(folder), seeds, options.beds or series.beds))
+    sys.exit(not report(series, outcomes))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,12 @@ class Stream:
 
     def __init__(self, bed, stop, pipeline):
         self.bed, self._stop, self._pipeline = bed, stop, pipeline
+        self.other_tasks = {}
+
+    def add_failing_region(self):
+        """Call this before `start`. The region is on the same workers, and fails until the end."""
+        sink = {"uses": "workloads:unwell", "with": {"until": self._stop}, "worker": "b"}
+        self.other_tasks = {"feed": self._source(NOISE), "post": sink | {"inputs": ["feed"]}}
 
     async def start(self, source=NOISE, sink=TIMED, **middle):
         """The stream crosses the tasks in `middle`, or else a relay task."""
@@ -75,5 +81,5 @@ class Stream:
         return source | {"with": source.get("with", {}) | until, "worker": "a"}
 
     async def _submit(self, tasks):
-        self.job = await self.bed.submit(tasks, **self._pipeline)
+        self.job = await self.bed.submit(tasks | self.other_tasks, **self._pipeline)
         await self.bed.until(self.job, lambda status: status.state == "running")

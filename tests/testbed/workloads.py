@@ -7,7 +7,7 @@ import time
 import zlib
 from pathlib import Path
 
-from streamgrid import Context, Duration, Rate, Size, TaskError, task
+from streamgrid import Context, Duration, Rate, Size, TaskError, TransientError, task
 
 STAMP_EVERY = 50_000
 _TIMED_EVERY = 0.01
@@ -208,6 +208,15 @@ async def doomed(ctx: Context) -> None:
     """Fails at its first batch."""
     async for _ in ctx.input:
         raise TaskError("it was meant to fail")
+
+
+@task(role="sink")
+async def unwell(ctx: Context, until: str) -> None:
+    """Fails for as long as the file `until` does not exist."""
+    if not os.path.exists(until):
+        raise TransientError("it was meant to fail for now")
+    async for _ in ctx.input:
+        pass
 
 
 def add_kb(record: dict) -> dict:

@@ -1,41 +1,27 @@
-"""One chaos run: start the job, hit it as planned, see it through, and look at what is left."""
+"""A run in which one fault is aimed at one role, while the job is held in one phase."""
 
 import asyncio
 import tempfile
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from signal import SIGKILL
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamgrid import JobStatus
+from tests.chaos.outcome import Outcome, check_aftermath
 from tests.chaos.phases import PHASES
 from tests.chaos.plan import FAULTS, INLINED, TASK_AT, Plan, Role
 from tests.chaos.stage import BLIND_RELAY, Stage, is_relaying
-from tests.testbed.cluster import within
-from tests.testbed.faults import Victim, send
+from tests.testbed.faults import Victim
 from tests.testbed.files import sha256
-from tests.testbed.leaks import stray_files, stray_processes
 from tests.testbed.uplinks import UplinkBed
 
-TIME_TO_FINISH, TIME_TO_NOTICE, TIME_TO_CLEAN_UP = 90, 15, 15
+TIME_TO_FINISH, TIME_TO_NOTICE = 90, 15
 
 
 class Output(NamedTuple):
     sha256: str
     sums: dict[str, int]
-
-
-@dataclass
-class Outcome:
-    plan: Plan
-    landed: bool = False
-    """The victim was there to be hit, while the job was seen to be in the planned phase."""
-    restarts_before: int = 0
-    status: JobStatus | None = None
-    problems: list[str] = field(default_factory=list)
-    log: list[dict[str, Any]] = field(default_factory=list)
 
 
 async def clean_run(bed: UplinkBed, source: Path) -> Output:
@@ -63,16 +49,14 @@ async def run(bed: UplinkBed, source: Path, plan: Plan, expected: Output) -> Out
         finally:
             await stage.background.close()
         status = outcome.status = await stage.status()
-        if status.state != "succeeded":
-            outcome.problems.append(f"it is {status.state}: {status.error or status.waiting_for}")
-            await bed.client.cancel(stage.job)
-        elif (output := await _output(stage, status)) != expected:
+        if (
+            await outcome.has_succeeded(bed)
+            and (output := await _output(stage, status)) != expected
+        ):
             outcome.problems.append(f"its output is {output}, and not {expected}")
         if plan.role.place == "blind relay" and status.restarts > outcome.restarts_before:
             outcome.problems.append(f"a relay cost a restart: {status.recoveries[-1].reason}")
-        outcome.problems += await _leftovers(bed)
-    outcome.problems += [f"a daemon logged {e}" for each in bed.daemons for e in each.crashes()]
-    outcome.log = _log(bed)
+        await check_aftermath(bed, outcome)
     return outcome
 
 
@@ -138,25 +122,8 @@ async def _noticed(stage: Stage, victim: Victim, before: JobStatus) -> None:
                     await worker.logged("not connected to the coordinator; retrying")
 
 
-async def _leftovers(bed: UplinkBed) -> list[str]:
-    """Stray processes are ended, once they have been counted."""
-    await within(
-        TIME_TO_CLEAN_UP, lambda: not (stray_files(bed) or stray_processes(bed, _log(bed)))
-    )
-    processes = stray_processes(bed, _log(bed))
-    problems = [f"it left {each}" for each in (*stray_files(bed), *processes)]
-    send(SIGKILL, processes)
-    return problems
-
-
 async def _output(stage: Stage, status: JobStatus) -> Output:
     return Output(await asyncio.to_thread(sha256, stage.copy), status.tasks["witness"].result)
-
-
-def _log(bed: UplinkBed) -> list[dict[str, Any]]:
-    names = {daemon: name for name, daemon in bed.workers.items()}
-    names[bed.coordinator] = "coordinator"
-    return [{"of": names.get(each, "killed")} | e for each in bed.daemons for e in each.events]
 
 
 @contextmanager
