@@ -27,8 +27,13 @@ class TaskError(StreamgridError):
 class TransientError(TaskError):
     """Raised by a task for trouble that should pass, such as a full disk.
 
-    The job restarts from its checkpoint, at growing intervals, until its recovery deadline.
+    Within `ctx.retry`, the call is made again. Otherwise the task restarts from its checkpoint.
+    Either goes on, at growing intervals, until the job's recovery deadline.
     """
+
+
+class DeadlineError(TransientError):
+    """Trouble that should have passed has outlasted the job's recovery deadline."""
 
 
 class StartOverError(TaskError):

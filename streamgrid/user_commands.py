@@ -3,6 +3,7 @@
 import fcntl
 import os
 import subprocess
+import sys
 import termios
 import time
 from collections import deque
@@ -47,6 +48,10 @@ def open_pipe(size: int) -> tuple[int, int]:
     return read_end, write_end
 
 
+def unread_in(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
 class Stderr:
     """Cuts a command's stderr into lines, and keeps the last ones for an error message."""
 
@@ -77,8 +82,30 @@ class Stderr:
 
     def check_all_taken(self, stdin: int) -> None:
         """Fails if the command has left input in its pipe. `stdin` is our copy of the read end."""
-        if any(fcntl.ioctl(stdin, termios.FIONREAD, bytes(4))):
+        if unread_in(stdin):
             raise TaskError(self.explain(0))
+
+
+class Silence:
+    """Times how long a command has neither read nor printed a byte, while it was free to."""
+
+    LOOK_EVERY = 1.0
+    WORTH_TELLING = 5.0
+
+    def __init__(self) -> None:
+        self.piped = 0
+        """The bytes that we have put into the command's pipes or taken from them."""
+        self._moved, self._since = 0, time.monotonic()
+
+    def measure(self, *, unread: int, is_its_turn: bool) -> float:
+        """The seconds of silence, or 0 if those are few. `unread` is what waits in its stdin.
+
+        It is not the command's turn while it lacks input, or while its output is not being taken.
+        """
+        moved, now = self.piped - unread, time.monotonic()
+        if moved != self._moved or not is_its_turn:
+            self._moved, self._since = moved, now
+        return now - self._since if now - self._since >= self.WORTH_TELLING else 0.0
 
 
 def end_tree(pid: int) -> None:

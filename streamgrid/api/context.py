@@ -91,6 +91,14 @@ class Context(ABC):
         """
 
     @abstractmethod
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Awaits `attempt()`, again and again for as long as it raises TransientError.
+
+        Nothing restarts, and the task's note has the error meanwhile. At the job's recovery
+        deadline the job fails, and can be resumed. Not a safe point, unless within `wait`.
+        """
+
+    @abstractmethod
     def unsaveable(self) -> AbstractContextManager[None]:
         """A block in which there are no safe points, for work that `state` cannot describe."""
 

@@ -27,6 +27,19 @@ class SpoolContext(RecordContext):
 
     @property
     @abstractmethod
+    def deadline(self) -> float:
+        """The job's recovery deadline."""
+
+    @abstractmethod
+    def note_silence(self, seconds: float) -> None:
+        """Says for how long the task's command has been silent, or with 0 that it is not."""
+
+    @abstractmethod
+    def note_outage(self, cause: str | None) -> None:
+        """Says why the spool server cannot reach its peer, or with None that it can."""
+
+    @property
+    @abstractmethod
     def has_only_copy(self) -> bool:
         """The task's data is from a source that may forget it at the next commit."""
 

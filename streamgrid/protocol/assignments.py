@@ -9,7 +9,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from streamgrid.protocol.checkpoints import CheckpointAck, Round, TaskSnapshot
-from streamgrid.protocol.job_spec import TaskSpec
+from streamgrid.protocol.job_spec import RecoverySpec, TaskSpec
 from streamgrid.protocol.paths import Ticket, Uplink, Usage
 from streamgrid.protocol.status import ChannelStatus, Counters, PathStatus
 
@@ -63,6 +63,8 @@ class Order(Struct, frozen=True):
     """The task's data is from an endless source."""
     is_ending: bool = False
     """The job is draining."""
+    deadline: float = RecoverySpec().deadline
+    """How long the task may wait for its server."""
     secrets: dict[str, str] = {}
     """The worker fills in this and `paused` on the way to its runner."""
     paused: bool = False
@@ -117,6 +119,8 @@ class Fault(StrEnum):
     """The trouble should pass with time."""
     WORKER = "worker"
     """The fault is the worker's, so another worker or time may help."""
+    OVERDUE = "overdue"
+    """The task has itself waited until the deadline for the trouble to pass."""
     PERMANENT = "permanent"
     BAD_RECORD = "bad record"
     """Only a change to the pipeline can help, so the checkpoint is worth keeping."""
@@ -200,6 +204,10 @@ class InstanceReport(Struct, frozen=True):
     state_received: int = 0
     pause: float | None = None
     note: str | None = None
+    outage: str | None = None
+    """Why the task is waiting for its server."""
+    command_silence: float = 0.0
+    """The seconds for which the task's command has been silent, once that is worth telling."""
     result: bytes | None = None
     error: str | None = None
     fault: Fault = Fault.CRASH

@@ -27,6 +27,10 @@ class SpoolOp(IntEnum):
     FAILED = 8
     ACCESS = 9
     """Says who may read a source's data, before any of that data is sent."""
+    SILENCE = 10
+    """The offset is the seconds for which the endpoint's command has been silent, or 0."""
+    OUTAGE = 11
+    """The payload says why the endpoint cannot reach its peer. It is empty once it can."""
 
 
 SpoolMessage = tuple[SpoolOp, int, bytes]

@@ -168,6 +168,8 @@ class SpooledStream:
         self._closed = self._is_disk_full = self._may_send = False
         self._warnings = deque[str](maxlen=_KEPT_WARNINGS)
         self._warned = self._warnings_sent = request.warned
+        self._silence = self._silence_sent = 0
+        self._outage = self._outage_sent = ""
         self._result: bytes | None = None
         self._failure: str | None = None
 
@@ -193,11 +195,22 @@ class SpooledStream:
             self._failure = self._failure or message
             self.changed.notify_all()
 
+    def note_silence(self, seconds: float) -> None:
+        with self.changed:
+            self._silence = round(seconds)
+            self.changed.notify_all()
+
+    def note_outage(self, cause: str | None) -> None:
+        with self.changed:
+            self._outage = cause or ""
+            self.changed.notify_all()
+
     # For the task.
 
     def rewind(self, offset: int, warned: int) -> None:
         """Starts serving a new instance of the task, which has dealt with all before `offset`."""
         self._sent, self._warnings_sent, self._last_sent = offset, warned, {}
+        self._silence_sent, self._outage_sent = 0, ""
         is_in_spool = max(self._committed, self._spool.start) <= offset <= self._spool.end
         self._may_send = is_in_spool and not self._request.is_sink
         if not is_in_spool:
@@ -230,6 +243,12 @@ class SpooledStream:
             self._warnings_sent = self._warned - unsent + 1
             warning = self._warnings[-unsent].encode(errors="replace")
             return SpoolOp.WARNING, self._warnings_sent, warning
+        if self._silence != self._silence_sent:
+            self._silence_sent = self._silence
+            return SpoolOp.SILENCE, self._silence, b""
+        if self._outage != self._outage_sent:
+            self._outage_sent = self._outage
+            return SpoolOp.OUTAGE, 0, self._outage.encode(errors="replace")
         if self._may_send and SpoolOp.ACCESS not in self._last_sent:
             access = msgspec.msgpack.encode(self._endpoint.access)
             return self._if_changed(SpoolOp.ACCESS, 0, access)

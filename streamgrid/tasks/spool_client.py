@@ -102,10 +102,15 @@ class _SpoolClient(NamedTuple):
                 raise StreamgridError("its spool server has gone") from None
             if op == SpoolOp.FAILED:
                 raise TaskError(payload.decode())
-            if op != SpoolOp.WARNING:
+            if op == SpoolOp.WARNING:
+                self.ctx.warn(payload.decode())
+                self.ctx.state["warned"] = offset
+            elif op == SpoolOp.SILENCE:
+                self.ctx.note_silence(offset)
+            elif op == SpoolOp.OUTAGE:
+                self.ctx.note_outage(payload.decode())
+            else:
                 return SpoolOp(op), offset, payload
-            self.ctx.warn(payload.decode())
-            self.ctx.state["warned"] = offset
 
     async def close_when_draining(self) -> None:
         await self.ctx.until_draining()
@@ -152,6 +157,8 @@ async def _connected(
         yield client
     finally:
         client.writer.transport.abort()
+        ctx.note_silence(0)
+        ctx.note_outage(None)
 
 
 class _SinkProgress:

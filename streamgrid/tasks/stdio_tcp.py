@@ -69,6 +69,7 @@ async def connect(
 async def _carry(ctx: SpoolContext, forever: bool, spool: int, **options: Any) -> None:
     # The loader has not checked the options that came by `needs`.
     _tcp_hints(options | {"forever": forever, "spool": spool, ROLE: ctx.role})
+    options["deadline"] = ctx.deadline
     kind = "TcpLines" if forever else "TcpStream"
     spec = spool_client.EndpointSpec(spool, f"streamgrid.spooling.endpoints.tcp:{kind}", options)
     if forever:

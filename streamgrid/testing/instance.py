@@ -28,6 +28,8 @@ from streamgrid.testing.differences import CheckError
 from streamgrid.transport.channel.flow_control import SendWindow
 from streamgrid.transport.channel.sender_receiver import ChannelReceiver, ChannelSender
 
+DEADLINE = 1.0
+"""The seconds for which `ctx.retry` keeps trying."""
 _RUNTIME = ("streamgrid.runner.", "streamgrid.testing.")
 _CLEAN_UP = 5.0
 _STALL = 0.05
@@ -66,7 +68,8 @@ class TrialInstance:
     ) -> None:
         spec = TaskSpec(case.name, b"", checkpoint=case.definition.checkpoint, wiring=case.wiring)
         # It may commit at once, since there is no other task to wait for.
-        self._machine = Machine(Order(case.name, 1, spec, {}, {}, {}, may_commit=True))
+        order = Order(case.name, 1, spec, {}, {}, {}, may_commit=True, deadline=DEADLINE)
+        self._machine = Machine(order)
         self._changed = Signal()
         self._lists = ListChannels(case, origin.taken if origin else 0, on_output, self._on_wait)
         self.ctx = RunningRecordContext(

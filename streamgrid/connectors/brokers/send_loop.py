@@ -1,26 +1,27 @@
 """A sink's loop: gather messages, send them, and wait until the broker has answered for each.
 
-There is no safe point while any is unanswered, so a move or a stop repeats none.
-
-State key "unsent": the (topic, key, payload) of each message gathered and not yet sent.
+There is no safe point while any is unanswered, so a move or a stop repeats none. But once the
+broker is found to be down, checkpoints must go on, and they keep the unanswered batch as unsent.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from streamgrid.api import Context, TaskError
+from streamgrid.connectors.backlog import Backlog
 from streamgrid.connectors.brokers import payloads
+from streamgrid.connectors.brokers.outbox import BrokerMessage, Outbox
 
-BrokerMessage = tuple[str, bytes | None, bytes | None]
-SendMessages = Callable[[list[BrokerMessage]], Awaitable[dict[int, str]]]
+T = TypeVar("T")
+SendMessages = Callable[[list[BrokerMessage]], Coroutine[Any, Any, dict[int, str]]]
 """Returns why the broker would not have some of the messages, by their index."""
 
+SILENCE = 10.0
+"""A broker that has confirmed nothing for these seconds is taken to be down."""
 _LINGER = 0.005
-_MAX_GATHERED = 2**20
-_OVERHEAD = 100
+_LOOK_EVERY = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,48 +51,92 @@ class MessageLayout:
         return topic, payloads.encode(key, _format_of(key)), payload
 
 
-async def send_all(ctx: Context, layout: MessageLayout, send: SendMessages) -> None:
-    unsent: list[BrokerMessage] = ctx.state.setdefault("unsent", [])
-    more = True
-    while more:
-        if not unsent:
-            more = await _gather(ctx, layout, unsent)
-        refusals = await send(unsent) if unsent else {}
+class SendLoop:
+    def __init__(self, ctx: Context, layout: MessageLayout, backlog: Backlog) -> None:
+        self._ctx = ctx
+        self._layout = layout
+        self._backlog = backlog
+        self._outbox = Outbox(ctx.state)
+        self._has_ended = False
+        backlog.take_over(self._outbox.spooled_size)
+
+    async def run(
+        self, prepare: Callable[[], Coroutine[Any, Any, None]], send: SendMessages
+    ) -> None:
+        """Both functions are to wait out an outage in the backlog's `retry`."""
+        outbox = self._outbox
+        await self._see_through(prepare(), is_safe=True)
+        while not (self._has_ended and outbox.is_empty):
+            await self._gather()
+            freed = outbox.advance()
+            if outbox.unsent:
+                await self._settle(await self._see_through(send(outbox.unsent), is_safe=False))
+                self._backlog.note_delivery(freed, held=outbox.spooled_size)
+
+    async def _see_through(self, request: Coroutine[Any, Any, T], *, is_safe: bool) -> T:
+        """Awaits a request to the broker. If that stalls, input is taken until it is answered."""
+        ctx, work = self._ctx, asyncio.create_task(request)
+        try:
+            first_try = self._backlog.until_done_or_stalled(work)
+            await (ctx.wait(first_try) if is_safe else first_try)
+            while not work.done():
+                if self._make_room():
+                    await self._take(until=asyncio.get_running_loop().time() + _LOOK_EVERY)
+                else:
+                    await ctx.wait(asyncio.wait([work], timeout=_LOOK_EVERY))
+            return work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+
+    async def _settle(self, refusals: dict[int, str]) -> None:
+        unsent = self._outbox.unsent
         for index, reason in sorted(refusals.items()):
             topic, key, payload = unsent[index]
             about = {"topic": topic} | ({"key": payloads.text_if_possible(key)} if key else {})
-            await payloads.reject(ctx, about, payload, reason)
+            await payloads.reject(self._ctx, about, payload, reason)
         if len(unsent) > len(refusals):
-            ctx.state["begun"] = True
+            self._ctx.state["begun"] = True
         unsent.clear()
 
+    async def _gather(self) -> None:
+        """Lets small batches share one round trip."""
+        outbox, clock = self._outbox, asyncio.get_running_loop().time
+        if outbox.spooled_size:
+            await self._ctx.safe_point()
+        while outbox.is_empty and not self._has_ended:
+            await self._take(until=None)
+        until = clock() + _LINGER
+        while self._make_room() and await self._take(until=until):
+            pass
 
-async def _gather(ctx: Context, layout: MessageLayout, unsent: list[BrokerMessage]) -> bool:
-    """Lets small batches share one round trip. Says whether more input may come."""
-    clock = asyncio.get_running_loop().time
-    size, deadline = 0, None
-    with suppress(TimeoutError):
-        while size < _MAX_GATHERED:
-            if unsent and deadline is None:
-                deadline = clock() + _LINGER
-            async with asyncio.timeout_at(deadline):
+    def _make_room(self) -> bool:
+        """Spools a whole batch if the backlog may grow. Says whether more input can be taken."""
+        outbox = self._outbox
+        if outbox.has_whole_batch and self._backlog.has_room(outbox.spooled_size):
+            outbox.spool()
+        return not (outbox.has_whole_batch or self._has_ended)
+
+    async def _take(self, *, until: float | None) -> bool:
+        """Takes one batch of records, and says whether one came in time."""
+        ctx = self._ctx
+        try:
+            async with asyncio.timeout_at(until):
                 batch = await anext(ctx.input, None)
-            if batch is None:
-                return False
-            if isinstance(batch, bytes):
-                raise TaskError(
-                    f'it takes records, but "{ctx.input.origin}" sends bytes; '
-                    "put a decode task before it"
-                )
-            for record in batch:
-                try:
-                    topic, key, payload = layout.message_of(record)
-                except ValueError as error:
-                    await ctx.reject(record, str(error))
-                else:
-                    unsent.append((topic, key, payload))
-                    size += _OVERHEAD + len(topic) + len(key or b"") + len(payload or b"")
-    return True
+        except TimeoutError:
+            return False
+        if isinstance(batch, bytes):
+            raise TaskError(
+                f'it takes records, but "{ctx.input.origin}" sends bytes; '
+                "put a decode task before it"
+            )
+        self._has_ended = batch is None
+        for record in batch or ():
+            try:
+                self._outbox.add(self._layout.message_of(record))
+            except ValueError as error:
+                await ctx.reject(record, str(error))
+        return not self._has_ended
 
 
 def _field(record: Any, name: str) -> Any:

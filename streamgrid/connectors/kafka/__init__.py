@@ -4,9 +4,11 @@ from typing import Literal
 
 from streamgrid.api import Context, task
 from streamgrid.connectors import require
+from streamgrid.connectors.backlog import DEFAULT_SPOOL, Backlog
 from streamgrid.connectors.brokers.auth import BrokerAccess, keeping_checkpoints, topics_of
 from streamgrid.connectors.brokers.payloads import PayloadFormat
 from streamgrid.connectors.brokers.send_loop import MessageLayout
+from streamgrid.units import Size
 
 Mechanism = Literal["plain", "scram-sha-256", "scram-sha-512"]
 
@@ -33,7 +35,7 @@ async def read(
     from streamgrid.connectors.kafka.source import KafkaConsumer, KafkaSource
 
     access = BrokerAccess(broker, username, password, tls, ca_file, cert_file, key_file)
-    with keeping_checkpoints(ctx), KafkaConsumer(access, mechanism, group) as consumer:
+    with keeping_checkpoints(ctx), KafkaConsumer(ctx, access, mechanism, group) as consumer:
         await KafkaSource(ctx, consumer, topics_of(topic), format, start == "latest", follow).run()
 
 
@@ -53,6 +55,7 @@ async def write(
     ca_file: str | None = None,
     cert_file: str | None = None,
     key_file: str | None = None,
+    spool: Size = DEFAULT_SPOOL,
 ) -> None:
     """Writes each record to a Kafka topic, at least once."""
     require("confluent_kafka", extra="kafka")
@@ -60,5 +63,5 @@ async def write(
 
     layout = MessageLayout(topic, topic_field, key_field, value_field, format)
     access = BrokerAccess(broker, username, password, tls, ca_file, cert_file, key_file)
-    with keeping_checkpoints(ctx), KafkaSink(access, mechanism) as sink:
+    with keeping_checkpoints(ctx), KafkaSink(access, mechanism, Backlog(ctx, spool)) as sink:
         await sink.run(ctx, layout)

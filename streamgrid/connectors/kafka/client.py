@@ -3,13 +3,15 @@
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, repeat
 from typing import Any, Self, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
 
 from streamgrid.api import TaskError, TransientError
+from streamgrid.connectors.backlog import Retrier
 from streamgrid.connectors.brokers.auth import BrokerAccess, RefusedError, split_address
 
 T = TypeVar("T")
@@ -17,6 +19,8 @@ T = TypeVar("T")
 _TIMEOUTS = (1, 2, 4, 8)
 """The first timeouts are short, since the cause of a silence is heard only between requests."""
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
+_DETAILS = re.compile(r" \(after \d+ms in state .*")
+"""These differ at each try, and would make one outage look like many."""
 _ADVICE = {
     KafkaError._AUTHENTICATION: "check username, password and mechanism",
     KafkaError.SASL_AUTHENTICATION_FAILED: "check username, password and mechanism",
@@ -30,18 +34,24 @@ class NoTopicError(RefusedError):
     """The topic does not exist, or this user may not use it."""
 
 
+class _SpentError(Exception):
+    """Carries a client's failure past `retry`, since only a new client can get over it."""
+
+
 class KafkaClient(ABC):
     """Its calls run one at a time, so it is closed only after the last, even a cancelled one."""
 
     def __init__(
         self,
         kind: Callable[..., Any],
+        retrier: Retrier,
         access: BrokerAccess,
         mechanism: str,
         settings: dict[str, Any],
     ) -> None:
         self.broker = f"the broker at {access.broker}"
         self._access, self._mechanism = access, mechanism
+        self._retrier = retrier
         self._closed = False
         self._latest_error: str | None = None
         self._failure: TaskError | None = None
@@ -102,11 +112,11 @@ class KafkaClient(ABC):
 
     async def _ask(self, request: Callable[[float], T]) -> T:
         """Tries a request that takes a timeout, until it is answered."""
-        loop, cause = asyncio.get_running_loop(), ""
-        for timeout in _TIMEOUTS:
-            retry_at = loop.time() + timeout
+        timeouts = chain(_TIMEOUTS, repeat(_TIMEOUTS[-1]))
+
+        async def attempt() -> T:
             try:
-                answer = await asyncio.wrap_future(self._thread.submit(request, timeout))
+                answer = await asyncio.wrap_future(self._thread.submit(request, next(timeouts)))
             except KafkaException as error:
                 if error.args[0].code() in _ADVICE:
                     raise self._explain(error.args[0]) from None
@@ -115,8 +125,24 @@ class KafkaClient(ABC):
                 self._latest_error = None
                 return answer
             await self._call(self._serve)
-            await asyncio.sleep(retry_at - loop.time())
-        raise TransientError(f"cannot reach {self.broker}: {self._latest_error or cause}")
+            raise TransientError(f"cannot reach {self.broker}: {self._latest_error or cause}")
+
+        return await self._retry(attempt)
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        async def unless_spent() -> T:
+            try:
+                return await attempt()
+            except TransientError:
+                if self._failure:
+                    raise _SpentError from self._failure
+                raise
+
+        try:
+            return await self._retrier.retry(unless_spent)
+        except _SpentError:
+            assert self._failure
+            raise self._failure from None
 
     def _explain(self, error: KafkaError) -> TaskError:
         if advice := _ADVICE.get(error.code()):
@@ -134,7 +160,7 @@ class KafkaClient(ABC):
         elif error.fatal() or error.code() in _ADVICE:
             self._failure = self._explain(error)
         elif error.code() != KafkaError._ALL_BROKERS_DOWN:
-            self._latest_error = text
+            self._latest_error = _DETAILS.sub("", text)
 
 
 def _settings(access: BrokerAccess, mechanism: str) -> dict[str, Any]:

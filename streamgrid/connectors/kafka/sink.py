@@ -1,17 +1,21 @@
 """`kafka.write`: an idempotent producer, which waits for every replica in sync."""
 
+import time
 from collections.abc import Collection
 from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from streamgrid.api import Context
+from streamgrid.api import Context, TransientError
+from streamgrid.connectors.backlog import Backlog
 from streamgrid.connectors.brokers.auth import BrokerAccess
+from streamgrid.connectors.brokers.outbox import BrokerMessage
 from streamgrid.connectors.brokers.payloads import MAX_PAYLOAD
-from streamgrid.connectors.brokers.send_loop import BrokerMessage, MessageLayout, send_all
+from streamgrid.connectors.brokers.send_loop import SILENCE, MessageLayout, SendLoop
 from streamgrid.connectors.kafka.client import KafkaClient, NoTopicError
 
 _POLL = 0.1
+_TIME_TO_RECONNECT = 1.0
 _BAD_MESSAGE_CODES = (
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
@@ -21,22 +25,26 @@ _BAD_MESSAGE_CODES = (
 
 
 class KafkaSink(KafkaClient):
-    def __init__(self, access: BrokerAccess, mechanism: str) -> None:
+    def __init__(self, access: BrokerAccess, mechanism: str, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._unanswered = 0
         self._known: set[str] = set()
         settings = {
             "enable.idempotence": True,
             "partitioner": "murmur2_random",  # as Java's producer does
-            "message.timeout.ms": 30_000,
+            "message.timeout.ms": 0,  # never, since only the client's own retries repeat nothing
             "message.max.bytes": 2 * MAX_PAYLOAD,
             "queue.buffering.max.messages": 0,  # no limit: what is gathered has its own
         }
-        super().__init__(Producer, access, mechanism, settings)
+        super().__init__(Producer, backlog, access, mechanism, settings)
 
     async def run(self, ctx: Context, layout: MessageLayout) -> None:
-        if layout.topic is not None:
-            await ctx.wait(self.partitions(layout.topic))
-            self._known.add(layout.topic)
-        await send_all(ctx, layout, self._send)
+        async def find_topic() -> None:
+            if layout.topic is not None:
+                await self.partitions(layout.topic)
+                self._known.add(layout.topic)
+
+        await SendLoop(ctx, layout, self._backlog).run(find_topic, self._send)
 
     async def _send(self, messages: list[BrokerMessage]) -> dict[int, str]:
         missing = {}
@@ -54,6 +62,8 @@ class KafkaSink(KafkaClient):
     async def _deliver(self, messages: dict[int, BrokerMessage]) -> dict[int, str]:
         """A broker refuses a whole batch for one message, so halves are tried until it is found."""
         errors = await self._call(self._produce, messages)
+        while self._unanswered:
+            await self._retry(partial(self._call, self._await_answer))
         for error in errors.values():
             if error.code() not in _BAD_MESSAGE_CODES:
                 raise self._explain(error)
@@ -68,9 +78,11 @@ class KafkaSink(KafkaClient):
         return refusals
 
     def _produce(self, messages: dict[int, BrokerMessage]) -> dict[int, KafkaError]:
+        """Queues the messages. The errors that it returns grow as the answers come."""
         errors: dict[int, KafkaError] = {}
 
         def note(index: int, error: KafkaError | None, _: object) -> None:
+            self._unanswered -= 1
             if error is not None:
                 errors[index] = error
 
@@ -79,9 +91,22 @@ class KafkaSink(KafkaClient):
                 self._client.produce(topic, payload, key, on_delivery=partial(note, index))
             except KafkaException as error:
                 errors[index] = error.args[0]
-        while self._client.flush(_POLL) and not (self._closed or self._failure):
-            pass
+            else:
+                self._unanswered += 1
         return errors
+
+    def _await_answer(self) -> None:
+        waiting, since = self._unanswered, time.monotonic()
+        while not (self._closed or self._failure):
+            self._client.flush(_POLL)
+            if self._unanswered < waiting:
+                self._latest_error = None
+                return
+            silence = time.monotonic() - since
+            if self._latest_error and silence > _TIME_TO_RECONNECT:
+                raise TransientError(f"cannot reach {self.broker}: {self._latest_error}")
+            if silence > SILENCE:
+                raise TransientError(f"{self.broker} has stopped confirming messages")
 
     def _serve(self) -> None:
         self._client.poll(0)

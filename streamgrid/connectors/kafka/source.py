@@ -54,14 +54,16 @@ _DISCOVER_EVERY = 5.0
 
 
 class KafkaConsumer(KafkaClient):
-    def __init__(self, access: BrokerAccess, mechanism: str, group: str | None) -> None:
+    def __init__(
+        self, ctx: Context, access: BrokerAccess, mechanism: str, group: str | None
+    ) -> None:
         if group == "":
             raise TaskError("group: it is empty; name one, or leave it out")
         self.group = group
         self._events: list[Any] = []
         self._commit_thread = ThreadPoolExecutor(1, "kafka-group")
         settings = {"group.id": group or "streamgrid"}  # the client insists on one
-        super().__init__(Consumer, access, mechanism, SETTINGS | settings)
+        super().__init__(Consumer, ctx, access, mechanism, SETTINGS | settings)
 
     async def bounds(self, partition: PartitionId) -> tuple[int, int]:
         """The partition's first offset, and the one after its last."""

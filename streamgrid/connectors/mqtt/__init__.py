@@ -2,10 +2,11 @@
 
 from streamgrid.api import Context, task
 from streamgrid.connectors import require
+from streamgrid.connectors.backlog import DEFAULT_SPOOL, Backlog
 from streamgrid.connectors.brokers.auth import BrokerAccess, keeping_checkpoints, topics_of
 from streamgrid.connectors.brokers.payloads import PayloadFormat
 from streamgrid.connectors.brokers.send_loop import MessageLayout
-from streamgrid.units import Duration
+from streamgrid.units import Duration, Size
 
 
 @task(role="source")
@@ -47,6 +48,7 @@ async def write(
     ca_file: str | None = None,
     cert_file: str | None = None,
     key_file: str | None = None,
+    spool: Size = DEFAULT_SPOOL,
 ) -> None:
     """Publishes each record to an MQTT topic, at least once."""
     require("paho", extra="mqtt")
@@ -54,6 +56,6 @@ async def write(
 
     access = BrokerAccess(broker, username, password, tls, ca_file, cert_file, key_file)
     with keeping_checkpoints(ctx):
-        await MqttSink(access, retain).run(
+        await MqttSink(access, retain, Backlog(ctx, spool)).run(
             ctx, MessageLayout(topic, topic_field, None, value_field, format)
         )

@@ -15,7 +15,6 @@ from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from streamgrid.api import Context, TaskError, TransientError
-from streamgrid.concurrency import Backoff
 from streamgrid.connectors.brokers import payloads
 from streamgrid.connectors.brokers.auth import BrokerAccess, RefusedError
 from streamgrid.connectors.mqtt.acks_and_repeats import WINDOW, AckTracker, CheckpointPacing
@@ -23,8 +22,7 @@ from streamgrid.connectors.mqtt.connection import MqttConnection, is_filter, is_
 
 _MAX_INBOX = 2**20
 _OVERHEAD = 1000
-_RECONNECT_FOR = 10.0
-"""A restart would drop what came since the checkpoint, and the broker may no longer have it."""
+_RECONNECT_AFTER = 0.2
 _RUN_PAUSE = 3.0
 """Repeats come without a break, so a run that stops for this long is not one."""
 _FOR_EVER = 2**32 - 1
@@ -82,14 +80,20 @@ class MqttSource:
         else:
             await connection.changed.until(has_event)
 
-    async def _connect(self) -> None:
-        ctx, connection = self._ctx, self._connection
-        client = connection.client
-        client.on_message = self._on_message
-        client.on_subscribe = self._on_subscribe
+    async def _open(self) -> None:
+        self._connection.close()
+        connection = self._connection = MqttConnection(self._access, self._client_id)
+        connection.client.on_message = self._on_message
+        connection.client.on_subscribe = self._on_subscribe
         # No Maximum Packet Size: the broker would drop a larger message without a word.
-        properties = {"SessionExpiryInterval": self._expiry, "ReceiveMaximum": WINDOW}
-        await ctx.wait(connection.open(clean=False, **properties))
+        await connection.open(
+            clean=False, SessionExpiryInterval=self._expiry, ReceiveMaximum=WINDOW
+        )
+
+    async def _connect(self) -> None:
+        ctx = self._ctx
+        await ctx.wait(ctx.retry(self._open))
+        connection, client = self._connection, self._connection.client
         if "client_id" in ctx.state and not connection.session_present:
             ctx.warn(
                 f'{connection.broker} has lost the session "{self._client_id}", so messages may '
@@ -117,20 +121,11 @@ class MqttSource:
         )
 
     async def _reconnect(self) -> None:
-        backoff, deadline = Backoff(0.2, 2), time.monotonic() + _RECONNECT_FOR
-        while True:
-            self._connection.close()
-            self._acks.disconnected()
-            self._pacing = CheckpointPacing()
-            await self._ctx.wait(backoff.pause())
-            self._connection = MqttConnection(self._access, self._client_id)
-            try:
-                await self._connect()
-            except TransientError:
-                if time.monotonic() >= deadline:
-                    raise
-            else:
-                return
+        self._connection.close()
+        self._acks.disconnected()
+        self._pacing = CheckpointPacing()
+        await self._ctx.wait(asyncio.sleep(_RECONNECT_AFTER))
+        await self._connect()
 
     async def _emit_inbox(self) -> None:
         ctx, acks = self._ctx, self._acks

@@ -4,8 +4,10 @@ from typing import Literal
 
 from streamgrid.api import Context, task
 from streamgrid.connectors import require
+from streamgrid.connectors.backlog import DEFAULT_SPOOL, Backlog
 from streamgrid.connectors.s3.parts import PartSize
 from streamgrid.connectors.s3.url_and_credentials import ObjectUrl, Url, locate
+from streamgrid.units import Size
 
 
 @task(role="source", replayable=True)
@@ -46,6 +48,7 @@ async def write(
     part_size: PartSize | None = None,
     profile: str | None = None,
     anonymous: bool = False,
+    spool: Size = DEFAULT_SPOOL,
 ) -> str:
     """Writes an S3 object, which appears only when complete. Returns its URL."""
     require("botocore", extra="s3")
@@ -54,5 +57,7 @@ async def write(
     location = locate(
         ctx, url, endpoint, region, access_key, secret_key, session_token, profile, anonymous
     )
-    await write_object(ctx, location, part_size, replace=if_exists == "replace")
+    await write_object(
+        ctx, location, part_size, Backlog(ctx, spool), replace=if_exists == "replace"
+    )
     return url

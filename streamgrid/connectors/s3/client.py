@@ -4,8 +4,9 @@ import asyncio
 import os
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import botocore.session
@@ -14,14 +15,14 @@ from botocore.config import Config
 from botocore.loaders import Loader
 from botocore.parsers import ResponseParserError
 
-from streamgrid.api import TaskError
+from streamgrid.api import TaskError, TransientError
+from streamgrid.connectors.backlog import Retrier
 from streamgrid.connectors.s3.url_and_credentials import S3Location
 from streamgrid.errors import cause_of
 
 T = TypeVar("T")
 S3Reply = dict[str, Any]
 
-PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 _TIMEOUT = 60
 _THREADS = 8
 _MODELS = Loader()
@@ -71,8 +72,11 @@ class S3Client:
     endpoint = "the server"
     """The server's URL, once a request has been made."""
 
-    def __init__(self, location: S3Location) -> None:
+    def __init__(self, location: S3Location, retrier: Retrier, verb: str) -> None:
+        """`verb` is what the task does to its URL, as in "read"."""
         self._location = location
+        self._retrier = retrier
+        self._trouble = f"cannot {verb} {location.url}"
         self._threads = ThreadPoolExecutor(_THREADS, "s3")
         self._lock = threading.Lock()
         self._botocore: Any = None
@@ -93,20 +97,25 @@ class S3Client:
             lambda client: expected(getattr(client, operation)(**parameters), *fields)
         )
 
-    async def run(self, exchange: Callable[[Any], T], timeout: float = _TIMEOUT) -> T:
-        """Calls `exchange` with a client, in a thread. `timeout` is for a silence, not the whole.
+    async def run(self, exchange: Callable[[Any], T]) -> T:
+        return await self.retry(partial(self.run_once, exchange))
 
-        The pauses are here, and not in botocore, since a thread cannot be cancelled.
-        """
-        pauses = iter(PAUSES)
-        while True:
+    async def run_once(self, exchange: Callable[[Any], T], timeout: float = _TIMEOUT) -> T:
+        """Calls `exchange` with a client, in a thread. `timeout` is for each silence."""
+        return await asyncio.wrap_future(self._threads.submit(self._attempt, exchange, timeout))
+
+    async def retry(self, requests: Callable[[], Awaitable[T]]) -> T:
+        """Waits out transient failures. botocore does not, since a thread cannot be cancelled."""
+
+        async def attempt() -> T:
             try:
-                attempt = self._threads.submit(self._attempt, exchange, timeout)
-                return await asyncio.wrap_future(attempt)
+                return await requests()
             except RequestFailedError as error:
-                if not error.is_transient or (pause := next(pauses, None)) is None:
-                    raise
-            await asyncio.sleep(pause)
+                if error.is_transient:
+                    raise TransientError(f"{self._trouble}: {error}") from None
+                raise
+
+        return await self._retrier.retry(attempt)
 
     def _attempt(self, exchange: Callable[[Any], T], timeout: float) -> T:
         try:

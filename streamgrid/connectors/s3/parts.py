@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from streamgrid.units import Parsed, parse_size
 
 MAX_PARTS = 10_000
+MAX_IN_FLIGHT = 4
 _SMALLEST, _LARGEST = 5 * 2**20, 5 * 2**30
 _FIRST_SIZE, _LAST_SIZE, _GROW_AFTER, _DOUBLE_EVERY = 8 * 2**20, 512 * 2**20, 4000, 250
 _EQUAL_SIZE = 32 * 2**20
@@ -64,7 +65,11 @@ class PartCutter:
 
     @property
     def has_room(self) -> bool:
-        return len(self._saved["unsent"]) < min(max(_ROOM // self.size, 2), 4)
+        return len(self._saved["unsent"]) < min(max(_ROOM // self.size, 2), MAX_IN_FLIGHT)
+
+    @property
+    def unsent_size(self) -> int:
+        return sum(sum(map(len, blocks)) for blocks in self._saved["unsent"].values())
 
     @property
     def overflows(self) -> bool:

@@ -22,9 +22,11 @@ import asyncio
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamgrid.api import Context, StartOverError, StopReason, TaskError, TransientError
+from streamgrid.connectors.backlog import Backlog
 from streamgrid.connectors.s3.client import (
     RequestFailedError,
     ResumableError,
@@ -32,7 +34,13 @@ from streamgrid.connectors.s3.client import (
     S3Reply,
     expected,
 )
-from streamgrid.connectors.s3.parts import MAX_PARTS, PartBody, PartCutter, demands_equal_parts
+from streamgrid.connectors.s3.parts import (
+    MAX_IN_FLIGHT,
+    MAX_PARTS,
+    PartBody,
+    PartCutter,
+    demands_equal_parts,
+)
 from streamgrid.connectors.s3.url_and_credentials import S3Location
 
 MARK = "streamgrid-upload"
@@ -81,10 +89,20 @@ class Upload:
         """Once the upload has begun, expired keys or a full quota must not cost its parts."""
         if error.code == "ConditionalRequestConflict":
             return self.failure(error, StartOverError)
-        is_final = error.code in _FINAL_CODES or not (error.is_transient or "upload" in self._saved)
+        is_final = error.code in _FINAL_CODES or "upload" not in self._saved
         return self.failure(error, TaskError if is_final else TransientError)
 
-    async def begin(self) -> None:
+    async def open(self) -> bool:
+        """Begins the upload or takes it up. Says whether it has yet to be published."""
+        if "upload" not in self._saved:
+            await self._begin()
+        elif await self.was_published():
+            return False
+        else:
+            await self.check()
+        return True
+
+    async def _begin(self) -> None:
         if not self._replace and await self._head():
             raise self.failure(_EXISTS)
         mark = uuid.uuid4().hex
@@ -133,6 +151,11 @@ class Upload:
         return self._is_ours(await self._head())
 
     async def publish(self) -> None:
+        await self._s3.retry(self._try_to_publish)
+        if not (await self.was_published() or self._cannot_read):
+            raise self.failure("something else removed or replaced it as soon as it was written")
+
+    async def _try_to_publish(self) -> None:
         if not self._replace and (found := await self._head()):  # If-None-Match may be ignored
             if self._is_ours(found):
                 return
@@ -148,12 +171,10 @@ class Upload:
             if self._cannot_read and error.code == "NoSuchUpload":
                 raise self.failure(f"{error}{_MAY_BE_OURS}") from None
             raise
-        if not (await self.was_published() or self._cannot_read):
-            raise self.failure("something else removed or replaced it as soon as it was written")
 
     async def abort(self) -> None:
         if "upload" in self._saved:
-            with suppress(RequestFailedError, TimeoutError):
+            with suppress(RequestFailedError, TransientError, TimeoutError):
                 async with asyncio.timeout(_ABORT_WITHIN):
                     await self._s3.request("abort_multipart_upload", **self._upload)
 
@@ -210,9 +231,7 @@ class Upload:
             if not page.get("IsTruncated"):
                 return held
             if (following := page.get("NextPartNumberMarker", 0)) <= after:
-                raise RequestFailedError(
-                    "the server's list of parts goes in circles", is_transient=True
-                )
+                raise self.failure("the server's list of parts goes in circles", TransientError)
             after = following
 
     async def _complete(self, *, conditional: bool) -> None:
@@ -223,7 +242,7 @@ class Upload:
         if conditional:
             parameters["IfNoneMatch"] = "*"
         try:
-            await self._s3.run(
+            await self._s3.run_once(
                 lambda client: expected(
                     client.complete_multipart_upload(**parameters), "ETag", "Key"
                 ),
@@ -239,15 +258,15 @@ class Upload:
 
 
 async def write_object(
-    ctx: Context, location: S3Location, part_size: int | None, *, replace: bool
+    ctx: Context, location: S3Location, part_size: int | None, backlog: Backlog, *, replace: bool
 ) -> None:
     took_over = ctx.state.setdefault("job", ctx.job) != ctx.job
     may_resume = True
-    with S3Client(location) as s3:
+    with S3Client(location, backlog, "write") as s3:
         upload = Upload(location, s3, ctx.state, replace=replace)
         try:
             try:
-                await _write(ctx, s3, upload, part_size)
+                await _write(ctx, s3, upload, part_size, backlog)
             except RequestFailedError as error:
                 raise upload.failure_for(error) from None
         except TaskError as error:
@@ -258,60 +277,80 @@ async def write_object(
                 await upload.abort()
 
 
-async def _write(ctx: Context, s3: S3Client, upload: Upload, part_size: int | None) -> None:
-    if "upload" not in ctx.state:
-        await upload.begin()
-    elif await upload.was_published():
-        return
-    else:
-        await upload.check()
-    parts = PartCutter(ctx.state, part_size, equal=demands_equal_parts(s3.endpoint))
+async def _write(
+    ctx: Context, s3: S3Client, upload: Upload, part_size: int | None, backlog: Backlog
+) -> None:
     try:
-        async with asyncio.TaskGroup() as senders:
-            await _send_input(ctx, upload, parts, senders)
+        async with asyncio.TaskGroup() as requests:
+            opening = requests.create_task(upload.open())
+            await backlog.until_done_or_stalled(opening)
+            if opening.done() and not await opening:
+                return
+            parts = PartCutter(ctx.state, part_size, equal=demands_equal_parts(s3.endpoint))
+            await _PartSender(ctx, upload, opening, parts, backlog, requests).send_input()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    await upload.check()
-    await ctx.ready_to_commit()
-    await upload.publish()
+    if opening.result():
+        await ctx.wait(upload.check())
+        await ctx.ready_to_commit()
+        await upload.publish()
 
 
-async def _send_input(
-    ctx: Context, upload: Upload, parts: PartCutter, senders: asyncio.TaskGroup
-) -> None:
-    unsent, one_sent = ctx.state["unsent"], asyncio.Event()
+@dataclass
+class _PartSender:
+    """If the server is down from the start, parts are cut before the upload has been opened."""
 
-    async def send(number: int) -> None:
-        await upload.send(number, unsent[number])
-        del unsent[number]
-        one_sent.set()
+    _ctx: Context
+    _upload: Upload
+    _opening: asyncio.Task[bool]
+    _parts: PartCutter
+    _backlog: Backlog
+    _requests: asyncio.TaskGroup
+    _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_IN_FLIGHT))
 
-    async def send_what_is_ready(*, last: bool = False) -> None:
+    async def send_input(self) -> None:
+        ctx, parts = self._ctx, self._parts
+        self._backlog.take_over(parts.unsent_size)
+        for number in ctx.state["unsent"]:
+            self._requests.create_task(self._send(number))
+        await self._send_what_is_ready()
+        async for batch in ctx.input:
+            if not isinstance(batch, bytes):
+                raise TaskError(
+                    f'it takes bytes, but "{ctx.input.origin}" sends records; '
+                    "put an encode task before it"
+                )
+            parts.add(batch)
+            await self._send_what_is_ready()
+        await self._send_what_is_ready(last=True)
+
+    async def _send_what_is_ready(self, *, last: bool = False) -> None:
+        ctx, parts, backlog = self._ctx, self._parts, self._backlog
+
+        def may_go_on() -> bool:
+            if last:
+                return not ctx.state["unsent"] and self._opening.done()
+            return parts.has_room or backlog.has_room(parts.unsent_size)
+
         if parts.overflows:
-            raise upload.failure(
+            raise self._upload.failure(
                 f"it needs over {MAX_PARTS} parts; set a larger part_size", ResumableError
             )
         while number := parts.cut(last=last):
-            senders.create_task(send(number))
+            self._requests.create_task(self._send(number))
             if number == _WARN_AT_PART:
                 way = "start the job afresh" if parts.equal else "stop the job and resume it"
                 ctx.warn(
                     f"its object has used {number} of the {MAX_PARTS} parts that S3 allows; if the "
                     f"end is not near, {way} with a larger part_size"
                 )
-        while unsent if last else not parts.has_room:
-            one_sent.clear()
-            await ctx.wait(one_sent.wait())
+        if not may_go_on():
+            await ctx.wait(backlog.changed.until(may_go_on))
 
-    for number in unsent:
-        senders.create_task(send(number))
-    await send_what_is_ready()
-    async for batch in ctx.input:
-        if not isinstance(batch, bytes):
-            raise TaskError(
-                f'it takes bytes, but "{ctx.input.origin}" sends records; '
-                "put an encode task before it"
-            )
-        parts.add(batch)
-        await send_what_is_ready()
-    await send_what_is_ready(last=True)
+    async def _send(self, number: int) -> None:
+        unsent = self._ctx.state["unsent"]
+        if await self._opening:
+            async with self._turns:
+                await self._upload.send(number, unsent[number])
+        size = sum(map(len, unsent.pop(number)))
+        self._backlog.note_delivery(size, held=self._parts.unsent_size)

@@ -103,7 +103,7 @@ class Bucket:
         try:
             yield
         except RequestFailedError as error:
-            cause, is_transient = str(error), begun or error.is_transient
+            cause, is_transient = str(error), begun
             if error.status in (404, 412, 416) and begun:
                 cause, is_transient = _CHANGED, False
             elif error.status == 404:
@@ -114,7 +114,7 @@ class Bucket:
 
 
 async def read_objects(ctx: Context, location: S3Location, end_lines: bool | None) -> None:
-    with S3Client(location) as s3:
+    with S3Client(location, ctx, "read") as s3:
         await _read(ctx, Bucket(location, s3), end_lines)
 
 

@@ -1,6 +1,6 @@
 """The answer to `why`: the limit, what the scheduler made of it, and what would help. No I/O."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -35,11 +35,15 @@ class Explainer:
             lines += (f"also: {self._describe(each)}" for each in others if each.kind != "source")
         elif self._tasks and not summary.waiting_for:
             lines.append("limit: none shows yet, since its tasks have only just started or moved")
+        stalls = self._stalls()
+        lines += (f"stalled: {stall}" for stall in list(stalls.values())[:_LISTED])
         if findings:
             lines += self._paths(findings[0])
         if self._tasks:
             lines += self._scheduling(decision)
-        if findings:
+        if (stalled := self._worst_stall(stalls, findings)) is not None:
+            lines.append(f"would help: {self._remedy_for_stall(stalled)}")
+        elif findings:
             lines.append(f"would help: {self._remedy(findings[0])}")
             lines += self._paths_of(findings[0]).commands() if findings[0].kind == "link" else ()
         if not summary.state.ended and (problem := self._job.checkpoints.problem(self._now)):
@@ -123,6 +127,32 @@ class Explainer:
 
     def _paused_end(self, link: Finding) -> str | None:
         return next((end for end in (link.task, link.producer) if self._tasks[end].is_paused), None)
+
+    # Servers that are down, and commands that are silent.
+
+    def _stalls(self) -> dict[str, str]:
+        """Buffers may hide these from back-pressure for a long time, so the tasks are asked."""
+        stalls = {}
+        for name, task in self._tasks.items():
+            report, subject = self._job.report_of(name), f'task "{name}" on {task.worker}'
+            if report and report.outage:
+                stalls[name] = f"{subject} waits for its server: {report.outage}"
+            elif report and report.command_silence:
+                silence = format_duration(round(report.command_silence))
+                stalls[name] = f"the command of {subject} has been silent for {silence}"
+        return stalls
+
+    def _worst_stall(self, stalls: Collection[str], findings: list[Finding]) -> str | None:
+        """A silent source may only be idle, so any other stall goes first, and so does a link."""
+        if findings and findings[0].kind == "link":
+            return None
+        return max(stalls, key=lambda name: bool(self._tasks[name].inputs), default=None)
+
+    def _remedy_for_stall(self, name: str) -> str:
+        report, spec = self._job.report_of(name), self._job.record.spec
+        if report and report.outage:
+            return f'bringing back the server of "{spec.group_of(name)}", or correcting its address'
+        return f'finding what the command of "{spec.group_of(name)}" is busy with or waits for'
 
     # The paths.
 

@@ -75,6 +75,7 @@ def orders_by_worker(
             drain=name in ending,
             has_only_copy=name in carriers,
             is_ending=job.drain is not None,
+            deadline=job.spec.recovery.deadline,
         )
 
     def first_order(name: str, placement: Placement) -> Order:

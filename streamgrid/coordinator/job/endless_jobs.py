@@ -4,7 +4,7 @@ What an endless source has sent may exist nowhere else: a broker forgets what is
 log is rotated away. So the job keeps that data until it is delivered, or until a user discards it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from streamgrid.coordinator.job.checkpoints import Checkpoints
@@ -90,6 +90,13 @@ def _commits_unsaved(job: JobRecord, name: str) -> bool:
     return any(job.spec.tasks[each].why_unsaveable for each in job.spec.in_regions_of([name]))
 
 
+def awaited_server(reports: Iterable[InstanceReport]) -> str | None:
+    outages = (
+        f'the server of task "{each.task}" ({each.outage})' for each in reports if each.outage
+    )
+    return next(outages, None)
+
+
 def _open_ended(job: JobRecord) -> list[str]:
     return [
         name
@@ -127,19 +134,26 @@ class Draining:
     def step(self, reports: Sequence[InstanceReport], now: float) -> None:
         record, checkpoints = self._record, self._checkpoints
         carriers = carriers_of(record)
-        has_restarted = self._restart_if_stalled(carriers, now)
+        has_restarted = self._restart_if_stalled(carriers, reports, now)
         if is_undelivered(record) and not has_restarted:
             if not all(map(record.is_released, carriers)):
                 release_results(record, checkpoints, now)
             release_commits(record, reports, carriers, checkpoints, now)
 
-    def _restart_if_stalled(self, carriers: set[str], now: float) -> bool:
+    def _restart_if_stalled(
+        self, carriers: set[str], reports: Sequence[InstanceReport], now: float
+    ) -> bool:
         """Restarts the job once, since a task may hang on input that a restart takes back."""
         tasks = [self._record.tasks[name] for name in sorted(carriers)]
-        progress = [(task.state, task.counters.volume) for task in tasks]
+        fed = [each for each in reports if each.task in carriers and each.inputs]
+        # A sink that is emptying its spool takes nothing, but its state shrinks.
+        held = [each.stats and each.stats.transfer_size for each in fed]
+        progress = [(task.state, task.counters.volume) for task in tasks], held
         if progress != self._progress or all(task.may_commit for task in tasks if task.live):
             self._progress, self._moved_at = progress, now
         missing = self._failover.absence or self._placer.shortage(released_only=True)
+        if server := awaited_server(fed):
+            missing, self._moved_at = missing or server, now
         self.obstacle = missing and f"it waits for {missing}"
         if missing or now <= self._moved_at + self._patience:
             return False

@@ -19,7 +19,7 @@ from streamgrid.protocol.assignments import Fault, InstanceReport, Phase
 from streamgrid.protocol.status import JobState, Recovery, TaskState
 from streamgrid.units import format_duration
 
-_CERTAIN = (Fault.PERMANENT, Fault.BAD_RECORD)
+_CERTAIN = (Fault.PERMANENT, Fault.BAD_RECORD, Fault.OVERDUE)
 """A restart would meet these faults again."""
 _PASSING = (Fault.TRANSIENT, Fault.WORKER)
 _FIRST_DELAY, _MAX_DELAY = 0.25, 10.0

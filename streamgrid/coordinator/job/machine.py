@@ -22,6 +22,7 @@ from streamgrid.coordinator.job.commit import (
 )
 from streamgrid.coordinator.job.endless_jobs import (
     Draining,
+    awaited_server,
     endless_sources,
     is_undelivered,
 )
@@ -201,6 +202,8 @@ class Job:
                 return f'next month, since worker "{placement.worker}" has used its monthly budget'
         if self._stopping:
             return "a checkpoint to stop at"
+        if server := awaited_server(self._live_reports()):
+            return server
         for streak in reversed(record.streaks):
             if now < streak.restart_at or self._awaits_progress(streak):
                 awaited = "its next restart" if now < streak.restart_at else "progress"

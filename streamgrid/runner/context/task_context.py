@@ -30,6 +30,7 @@ from streamgrid.records.batch import Records
 from streamgrid.records.windowing.watermarks import Tick
 from streamgrid.runner.context import batch_framing
 from streamgrid.runner.context.inputs import InputGate
+from streamgrid.runner.context.outages import Outages
 from streamgrid.runner.context.output_routing import Router, Shipment
 from streamgrid.runner.context.safepoints import SafePoints
 from streamgrid.runner.context.tap import RecordTap
@@ -79,6 +80,8 @@ class RunningContext(SpoolContext):
         self.temporary_files: list[str] = []
         self.secrets = list(machine.order.secrets.values())
         self.tap = RecordTap(self.secrets)
+        self.outages = Outages(self.secrets, self._wait_while_held)
+        self.command_silence = 0.0
         self.endless = False
         self._machine = machine
         self._channels = channels
@@ -209,6 +212,9 @@ class RunningContext(SpoolContext):
         result: T = await self._wait_safely(awaitable)
         return result
 
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        return await self.outages.retry(attempt, self.deadline)
+
     @contextmanager
     def unsaveable(self) -> Iterator[None]:
         self._safe_points.begin_hold()
@@ -271,6 +277,19 @@ class RunningContext(SpoolContext):
             self._announce_access()
 
     # For a task that has a spool server.
+
+    @property
+    def deadline(self) -> float:
+        return self._machine.order.deadline
+
+    def note_silence(self, seconds: float) -> None:
+        self.command_silence = seconds
+
+    def note_outage(self, cause: str | None) -> None:
+        if cause:
+            self.outages.note(self, cause)
+        else:
+            self.outages.end(self)
 
     @property
     def has_only_copy(self) -> bool:

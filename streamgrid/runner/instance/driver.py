@@ -30,6 +30,7 @@ from streamgrid.protocol.assignments import (
 )
 from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.protocol.status_text import describe_connection_errors
+from streamgrid.runner.context.outages import Outage
 from streamgrid.runner.context.record_context import RunningRecordContext
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance import failures
@@ -267,6 +268,8 @@ class Instance:
     def report(self) -> InstanceReport:
         task, channels = self.ctx.view(), self.channels
         is_running = self.machine.phase is Phase.RUNNING
+        is_finishing = self.machine.phase is Phase.COMMITTING and self.machine.order.may_commit
+        outage = self.ctx.outages.longest
         return replace(
             self.machine.report(task, time.monotonic()),
             inputs=channels.input_status(),
@@ -281,7 +284,9 @@ class Instance:
             endless=self.ctx.endless,
             state_received=self.succession.bytes_received,
             pause=self._pause,
-            note=self._note(task) if is_running else None,
+            note=self._note(task, outage) if is_running or is_finishing else None,
+            outage=outage.cause if outage else None,
+            command_silence=self.ctx.command_silence,
             error=self._error,
             fault=self._fault,
         )
@@ -300,11 +305,16 @@ class Instance:
             {name: end.capped_window for name, end in outputs.items() if end.capped_window},
         )
 
-    def _note(self, task: ev.TaskView) -> str | None:
+    def _note(self, task: ev.TaskView, outage: Outage | None) -> str | None:
         if self.machine.paused:
             return "paused: its worker has used its monthly budget"
         if broken := describe_connection_errors(self.channels.lasting_troubles):
             return broken
+        if outage:
+            waited = format_duration(round(outage.seconds))
+            return f"it has waited {waited} for its server: {outage.cause}"
+        if silence := self.ctx.command_silence:
+            return f"its command has been silent for {format_duration(round(silence))}"
         if self.machine.order.spec.checkpoint and task.unsafe_for > _LONG_UNSAFE:
             return f"no safe point for {format_duration(round(task.unsafe_for))}"
         return None

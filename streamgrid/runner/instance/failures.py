@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from streamgrid.errors import (
     BadRecordError,
+    DeadlineError,
     StartOverError,
     StreamgridError,
     TaskError,
@@ -31,6 +32,8 @@ def explain(error: BaseException, code: str | None, secrets: Iterable[str]) -> s
 
 def classify(error: BaseException) -> Fault:
     match error:
+        case DeadlineError():
+            return Fault.OVERDUE
         case TransientError():
             return Fault.TRANSIENT
         case StartOverError():

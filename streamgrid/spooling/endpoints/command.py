@@ -17,6 +17,7 @@ from streamgrid.files.permissions import PRIVATE
 from streamgrid.spooling.endpoints import Endpoint, EndpointHost, spawn
 from streamgrid.spooling.protocol import BLOCK
 from streamgrid.units import format_size
+from streamgrid.user_commands import Silence
 
 MAX_OUTPUT = 2**20
 _PIPE_SIZE = 2**20
@@ -54,7 +55,8 @@ class Command(Endpoint):
         self._stdout_size = 0
         self._exited = threading.Event()
         self._problem: str | None = None
-        self._is_spent = False
+        self._is_spent = self._has_all_input = False
+        self._silence = Silence()
 
     def start(self, host: EndpointHost, *, is_sink: bool) -> None:
         self._host, self._is_sink = host, is_sink
@@ -64,10 +66,12 @@ class Command(Endpoint):
                 stdout=self._inlet, stderr=subprocess.DEVNULL, start_new_session=True
             )
             self._process = self._program.start(stdin=self._outlet, stdout=PIPE, stderr=PIPE)
+            os.set_blocking(self._inlet, False)  # so that each byte that it takes is counted
         else:
             self._process = self._program.start(stdout=self._inlet, stderr=PIPE)
             os.close(self._inlet)
         spawn(self._watch, self._process)
+        spawn(self._time_silence)
 
     def read(self) -> bytes:
         """A failed command's output is read to its end, even if a child keeps the pipe open."""
@@ -75,14 +79,22 @@ class Command(Endpoint):
             self._is_spent = bool(self._problem)
             if select.select([self._outlet], [], [], 0 if self._is_spent else _LOOK_EVERY)[0]:
                 self._may_prompt = False
-                return os.read(self._outlet, _PIPE_SIZE if self._is_spent else BLOCK)
+                data = os.read(self._outlet, _PIPE_SIZE if self._is_spent else BLOCK)
+                self._silence.piped += len(data)
+                return data
         return b""
 
     def write(self, data: bytes) -> None:
         """We keep the pipe's read end too, to see whether the command leaves input unread."""
         rest = memoryview(data)
         while rest:
-            rest = rest[os.write(self._inlet, rest) :]
+            try:
+                written = os.write(self._inlet, rest)
+            except BlockingIOError:
+                select.select([], [self._inlet], [])
+            else:
+                self._silence.piped += written
+                rest = rest[written:]
         if self._exited.is_set():
             self._check_all_taken()
 
@@ -91,6 +103,7 @@ class Command(Endpoint):
             self._keeper.kill()
             self._keeper.wait()
             os.close(self._inlet)
+            self._has_all_input = True
         self._exited.wait()
         if self._problem:
             raise TaskError(self._problem)
@@ -122,11 +135,22 @@ class Command(Endpoint):
         except TaskError as error:  # a write may be waiting for room that will never come
             self._host.fail(str(error))
 
+    def _time_silence(self) -> None:
+        while not self._exited.wait(Silence.LOOK_EVERY):
+            in_pipe = user_commands.unread_in(self._outlet)
+            if self._is_sink:
+                unread, is_its_turn = in_pipe, in_pipe > 0 or self._has_all_input
+            else:
+                unread, is_its_turn = 0, in_pipe == 0
+            self._host.note_silence(self._silence.measure(unread=unread, is_its_turn=is_its_turn))
+        self._host.note_silence(0)
+
     def _check_all_taken(self) -> None:
         if self._is_sink and not self._problem:
             self._stderr.check_all_taken(self._outlet)
 
     def _take_stderr(self, data: bytes) -> None:
+        self._silence.piped += len(data)
         lines = self._stderr.feed(data)
         with suppress(OSError):
             if self._may_prompt:
@@ -136,6 +160,7 @@ class Command(Endpoint):
                 self._host.output(line)
 
     def _take_stdout(self, data: bytes) -> None:
+        self._silence.piped += len(data)
         self._stdout_size += len(data)
         self._stdout += data
         del self._stdout[:-MAX_OUTPUT]

@@ -13,9 +13,10 @@ from streamgrid.errors import TaskError, cause_of
 from streamgrid.spooling.endpoints import Endpoint, EndpointHost, spawn
 from streamgrid.spooling.endpoints.syslog_framing import Framing
 from streamgrid.spooling.protocol import BLOCK
+from streamgrid.units import format_duration
 
 MAX_CONNECTIONS = 256
-_CONNECT_WITHIN, _RETRY_EVERY = 30.0, 0.25
+_CONNECT_WITHIN, _RETRY_EVERY = 10.0, 0.25
 _TIME_TO_OBJECT = 5.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 12}
 
@@ -23,8 +24,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 12}
 class _Tcp(Endpoint):
     name = "its connection"
 
-    def __init__(self, host: str, port: int, listens: bool) -> None:
-        self._address, self._listens = (host, port), listens
+    def __init__(self, host: str, port: int, listens: bool, deadline: float) -> None:
+        self._address, self._listens, self._deadline = (host, port), listens, deadline
         self._place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._listener: socket.socket | None = None
 
@@ -42,7 +43,7 @@ class _Tcp(Endpoint):
         if self._listener:
             sock, _ = self._listener.accept()
         else:
-            sock = socket.create_connection(self._address, _CONNECT_WITHIN)
+            sock = self._dial()
         sock.settimeout(None)
         _reset_on_close(sock, True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -50,6 +51,20 @@ class _Tcp(Endpoint):
             with suppress(AttributeError):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         return sock
+
+    def _dial(self) -> socket.socket:
+        try:
+            sock = socket.create_connection(self._address, _CONNECT_WITHIN)
+        except OSError as error:
+            self._host.note_outage(self._unreached(error))
+            raise
+        except UnicodeError as error:  # no host can have that name
+            raise TaskError(self._unreached(error)) from None
+        self._host.note_outage(None)
+        return sock
+
+    def _unreached(self, error: Exception) -> str:
+        return f"cannot connect to {self._place}: {cause_of(error)}"
 
 
 class TcpStream(_Tcp):
@@ -93,13 +108,14 @@ class TcpStream(_Tcp):
             raise self._read_error
 
     def _connected(self) -> socket.socket:
-        give_up_at = time.monotonic() + _CONNECT_WITHIN
+        give_up_at = time.monotonic() + self._deadline
         while self._sock is None:
             try:
                 self._sock = self._new_connection()
-            except (OSError, UnicodeError) as error:
+            except OSError as error:
                 if time.monotonic() > give_up_at:
-                    raise TaskError(f"cannot connect to {self._place}: {cause_of(error)}") from None
+                    tried = f"after trying for {format_duration(self._deadline)}"
+                    raise TaskError(f"{tried}: {self._unreached(error)}") from None
                 time.sleep(_RETRY_EVERY)
                 continue
             if self._listener:
@@ -170,7 +186,7 @@ class TcpLines(_Tcp):
     def _admit(self) -> None:
         try:
             sock = self._new_connection()
-        except (OSError, UnicodeError) as error:
+        except OSError as error:
             if not (self._listener or self._is_down):
                 self._host.warn(
                     f"it cannot reach {self._place}, and keeps trying: {cause_of(error)}"

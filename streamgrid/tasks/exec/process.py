@@ -14,13 +14,18 @@ from io import FileIO
 
 from streamgrid import user_commands
 from streamgrid.errors import TaskError
-from streamgrid.user_commands import Program
+from streamgrid.user_commands import Program, Silence
 
 _BLOCK = 2**18
 Take = Callable[[bytes], Awaitable[object]]
 
 
-async def pipe_through(program: Program, chunks: AsyncIterable[bytes], take: Take) -> None:
+async def pipe_through(
+    program: Program,
+    chunks: AsyncIterable[bytes],
+    take: Take,
+    note_silence: Callable[[float], None] = lambda _: None,
+) -> None:
     """Raises TaskError unless the command reads all and exits with 0. Cancelling ends it."""
     with ExitStack() as pipes:
         run = _Run(program, pipes)
@@ -29,9 +34,11 @@ async def pipe_through(program: Program, chunks: AsyncIterable[bytes], take: Tak
                 group.create_task(run.feed(chunks))
                 group.create_task(run.drain(take))
                 group.create_task(run.watch())
+                group.create_task(run.time_silence(note_silence))
         except* Exception as failures:
             raise failures.exceptions[0] from None
         finally:
+            note_silence(0.0)
             await run.end()  # first, or the command would take its closing stdin for the real end
 
 
@@ -49,6 +56,7 @@ class _Run:
         for ours in (self._stdin, self._stdout, self._stderr):
             os.set_blocking(ours.fileno(), False)
         self._tail = user_commands.Stderr(f'"{program.command[0]}"')
+        self._silence, self._is_taking = Silence(), False
         self._exited, self._drained, self._done = asyncio.Event(), asyncio.Event(), False
         threading.Thread(target=self._reap, args=[asyncio.get_running_loop()], daemon=True).start()
 
@@ -56,7 +64,9 @@ class _Run:
         async for chunk in chunks:
             rest = memoryview(chunk)
             while rest:
-                rest = rest[self._stdin.write(rest) or 0 :]
+                written = self._stdin.write(rest) or 0
+                self._silence.piped += written
+                rest = rest[written:]
                 if self._done:
                     self._tail.check_all_taken(self._unread.fileno())
                 if rest:
@@ -65,8 +75,21 @@ class _Run:
 
     async def drain(self, take: Take) -> None:
         while data := await _read(self._stdout):
+            self._silence.piped += len(data)
+            self._is_taking = True
             await take(data)
+            self._is_taking = False
         self._drained.set()
+
+    async def time_silence(self, note: Callable[[float], None]) -> None:
+        while not (self._exited.is_set() and self._drained.is_set()):
+            unread = user_commands.unread_in(self._unread.fileno())
+            is_its_turn = (unread > 0 or self._stdin.closed) and not self._is_taking
+            note(self._silence.measure(unread=unread, is_its_turn=is_its_turn))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(Silence.LOOK_EVERY):
+                    await self._exited.wait()
+                    await self._drained.wait()
 
     async def watch(self) -> None:
         logging = asyncio.create_task(self._log())
@@ -95,6 +118,7 @@ class _Run:
     async def _log(self) -> None:
         while True:
             data = await _read(self._stderr)
+            self._silence.piped += len(data)
             sys.stderr.write("".join(f"{line}\n" for line in self._tail.feed(data)))
             if not data:
                 return

@@ -95,5 +95,5 @@ async def execute(
     else:
         with ctx.unsaveable():
             chunks = (expect_bytes(ctx, batch) async for batch in ctx.input)
-            await pipe_through(program, chunks, ctx.emit)
+            await pipe_through(program, chunks, ctx.emit, ctx.note_silence)
     return None

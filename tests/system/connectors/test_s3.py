@@ -15,7 +15,7 @@ import pytest
 
 pytest.importorskip("botocore", reason='needs the "s3" extra')
 from streamgrid import TaskError, TransientError
-from streamgrid.connectors.s3 import client, parts, source
+from streamgrid.connectors.s3 import parts, source
 from streamgrid.testing import run_task
 from tests.compatibility import states
 from tests.system.connectors.s3_mock import error
@@ -83,7 +83,6 @@ def environment(monkeypatch):
         if name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("S3_PASSWORD", KEYS.secret)
-    monkeypatch.setattr(client, "PAUSES", (0, 0))
 
 
 @pytest.fixture
@@ -488,14 +487,27 @@ async def test_a_kill_in_the_middle_of_the_commit(make_bed, server, proxy, key, 
 
 async def test_a_write_goes_on_after_a_restart_of_its_server(make_bed, server, key, saved):
     bed = await make_bed("a", "b")
-    job = await bed.submit(backup(bed, server, key), recovery=BRISK | {"restarts": 0})
+    job = await bed.submit(backup(bed, server, key), recovery=BRISK)
     await saved(bed, 5)
     server.kill()
     try:
-        allow(bed, 6)
+        await saved(bed, 40)  # which is twice what the task holds for a server that is up
         await bed.until(job, lambda status: "connection refused" in (status.waiting_for or ""))
     finally:
         await asyncio.to_thread(server.start)
+    assert (await assert_backed_up(bed, job, server, key)).restarts == 0
+
+
+async def test_a_write_that_never_reached_its_server_is_stopped_and_resumed(
+    make_bed, server, proxy, key, saved
+):
+    bed = await make_bed("a", "b")
+    proxy.meddle = lambda request, forward: Answer(503)
+    job = await bed.submit(backup(bed, proxy, key), recovery=BRISK)
+    await saved(bed, 26)
+    assert (await bed.client.stop(job)).resumable
+    proxy.meddle = lambda request, forward: forward()
+    job = await bed.client.submit(bed.folder / "job.yaml", resume=job)
     await assert_backed_up(bed, job, server, key)
 
 
@@ -589,7 +601,7 @@ async def test_a_read_goes_on_after_a_restart_of_its_server(restore, server, out
     finally:
         await asyncio.to_thread(server.start)
     status = await bed.client.wait(job)
-    assert status.state == "succeeded", status.error
+    assert (status.state, status.restarts) == ("succeeded", 0), status.error
     assert (out / "copy").read_bytes() == DATA + DATA
 
 

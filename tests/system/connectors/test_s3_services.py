@@ -12,7 +12,7 @@ import pytest
 pytest.importorskip("botocore", reason='needs the "s3" extra')
 from streamgrid import TaskError
 from streamgrid.child_process import RESTRICTED
-from streamgrid.connectors.s3 import client, parts
+from streamgrid.connectors.s3 import parts
 from streamgrid.testing import run_task
 from tests.compatibility import states
 from tests.system.connectors.brokers.servers import privately_certified
@@ -44,7 +44,6 @@ def store():
 def server(store, monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(client, "PAUSES", (0, 0))
     with serving(store) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
         yield server

@@ -203,3 +203,20 @@ async def test_syslog_with_counts_comes_out_as_lines(make_bed, dial, port, out, 
     await eventually(lambda: (out / "lines").exists() and b"two\n" in (out / "lines").read_bytes())
     assert (out / "lines").read_bytes() == b"<14>one\n<14>two\n"
     await bed.client.cancel(job)
+
+
+async def test_a_server_that_is_down_is_waited_for_until_the_deadline(make_bed, serve, port):
+    bed = await make_bed("a")
+    read = {"uses": "file.read", "with": {"path": bed.write("data", "data")}, "worker": "a"}
+    tasks = {"in": read, "out": tcp("connect", port, "a", ["in"])}
+    cause = f"cannot connect to 127.0.0.1:{port}: connection refused"
+    failed = await bed.client.wait(await bed.submit(tasks, recovery={"deadline": "200ms"}))
+    assert f"after trying for 0.2 s: {cause}" in failed.error
+    job = await bed.submit(tasks)
+    status = await bed.until(job, lambda status: cause in (status.tasks["out"].note or ""))
+    assert cause in status.waiting_for
+    reader, writer = await (await serve(port))[1].get()
+    assert await reader.read() == b"data"
+    writer.close()
+    status = await bed.client.wait(job)
+    assert (status.state, status.restarts) == ("succeeded", 0)

@@ -78,7 +78,7 @@ class _Segments:
                 if state["workers"][-1:] != [ctx.worker]:
                     state["workers"].append(ctx.worker)
                 with ctx.unsaveable() if len(state["workers"]) > _INTERRUPTIONS else nullcontext():
-                    state["output"] = await ctx.wait(_run(program, self._join, *queue[0]))
+                    state["output"] = await ctx.wait(_run(ctx, program, self._join, *queue[0]))
                 queue[0][1] = b""
             await self._send(queue[0][0], state["output"])
             queue.popleft()
@@ -115,7 +115,9 @@ class _Segments:
             await ctx.safe_point()
 
 
-async def _run(program: Program, join: Join | None, number: int, data: bytes) -> bytes:
+async def _run(
+    ctx: SpoolContext, program: Program, join: Join | None, number: int, data: bytes
+) -> bytes:
     output = bytearray()
 
     async def give() -> AsyncIterator[bytes]:
@@ -126,8 +128,9 @@ async def _run(program: Program, join: Join | None, number: int, data: bytes) ->
         if len(output) > MAX_SEGMENT:
             raise TaskError(f"its output is over {LIMIT}; make the segments smaller")
 
+    numbered = program._replace(env={**program.env, NUMBER: str(number)})
     try:
-        await pipe_through(program._replace(env={**program.env, NUMBER: str(number)}), give(), take)
+        await pipe_through(numbered, give(), take, ctx.note_silence)
         if join is None and number:
             joiner.check_output(data, output)
     except TaskError as error:

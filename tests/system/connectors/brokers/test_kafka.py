@@ -240,6 +240,23 @@ async def test_both_ends_outlast_the_broker_going_down_and_the_sink_a_kill(make_
     assert await rig.collected(len(written)) == written
 
 
+@only_on_the_mock
+@pytest.mark.slow
+async def test_a_sink_is_saved_while_its_broker_is_down_and_repeats_nothing(make_rig, kafka):
+    rig, topic = await make_rig("a", "r1"), await kafka.topic()
+    await rig.write("kafka.write", {"broker": kafka.address, "topic": topic, "value_field": "n"})
+    await rig.flows()
+    kafka.down()
+    await rig.until(lambda status: "cannot reach the broker" in (status.waiting_for or ""))
+    await rig.flows()
+    kafka.up()
+    rig.gate.touch()
+    status = await rig.ended()
+    assert (status.state, status.restarts) == ("succeeded", 0)
+    written = [int(message.value()) for message in kafka.messages(topic)]
+    assert written == list(range(status.tasks["source"].result))
+
+
 @pytest.mark.slow
 async def test_a_sink_repeats_nothing_in_a_move_or_a_stop(make_rig, kafka):
     rig, topic = await make_rig("a", "r1", "r2"), await kafka.topic()

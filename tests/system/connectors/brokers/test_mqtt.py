@@ -129,11 +129,13 @@ async def test_a_restart_of_the_broker_loses_nothing_or_is_warned_of(make_rig, b
 
     await broker.stop()
     broker.database.unlink()
+    await rig.until(lambda status: "cannot reach the broker" in (status.tasks["it"].note or ""))
     await broker.start()
     await rig.warned('has lost the session "reader"')
     await broker.subscribed("reader", "in/#")
     await broker.publish("in/a", [600])
     assert (await rig.collected(604))[3:] == list(range(601))
+    assert (await rig.status()).restarts == 0
 
 
 @pytest.mark.slow
@@ -245,10 +247,15 @@ async def test_a_sink_loses_nothing_in_a_kill_or_a_restart_of_the_broker(make_ri
     await rig.flows()
     await broker.stop()
     await rig.until(lambda status: "cannot reach the broker" in (status.waiting_for or ""))
-    await broker.start()
     await rig.flows()
+    await rig.move()
+    await rig.flows()
+    await broker.start()
+    await rig.until(lambda status: not status.waiting_for)
     rig.gate.touch()
-    count = (await rig.ended()).tasks["source"].result
+    status = await rig.ended()
+    assert (status.state, status.restarts) == ("succeeded", 1)
+    count = status.tasks["source"].result
     await broker.catch_up(heard, count)
     assert {int(message.payload) for message in heard} == set(range(count))
 

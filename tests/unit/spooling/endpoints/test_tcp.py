@@ -24,7 +24,9 @@ def test_a_sender_that_is_cut_off_is_warned_of_and_later_ones_are_refused(stays)
     request = OpenRequest(
         key="", is_sink=False, capacity=2**20, resumed=False, warned=0, folder=None
     )
-    stream = SpooledStream(TcpLines(*address, listens=True), request, print, lambda: True)
+    stream = SpooledStream(
+        TcpLines(*address, listens=True, deadline=60), request, print, lambda: True
+    )
     stream.start(0)
     with stream.changed:
         stream.rewind(0, 0)
