@@ -11,6 +11,7 @@ from streamgrid.cli.commands.jobs import cancel, jobs, status, stop, submit, wai
 from streamgrid.cli.commands.migrate_drain import drain, migrate
 from streamgrid.cli.commands.monitoring import decisions, logs, tap, top, why
 from streamgrid.cli.commands.pipe import pipe
+from streamgrid.cli.commands.revoke_forget import forget, revoke
 from streamgrid.cli.commands.run_demo import demo, run
 from streamgrid.cli.commands.simulate import simulate
 from streamgrid.cli.commands.token import token
@@ -34,7 +35,7 @@ for group in (  # in the order of `--help`
     (token, coordinator, worker, up, down, agent),
     (pipe, submit, status, wait, stop, cancel, jobs),
     (decisions, why, top, logs, tap, dashboard),
-    (workers, links, migrate, drain),
+    (workers, links, migrate, drain, revoke, forget),
     (validate, tasks, schema, init),
 ):
     for command in group:

@@ -77,13 +77,14 @@ class ProgressFollower:
         """Returns the latest status, once the job has ended or `timeout` is up."""
         report_outages(client, self.say)
         statuses = client.watch(job)
+        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, _TIME_TO_ANSWER)):
                 self._show(status := await anext(statuses))
         except TimeoutError:
             raise ConnectError("the coordinator did not answer in time") from None
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout_at(deadline):
                 async for status in statuses:
                     self._show(status)
         return status
@@ -125,11 +126,11 @@ class ProgressFollower:
         is_long = status.endless or status.resumed_from or status.elapsed > _BRIEF_JOB
         if is_long and not status.state.ended:
             self._warn(status)
-        if new_restarts := status.restarts - self._restarts:
-            self._restarts = status.restarts
+        if status.restarts > self._restarts:
             self._recent.clear()  # the counters have gone back
-            for recovery in status.recoveries[-new_restarts:]:
-                self.say(status_text.describe_recovery(recovery))
+            for text in status_text.describe_recoveries(status, self._restarts):
+                self.say(text)
+            self._restarts = status.restarts
         self._recent.append(status)
         while len(self._recent) > 2 and status.elapsed - self._recent[0].elapsed > _RATE_SPAN:
             self._recent.popleft()

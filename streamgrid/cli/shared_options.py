@@ -1,5 +1,6 @@
 """What commands share: options, exit statuses, and a way to run their coroutines."""
 
+import math
 import signal
 from collections.abc import Awaitable, Callable
 from functools import wraps
@@ -96,14 +97,27 @@ class Remote(NamedTuple):
         if_interrupted: Callable[[], str] = lambda: "",
         **client_options: Any,
     ) -> T:
-        from streamgrid.client import AsyncClient
+        from streamgrid.client.async_client import AsyncClient, report_outages
 
         async def session() -> T:
             client = AsyncClient(self.coordinator, token_file=self.token_file, **client_options)
             async with client:
+                report_outages(client, say)
                 return await request(client)
 
         return complete(session(), if_interrupted)
+
+    def follow(
+        self, request: "Callable[[AsyncClient], Awaitable[T]]", if_interrupted: Callable[[], str]
+    ) -> T:
+        """Like `ask`, but outlasts any outage of the coordinator, even one that has begun."""
+        from streamgrid.client.async_client import expect_coordinator
+
+        def patiently(client: "AsyncClient") -> Awaitable[T]:
+            expect_coordinator(client)
+            return request(client)
+
+        return self.ask(patiently, if_interrupted, reconnect_for=math.inf)
 
 
 def connection_options(command: Callback) -> Callback:

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from streamgrid.cli.display import tabulate
 from streamgrid.client import AsyncClient
+from streamgrid.client.async_client import report_outages
 from streamgrid.errors import RequestError
 from streamgrid.protocol import path_text, status_text
 from streamgrid.protocol.status import (
@@ -70,6 +71,7 @@ async def show_live(client: AsyncClient) -> None:
     from rich.live import Live
     from rich.text import Text
 
+    report_outages(client, lambda _: None)  # the first line of the picture says it
     overview, gathered_at = await gather(client), time.monotonic()
 
     async def keep_fresh() -> None:

@@ -20,12 +20,14 @@ from streamgrid.protocol import value_codec
 from streamgrid.protocol.status import (
     Decision,
     Explanation,
+    ForgottenWorker,
     JobStatus,
     JobSummary,
     LinkStatus,
     LogLine,
     Migration,
     Quantity,
+    Revocation,
     Sample,
     WorkerStatus,
 )
@@ -134,9 +136,12 @@ class AsyncClient:
         """
         return await self._job(m.StopJob(job, now))
 
-    async def jobs(self, limit: int = 50) -> list[JobSummary]:
-        """The latest `limit` jobs and any older one that is still active, oldest first."""
-        return (await self._session.ask(m.ListJobs(limit), m.JobsReply)).jobs
+    async def jobs(self, limit: int = 50, *, kept: bool = False) -> list[JobSummary]:
+        """The latest `limit` jobs and any older one that is still active, oldest first.
+
+        With `kept`, they are instead all the ended jobs that still have a checkpoint or files.
+        """
+        return (await self._session.ask(m.ListJobs(limit, kept), m.JobsReply)).jobs
 
     async def decisions(self, job: str, limit: int = 100) -> list[Decision]:
         """The latest `limit` decisions of the job's scheduler, oldest first."""
@@ -206,6 +211,14 @@ class AsyncClient:
         """Gives `worker` no new tasks, and moves those it has. Raises RequestError if any stay."""
         return (await self._session.ask(m.DrainWorker(worker, undo), m.MovesReply)).migrations
 
+    async def revoke(self, id_or_name: str) -> Revocation:
+        """Revokes a worker token for good, by its id or by a worker that last joined with it."""
+        return (await self._session.ask(m.Revoke(id_or_name), m.RevokeReply)).revocation
+
+    async def forget(self, worker: str) -> ForgottenWorker:
+        """Removes a retired worker. Raises RequestError if it is connected, or a job needs it."""
+        return (await self._session.ask(m.ForgetWorker(worker), m.ForgetReply)).worker
+
     async def _job(self, request: m.GetJob | m.Cancel | m.StopJob) -> JobStatus:
         status = (await self._session.ask(request, m.JobReply)).status
         tasks = {
@@ -223,6 +236,11 @@ async def ask(client: AsyncClient, request: m.Message, expected: type[R]) -> R:
 def report_outages(client: AsyncClient, output: Callable[[str], None]) -> None:
     """From now on, `output` gets one line each time that the client waits for the coordinator."""
     client._session.on_loss = output
+
+
+def expect_coordinator(client: AsyncClient) -> None:
+    """From now on, even the client's first request waits for a coordinator that is away."""
+    client._session.is_expected = True
 
 
 async def submit_loaded(

@@ -27,15 +27,17 @@ class CoordinatorSession:
     def __init__(self, address: Address, token: str, reconnect_for: float) -> None:
         self.on_loss: Callable[[str], None] = lambda message: None
         """Is told once of each outage that a request waits out."""
+        self.is_expected = False
+        """Whether a request waits for the coordinator, as it does once that has answered."""
         self._address = address
         self._tls = Tls(certificates.issue(token, Role.CLIENT))
         self._reconnect_for = reconnect_for
         self._idle: list[tuple[ControlConnection, float]] = []
         """Each with the time until which it may be kept."""
-        self._has_connected = self._is_lost = False
+        self._is_lost = False
 
     async def ask(self, request: Message, expected: type[R]) -> R:
-        """Retries while a coordinator that has answered before is given time to come back."""
+        """Retries while a coordinator that is expected is given time to come back."""
         backoff, give_up_at = Backoff(0.02, 1.0), None
         while True:
             try:
@@ -44,7 +46,7 @@ class CoordinatorSession:
             except ConnectError as error:
                 is_retry = give_up_at is not None  # one broken connection is not yet an outage
                 give_up_at = give_up_at or time.monotonic() + self._reconnect_for
-                hopeless = isinstance(error, RejectedError) or not self._has_connected
+                hopeless = isinstance(error, RejectedError) or not self.is_expected
                 if hopeless or time.monotonic() > give_up_at:
                     raise
                 if is_retry and not self._is_lost:
@@ -82,5 +84,5 @@ class CoordinatorSession:
 
     async def _dial(self) -> tuple[ControlConnection, float]:
         connection = await dial_by_any_route(self._address, self._tls)
-        self._has_connected = True
+        self.is_expected = True
         return connection, time.monotonic() + _KEEP_DETOUR if connection.device else math.inf

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from streamgrid.spooling.spool import DEFAULT_CAPACITY, LEAST_CAPACITY
 
 _START_WITHIN = 30.0
 _TIME_TO_CANCEL = 5.0
+_LOOK_EVERY = 0.25
 _RECOVERY = RecoverySpec(restarts=100, deadline=24 * 3600.0)
 """A pipe cannot be resumed, so it gives up late."""
 
@@ -56,7 +58,7 @@ async def piping(
     """Yields the job's id. An exception that leaves the block cancels the job."""
     spec, job, line = _spec(pipe), secrets.token_hex(6), pipe.source_command
     report_outages(client, output)
-    _check_workers(pipe, await client.workers(), output)
+    _check_relays(pipe, await _await_ends(client, pipe, output), output)
     source = (
         None
         if line is None
@@ -126,13 +128,29 @@ def _spec(pipe: PipeOptions) -> JobSpec:
     )
 
 
-def _check_workers(
+async def _await_ends(
+    client: AsyncClient, pipe: PipeOptions, output: Callable[[str], None]
+) -> list[WorkerStatus]:
+    """A name that the coordinator does not know may be misspelt, or its worker may be starting."""
+    give_up_at, said = time.monotonic() + _START_WITHIN, None
+    while True:
+        workers = await client.workers()
+        names = [worker.name for worker in workers]
+        name = next((each for each in (pipe.source, pipe.target) if each not in names), None)
+        if name is None:
+            return workers
+        if time.monotonic() >= give_up_at:
+            raise RequestError(f'there is no worker "{name}"; {suggest(name, names)}')
+        if name != said:
+            hint = f"; {suggest(name, names)}" if names else ""
+            output(f'waiting for worker "{name}", which has never joined{hint}')
+            said = name
+        await asyncio.sleep(_LOOK_EVERY)
+
+
+def _check_relays(
     pipe: PipeOptions, workers: list[WorkerStatus], output: Callable[[str], None]
 ) -> None:
-    names = [worker.name for worker in workers]
-    for name in (pipe.source, pipe.target):
-        if name not in names:
-            raise RequestError(f'there is no worker "{name}"; {suggest(name, names)}')
     up = (worker for worker in workers if worker.state is WorkerState.UP)
     if pipe.via and not any(pipe.via.items() <= worker.labels.items() for worker in up):
         output("warning: no worker that is up has the --via labels, so there is no relay for now")

@@ -70,6 +70,8 @@ class Client:
     tap = _blocking(AsyncClient.tap)
     migrate = _blocking(AsyncClient.migrate)
     drain = _blocking(AsyncClient.drain)
+    revoke = _blocking(AsyncClient.revoke)
+    forget = _blocking(AsyncClient.forget)
 
     def watch(self, job: str, interval: float = 0.25) -> Iterator[JobStatus]:
         """The job's status now, then every `interval` seconds, and last as it ended."""

@@ -1,7 +1,7 @@
 """Accepts workers and clients, and passes on what each says."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.coordinator.api.handlers import RequestHandlers
+from streamgrid.coordinator.api.revoke_forget import Removals
 from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.cluster.guest_access import GuestAccess
-from streamgrid.coordinator.cluster.membership import Membership, unless_revoked
+from streamgrid.coordinator.cluster.membership import Membership
 from streamgrid.coordinator.cluster.packages import PackageInventory
 from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.job_driver import Services
@@ -34,10 +35,18 @@ from streamgrid.transport.net import accept
 from streamgrid.transport.net.addresses import Address, listen
 from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Role, Tls
+from streamgrid.units import format_duration
 
 DATABASE, HISTORY, CHECKPOINTS = "coordinator.db", "history.db", "checkpoints"
 _CLIENT_IDLE = 60.0
 _CLIENT_HEARTBEAT = 1.0
+_CLOCK_TOLERANCE = 5.0
+
+
+def _steady_clock() -> Callable[[], float]:
+    """Returns a clock of Unix time that never steps."""
+    offset = time.time() - time.monotonic()
+    return lambda: time.monotonic() + offset
 
 
 class Coordinator:
@@ -50,13 +59,8 @@ class Coordinator:
         checkpoint_store: CheckpointStore,
         history_store: HistoryStore,
         cluster: Cluster,
+        clock: Callable[[], float],
     ) -> None:
-        offset = time.time() - time.monotonic()
-
-        def clock() -> float:
-            """Unix time that never steps while we run."""
-            return time.monotonic() + offset
-
         self._config = config
         self._clock = clock
         self._background = BackgroundTasks(log_crash)
@@ -81,7 +85,11 @@ class Coordinator:
         self._inventory = PackageInventory(
             cluster, send, lambda: (driver.job.record.spec for driver in active.values())
         )
-        self._handlers = RequestHandlers(self._jobs, self._inventory, services)
+        self._checkpoint_server = CheckpointServer(
+            checkpoint_store, self._jobs.active_jobs, cluster.revoked, self._background
+        )
+        removals = Removals(self.membership, self._checkpoint_server, self._jobs, services)
+        self._handlers = RequestHandlers(self._jobs, self._inventory, removals, services)
 
     @classmethod
     @asynccontextmanager
@@ -89,23 +97,24 @@ class Coordinator:
         cls, config: CoordinatorConfig, state_dir: Path, token: str
     ) -> AsyncIterator[Self]:
         """Serves for the length of the block. Jobs outlive it, for the next coordinator."""
-        tls = Tls(certificates.issue(token, Role.COORDINATOR))
+        tls, clock = Tls(certificates.issue(token, Role.COORDINATOR)), _steady_clock()
         async with AsyncExitStack() as stack:
             port = stack.enter_context(listen(Address.parse(config.listen)))
             stack.enter_context(hold_state_dir(state_dir, CHECKPOINTS))
-            store = JobStore(state_dir / DATABASE, config.keep_jobs)
+            store = JobStore(state_dir / DATABASE, config.keep_jobs, clock)
             history_store = HistoryStore(state_dir / HISTORY)
             for database in (store, history_store):
                 await database.open()
                 stack.push_async_callback(database.close)
             checkpoint_store = CheckpointStore(state_dir / CHECKPOINTS)
-            workers = (unless_revoked(each, config) for each in await store.workers())
-            cluster = Cluster(workers, certificates.ticket_key(token))
-            self = cls(config, store, checkpoint_store, history_store, cluster)
+            cluster = Cluster(await store.workers(), certificates.ticket_key(token))
+            for revoked in (*config.revoked, *await store.revoked_tokens()):
+                cluster.revoke(revoked)
+            self = cls(config, store, checkpoint_store, history_store, cluster, clock)
             self.address = Address.of(port)
             for close in (self._history.save, self._background.close, self._jobs.close):
                 stack.push_async_callback(close)
-            await self._history.restore()
+            self._check_clock(max(await self._history.restore(), await store.latest_time()))
             await self._jobs.adopt()
             self._background.spawn(self._history.keep())
             self._background.spawn(self.membership.watch())
@@ -118,22 +127,26 @@ class Coordinator:
                 await stack.enter_async_context(
                     metrics_server.serving(config.metrics, "coordinator", metrics)
                 )
-            checkpoints = CheckpointServer(
-                checkpoint_store, self._jobs.active_jobs, config.revoked, self._background
-            )
             accepting = await stack.enter_async_context(BackgroundTasks(log_crash))
             accepting.spawn(
                 accept.serve_tls(
                     port,
                     tls.accepting,
                     lambda *streams: self._accept(ControlConnection(*streams)),
-                    partial(checkpoints.greet, tls),
+                    partial(self._checkpoint_server.greet, tls),
                 )
             )
             yield self
 
     async def set_jobs_aside(self) -> None:
         await self._jobs.set_aside()
+
+    def _check_clock(self, latest_stored: float) -> None:
+        if (behind := latest_stored - self._clock()) > _CLOCK_TOLERANCE:
+            log.warning(
+                "the clock is behind the times that were stored; it is wrong now, or was then",
+                behind=format_duration(round(behind)),
+            )
 
     def _on_departure(self, worker: str) -> None:
         self._monitor.on_disconnect(worker)
@@ -146,12 +159,10 @@ class Coordinator:
         try:
             await answer_hello(connection)
             first = await connection.receive(_CLIENT_IDLE)
-            if guest := connection.guest:
-                self.membership.refuse_if_revoked(guest)
             if isinstance(first, m.Join):
                 with connection.heartbeats(self._config.heartbeat):
                     await self._serve_worker(connection, first)
-            elif guest:
+            elif guest := connection.guest:
                 raise RequestError(
                     f"worker token {guest.id} can only run a worker; this takes the cluster's token"
                 )
@@ -183,10 +194,14 @@ class Coordinator:
             ended = [job for job in join.jobs if job not in self._jobs.active]
             self._background.spawn(self._jobs.cleanup.settle_with(join.name, ended))
             access = GuestAccess(join.name, self._jobs.active_jobs)
-            while not isinstance(message := await connection.receive(), m.Leave):
-                if not connection.guest or access.admits(message, self._clock()):
+            while True:
+                message = await connection.receive()
+                if not self.membership.is_current(join.name, connection):
+                    return
+                if isinstance(message, m.Leave):
+                    await self.membership.lose(join.name, "has shut down")
+                elif not connection.guest or access.admits(message, self._clock()):
                     await self._hear(join.name, message)
-            await self.membership.lose(join.name, "has shut down")
 
     async def _drain(self, worker: str) -> None:
         with suppress(StreamgridError):  # what has to stay will wait for the worker to return

@@ -39,7 +39,7 @@ class JobManager:
     async def adopt(self) -> None:
         """Takes up the jobs that were active when the coordinator last ran."""
         store, checkpoint_store = self._services.store, self._services.checkpoint_store
-        active = await store.active_jobs()
+        active = await self._by_our_clock(await store.active_jobs())
         resumable = [record for record in await store.jobs_to_clean_up() if record.resumable]
         for record in resumable:  # or a new job might discard one that is only in a newer format
             with suppress(StoreError):
@@ -131,10 +131,14 @@ class JobManager:
     async def summaries(self, limit: int) -> list[JobSummary]:
         """Every active job, and the latest of the others; oldest first."""
         stored = await self._services.store.latest_jobs(limit)
-        jobs = {record.id: self._job(record) for record in stored}
-        jobs |= self.active_jobs()
-        summaries = (job_summary(job, self._services.clock()) for job in jobs.values())
-        return sorted(summaries, key=lambda summary: summary.submitted_at)
+        latest = {record.id: self._job(record) for record in reversed(stored)}
+        older = [job for job_id, job in self.active_jobs().items() if job_id not in latest]
+        return [job_summary(job, self._services.clock()) for job in (*older, *latest.values())]
+
+    async def summaries_of_kept(self) -> list[JobSummary]:
+        """Every ended job that still has a checkpoint or files; oldest first."""
+        records = await self._services.store.jobs_to_clean_up()
+        return [job_summary(self._job(record), self._services.clock()) for record in records]
 
     def status(self, job: Job) -> JobStatus:
         driver = self.active.get(job.record.id)
@@ -160,6 +164,17 @@ class JobManager:
 
     def load(self) -> Counter[str]:
         return Counter({worker: len(tasks) for worker, tasks in self.by_worker().items()})
+
+    async def _by_our_clock(self, active: list[JobRecord]) -> list[JobRecord]:
+        """If the clock has gone back, so do the jobs' beginnings, and their own time runs on."""
+        store = self._services.store
+        latest = max([await store.latest_time(), *(record.submitted_at for record in active)])
+        if not active or (setback := latest - self._services.clock()) <= 0:
+            return active
+        moved = [replace(record, submitted_at=record.submitted_at - setback) for record in active]
+        with suppress(StoreError):  # each job saves itself before it does anything
+            await store.save_job(*moved)
+        return moved
 
     async def _resume(
         self, old: JobRecord, new: JobRecord, bundle: Bundle | None, drop: Collection[str]
@@ -217,7 +232,8 @@ class JobManager:
         return Job(record, services.cluster, timeout, checkpoints, links)
 
     def _start(self, record: JobRecord, checkpoints: Iterable[Checkpoint] = ()) -> None:
-        self._drive(self._job(record, checkpoints))
+        now = self._services.clock()  # which may be behind the clock that made the checkpoints
+        self._drive(self._job(record, [replace(c, at=min(c.at, now)) for c in checkpoints]))
 
     def _drive(self, job: Job) -> None:
         driver = self.active[job.record.id] = JobDriver(job, self._services)

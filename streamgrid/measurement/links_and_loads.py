@@ -195,6 +195,10 @@ class MeasurementService:
             known.pop(worker, None)
         self._saved_at.pop(Quantity("load", worker), None)
 
+    def forget_links(self, worker: str) -> None:
+        for link in [link for link in self.links if worker in link]:
+            self._drop(link)
+
     # Questions.
 
     def link_views(self, now: float) -> dict[Link, LinkView]:
@@ -233,11 +237,13 @@ class MeasurementService:
             record = LinkRecord(self._forecaster, partial(self._save, Quantity("bandwidth", *link)))
         self.links[link] = record
         if len(self.links) > MAX_LINKS:
-            oldest = next(iter(self.links))
-            del self.links[oldest]
-            self._views.pop(oldest, None)
-            self._saved_at.pop(Quantity("round_trip", *oldest), None)
+            self._drop(next(iter(self.links)))
         return record
+
+    def _drop(self, link: Link) -> None:
+        del self.links[link]
+        self._views.pop(link, None)
+        self._saved_at.pop(Quantity("round_trip", *link), None)
 
     def _on_round_trip(self, link: Link, seconds: float | None, now: float) -> None:
         if seconds is not None:

@@ -16,12 +16,14 @@ from streamgrid.protocol.status import (
     Decision,
     Explanation,
     Fit,
+    ForgottenWorker,
     JobStatus,
     JobSummary,
     LinkStatus,
     LogLine,
     Migration,
     Quantity,
+    Revocation,
     Sample,
     TaskOutline,
     Traffic,
@@ -359,6 +361,8 @@ class FitReply(_Message, frozen=True):
 
 class ListJobs(_Message, frozen=True):
     limit: int
+    kept: bool = False
+    """Lists the ended jobs that keep a checkpoint or files, however old, and no others."""
 
 
 class JobsReply(_Message, frozen=True):
@@ -462,6 +466,22 @@ class DrainWorker(_Message, frozen=True):
 
 class MovesReply(_Message, frozen=True):
     migrations: list[Migration]
+
+
+class Revoke(_Message, frozen=True):
+    id_or_name: str
+
+
+class RevokeReply(_Message, frozen=True):
+    revocation: Revocation
+
+
+class ForgetWorker(_Message, frozen=True):
+    worker: str
+
+
+class ForgetReply(_Message, frozen=True):
+    worker: ForgottenWorker
 
 
 Message = _Message | Assignment | RunnerReport | JobCleared

@@ -272,6 +272,10 @@ class JobSummary(Struct, frozen=True):
     submitted_at: float
     """Unix time."""
     elapsed: float
+    resumable: bool
+    """The job has ended, and its checkpoint and unfinished files are being kept."""
+    kept_files: dict[str, list[str]]
+    """The temporary files that an ended job may still have, by worker."""
 
 
 class JobStatus(JobSummary, frozen=True):
@@ -284,8 +288,6 @@ class JobStatus(JobSummary, frozen=True):
     recoveries: list[Recovery] = []
     checkpoint: CheckpointStatus | None = None
     checkpoint_problem: str | None = None
-    resumable: bool = False
-    """The job has ended, and its checkpoint and unfinished files are being kept."""
     resumed_from: str | None = None
     warnings: list[str] = []
     """What is missing from the output, or makes the output differ from an undisturbed run's."""
@@ -355,6 +357,22 @@ class WorkerStatus(Struct, frozen=True):
     """Empty if the worker leaves the choice of device to the system's routing."""
     relaying: tuple[str, ...] = ()
     """The names of the jobs whose streams may pass through the worker."""
+    revoked: bool = False
+
+
+class Revocation(Struct, frozen=True):
+    token: str
+    """The id of the worker token."""
+    workers: list[str]
+    """Those that last joined with it."""
+
+
+class ForgottenWorker(Struct, frozen=True):
+    name: str
+    token: str | None
+    """The id of its worker token, if it has one that is not revoked."""
+    files: list[str]
+    """Temporary files that no job needs, and that the worker had yet to remove."""
 
 
 class Fit(Struct, frozen=True):

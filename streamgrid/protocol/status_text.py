@@ -34,6 +34,13 @@ def remark(job: JobSummary) -> str:
     return (job.error or waiting).partition("\n")[0]
 
 
+def describe_kept(job: JobSummary) -> str:
+    """Says what an ended job still takes up room with."""
+    count = sum(map(len, job.kept_files.values()))
+    files = f"{count} file{'s' * (count != 1)} on {listing(job.kept_files, 3)}" if count else ""
+    return " and ".join(filter(None, ["checkpoint" * job.resumable, files]))
+
+
 def moves_of(status: JobStatus) -> list[Migration]:
     return sorted((*status.migrations, *status.aborted_migrations), key=lambda move: move.epoch)
 
@@ -51,6 +58,14 @@ def describe_recovery(recovery: Recovery, *, in_full: bool = False) -> str:
     reason = recovery.reason if in_full else recovery.reason.partition("\n")[0]
     tasks = f" {listing(recovery.tasks, 4)}" if recovery.tasks else ""
     return f"restarted{tasks} from {point} at {format_duration(recovery.at)}: {reason}"
+
+
+def describe_recoveries(status: JobStatus, told: int) -> Iterator[str]:
+    """Describes the restarts after the first `told`. Each traceback is given only once."""
+    details = [each.reason.partition("\n")[2] for each in status.recoveries]
+    for index in range(max(0, len(details) - status.restarts + told), len(details)):
+        is_new = details[index] not in details[:index]
+        yield describe_recovery(status.recoveries[index], in_full=is_new)
 
 
 def describe_connection_errors(errors: dict[str, str]) -> str | None:

@@ -21,7 +21,7 @@ from streamgrid.units import format_duration, parse_duration
 
 if TYPE_CHECKING:
     from streamgrid.client import AsyncClient
-    from streamgrid.protocol.status import JobStatus
+    from streamgrid.protocol.status import JobStatus, JobSummary
 
 _TIME_TO_FAIL = 0.5
 """Lets a job that has not started fail, and say why, before the client gives up on it."""
@@ -179,14 +179,21 @@ def _with_hint(
     show_default=True,
     help="How many of the latest to list, beside all that are active.",
 )
+@click.option(
+    "--kept", is_flag=True, help="List instead every ended job that keeps a checkpoint or files."
+)
 @json_option
 @talks_to_coordinator
-def jobs(remote: Remote, limit: int, as_json: bool) -> None:
+def jobs(remote: Remote, limit: int, kept: bool, as_json: bool) -> None:
     """List the latest jobs, and all that are active."""
     from streamgrid.cli import display
     from streamgrid.protocol import status_text
 
-    found = remote.ask(lambda client: client.jobs(limit))
+    async def ask(client: "AsyncClient") -> "tuple[list[JobSummary], list[JobSummary]]":
+        keeping = await client.jobs(kept=True)
+        return keeping if kept else await client.jobs(limit), keeping
+
+    found, keeping = remote.ask(ask)
     if as_json:
         display.print_json(found)
         return
@@ -197,18 +204,21 @@ def jobs(remote: Remote, limit: int, as_json: bool) -> None:
             job.state,
             status_text.describe_time(job.submitted_at),
             format_duration(job.elapsed),
+            status_text.describe_kept(job),
             status_text.remark(job),
         )
         for job in found
     )
-    display.print_table(("ID", "NAME", "STATE", "SUBMITTED", "TIME", ""), rows)
+    display.print_table(("ID", "NAME", "STATE", "SUBMITTED", "TIME", "KEEPS", ""), rows)
+    if {job.id for job in keeping} - {job.id for job in found}:
+        say("older jobs keep checkpoints or files; --kept lists them")
 
 
 def _follow(remote: Remote, job: str, as_json: bool, timeout: float | None) -> None:
     from streamgrid.cli.progress import ProgressFollower
 
     with ProgressFollower() as follower:
-        ended = remote.ask(
+        ended = remote.follow(
             lambda client: follower.follow(client, job, timeout),
             lambda: f"detached, and the job goes on\nto end it: `streamgrid cancel {job}`",
         )

@@ -1,6 +1,7 @@
 """`why`, `decisions`, `top`, `logs` and `tap`: what is happening, and why."""
 
 import json
+import math
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,7 @@ def top(remote: Remote, once: bool, as_json: bool) -> None:
     elif once or not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
         click.echo("\n".join(top_view.draw(remote.ask(top_view.gather))))
     else:
-        remote.ask(top_view.show_live)
+        remote.ask(top_view.show_live, reconnect_for=math.inf)
 
 
 @click.command()
@@ -95,7 +96,7 @@ def logs(remote: Remote, job: str, follow: bool, tail: int | None, as_json: bool
             text = printable(describe_line(line))
             click.echo(_json_line(asdict(line)) if as_json else text)
 
-    remote.ask(show, lambda: "detached, and the job goes on")
+    (remote.follow if follow else remote.ask)(show, lambda: "detached, and the job goes on")
 
 
 @click.command()

@@ -1,7 +1,5 @@
 """`workers` and `links`: what a cluster is made of."""
 
-import math
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +27,7 @@ def workers(remote: Remote, as_json: bool) -> None:
     rows = (
         (
             worker.name,
-            worker.state,
+            "revoked" if worker.revoked else worker.state,
             worker.address or "dials out",
             status_text.describe_load(worker),
             *status_text.describe_traffic(worker.traffic),
@@ -70,9 +68,7 @@ def links(
         raise click.UsageError("--last goes with --export")
     found = remote.ask(lambda client: client.links(measure=measure))
     if folder:
-        scenario = remote.ask(
-            lambda client: _export(client, folder, math.inf if last is None else last)
-        )
+        scenario = remote.ask(lambda client: _export(client, folder, last))
         say(f"wrote {scenario}; `run` and `simulate` replay it with --network")
     if as_json:
         display.print_json(found)
@@ -97,11 +93,14 @@ def links(
         say("no link has been used or probed yet; --measure probes them all")
 
 
-async def _export(client: "AsyncClient", folder: Path, last: float) -> Path:
+async def _export(client: "AsyncClient", folder: Path, last: float | None) -> Path:
+    from streamgrid.client.async_client import ask
     from streamgrid.emulation.history_export import export
+    from streamgrid.protocol.messages import GetHistory, HistoryReply
+    from streamgrid.protocol.status import Quantity
 
-    since, history = time.time() - last, {}
+    history = {}
     for link in await client.links():
-        samples = await client.link_history(link.source, link.target)
-        history[link] = [sample for sample in samples if sample.time >= since]
+        request = GetHistory(Quantity("bandwidth", link.source, link.target), last)
+        history[link] = (await ask(client, request, HistoryReply)).samples
     return export(folder, await client.workers(), history)

@@ -1,11 +1,13 @@
 """Answers to clients' requests. Each may be repeated without harm, should its answer be lost."""
 
 import asyncio
+import math
 from itertools import permutations
 
 from streamgrid.coordinator.api import status
 from streamgrid.coordinator.api.drain_worker import drain_worker
 from streamgrid.coordinator.api.explain import Explainer
+from streamgrid.coordinator.api.revoke_forget import Removals
 from streamgrid.coordinator.api.taps import Taps
 from streamgrid.coordinator.cluster.packages import PackageInventory
 from streamgrid.coordinator.job.machine import Job
@@ -23,11 +25,14 @@ _TIME_TO_SHOW, _POLL = 4.0, 0.2
 
 
 class RequestHandlers:
-    def __init__(self, jobs: JobManager, inventory: PackageInventory, services: Services) -> None:
+    def __init__(
+        self, jobs: JobManager, inventory: PackageInventory, removals: Removals, services: Services
+    ) -> None:
         self.taps = Taps(services.send)
         self._cluster = services.cluster
         self._jobs = jobs
         self._inventory = inventory
+        self._removals = removals
         self._services = services
 
     async def answer(self, request: m.Message) -> m.Message:
@@ -53,6 +58,8 @@ class RequestHandlers:
                 return m.JobReply(self._jobs.status(await self._jobs.find(job.record.id)))
             case m.StopJob():
                 return m.JobReply(self._jobs.status(await self._stop(request)))
+            case m.ListJobs(kept=True):
+                return m.JobsReply(await self._jobs.summaries_of_kept())
             case m.ListJobs():
                 return m.JobsReply(await self._jobs.summaries(request.limit))
             case m.ListDecisions():
@@ -69,6 +76,10 @@ class RequestHandlers:
                 return m.MovesReply(await self._migrate(request))
             case m.DrainWorker():
                 return m.MovesReply(await drain_worker(request, self._jobs, self._services))
+            case m.Revoke():
+                return m.RevokeReply(await self._removals.revoke(request.id_or_name))
+            case m.ForgetWorker():
+                return m.ForgetReply(await self._removals.forget(request.worker))
             case m.Explain():
                 job = await self._jobs.find(request.job)
                 return m.ExplanationReply(await self._explain(job.record.id))
@@ -114,6 +125,8 @@ class RequestHandlers:
         record = (await self._jobs.find(request.job)).record
         lines, cursor = await self._services.history.log_of(record.id, request.after, request.tail)
         ended_for = None if record.ended_at is None else self._services.clock() - record.ended_at
+        if ended_for and ended_for < 0:  # it ended under an earlier coordinator's clock
+            ended_for = math.inf
         return m.LogReply(record.id, lines, cursor, ended_for)
 
     def _workers(self) -> list[WorkerStatus]:
@@ -135,6 +148,7 @@ class RequestHandlers:
                 worker.addresses,
                 self._cluster.uplinks.get(name, ()),
                 tuple(job for job, used in relays.items() if name in used),
+                worker.guest in self._cluster.revoked,
             )
             for name, worker in sorted(self._cluster.workers.items())
         ]

@@ -34,7 +34,8 @@ from streamgrid.units import format_duration
 
 def job_summary(job: Job, now: float) -> JobSummary:
     record = job.record
-    elapsed = round((record.ended_at or now) - record.submitted_at, 3)
+    elapsed = max(0.0, round((record.ended_at or now) - record.submitted_at, 3))
+    files = record.temporary_files if record.state.ended else {}
     return JobSummary(
         record.id,
         record.spec.name,
@@ -43,6 +44,8 @@ def job_summary(job: Job, now: float) -> JobSummary:
         job.waiting_for(now),
         record.submitted_at,
         elapsed,
+        record.resumable,
+        {worker: list(paths) for worker, paths in sorted(files.items())},
     )
 
 
@@ -84,7 +87,6 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
         recoveries=list(record.recoveries),
         checkpoint=_checkpoint_status(job),
         checkpoint_problem=job.checkpoints.problem(now),
-        resumable=record.resumable,
         resumed_from=record.ancestors[-1] if record.ancestors else None,
         warnings=[
             *record.warnings,

@@ -27,6 +27,8 @@ class Cluster:
         self.silences = Silences()
         self.guests: dict[str, Guest] = {}
         """What the token of each guest says, once it has joined this coordinator."""
+        self.revoked: set[str] = set()
+        """The ids of the worker tokens that may no longer join."""
         self.traffic: dict[str, Traffic] = {}
         self.uplinks: dict[str, tuple[UplinkStatus, ...]] = {}
         self.packages: dict[str, Versions] = {}
@@ -51,6 +53,22 @@ class Cluster:
                 for each in self.uplinks.get(name, ())
             )
         self._note_change()
+
+    def revoke(self, token: str) -> list[str]:
+        """Ends the incarnations of a token's workers, so that no job waits for them. Names them."""
+        self.revoked.add(token)
+        holders = [worker for worker in self.workers.values() if worker.guest == token]
+        for worker in holders:
+            worker.incarnation, worker.lost = "", "has had its token revoked"
+        self._note_change()
+        return sorted(worker.name for worker in holders)
+
+    def forget(self, name: str) -> WorkerRecord:
+        """The worker must not be connected."""
+        for known in (self.guests, self.traffic, self.uplinks, self.packages):
+            known.pop(name, None)
+        self._note_change()
+        return self.workers.pop(name)
 
     def set_draining(self, name: str, draining: bool) -> None:
         self.workers[name].draining = draining

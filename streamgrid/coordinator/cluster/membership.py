@@ -43,9 +43,16 @@ class Membership:
         if connection := self._connections.get(worker):
             connection.send(message)
 
-    def refuse_if_revoked(self, guest: Guest) -> None:
-        if guest.id in self._config.revoked:
-            raise RequestError(f"worker token {guest.id} has been revoked")
+    def is_current(self, worker: str, connection: ControlConnection) -> bool:
+        """A connection that we have dropped may still have messages in its buffer."""
+        return self._connections.get(worker) is connection
+
+    def revoke(self, token: str) -> list[str]:
+        """Cuts off the workers that have this token, and returns their names."""
+        names = self._cluster.revoke(token)
+        for name in names:
+            self._drop(name)
+        return names
 
     def on_roll_call(self, worker: str, answer: RollCall) -> None:
         self._unanswered.discard((worker, answer))
@@ -88,7 +95,7 @@ class Membership:
             log.info("worker joined", worker=name, addresses=join.addresses, again=same)
             yield
         finally:
-            if self._connections.get(name) is connection:
+            if self.is_current(name, connection):
                 del self._connections[name]
                 cluster.disconnect(name)
                 log.info("worker disconnected", worker=name)
@@ -107,11 +114,8 @@ class Membership:
     async def lose(self, name: str, fate: str) -> None:
         worker = self._cluster.workers[name]
         worker.lost = fate
-        self._cluster.disconnect(name)
-        if connection := self._connections.pop(name, None):
-            connection.abort()
         log.info("worker lost", worker=name, cause=fate)
-        self._on_departure(name)
+        self._drop(name)
         with suppress(StoreError):  # unsaved, it would only be lost again after a restart
             await self._store.save_worker(worker)
             # Each token's are counted apart, or a guest could have the others' names forgotten.
@@ -120,8 +124,7 @@ class Membership:
             )
             lost = [each.name for each in fellows if each.lost]
             if len(lost) > _KEPT_LOST:
-                del self._cluster.workers[lost[0]]
-                self._cluster.guests.pop(lost[0], None)
+                self._cluster.forget(lost[0])
                 await self._store.forget_worker(lost[0])
 
     async def watch(self) -> None:
@@ -138,6 +141,12 @@ class Membership:
                 if is_current and not worker.lost and silences.has_timed_out(name):
                     worker.timed_out, silence = True, format_duration(config.worker_timeout)
                     await self.lose(name, f"has not been heard from for over {silence}")
+
+    def _drop(self, name: str) -> None:
+        self._cluster.disconnect(name)
+        if connection := self._connections.pop(name, None):
+            connection.abort()
+        self._on_departure(name)
 
     async def _check_name(self, join: Join, guest: Guest | None) -> None:
         """A name in use is refused once its incumbent answers, and free once it is lost."""
@@ -160,6 +169,8 @@ class Membership:
                 )
 
     def _check_claim(self, name: str, guest: Guest) -> None:
+        if guest.id in self._cluster.revoked:
+            raise RequestError(f"worker token {guest.id} has been revoked")
         if guest.name not in ("", name):
             raise RequestError(f'this worker token is only for --name "{guest.name}"')
         earlier = self._cluster.workers.get(name)
@@ -174,18 +185,11 @@ class Membership:
         self._unanswered.add(call := (name, RollCall(next(self._numbers))))
         incumbent.send(call[1])
         try:
-            while call in self._unanswered and self._connections.get(name) is incumbent:
+            while call in self._unanswered and self.is_current(name, incumbent):
                 await asyncio.sleep(self._config.heartbeat / 10)
             return call not in self._unanswered
         finally:
             self._unanswered.discard(call)
-
-
-def unless_revoked(worker: WorkerRecord, config: CoordinatorConfig) -> WorkerRecord:
-    """Ends a revoked guest's incarnation, or a waiting job would go on streaming through it."""
-    if worker.guest not in config.revoked:
-        return worker
-    return replace(worker, incarnation="", lost="has had its token revoked")
 
 
 def _under_token(join: Join, guest: Guest) -> Join:

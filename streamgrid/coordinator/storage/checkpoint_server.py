@@ -47,23 +47,33 @@ class CheckpointServer:
         self._revoked = revoked
         self._background = background
         self._bonds = Bonds(_CAPACITY, background)
+        self._serving: set[Connection] = set()
         self._guests_bonds = WeakValueDictionary[Hashable, Connection]()
 
     async def greet(self, tls: Tls, sock: socket.socket, preamble: bytes) -> None:
         """Returns once the socket has proved the token. Raises ConnectError if it does not."""
         connection, request = await dial.accept(tls, sock, preamble, RateLimiter())
-        if isinstance(request, JoinBond) and connection.guest not in self._revoked:
+        if isinstance(request, JoinBond):
             self._background.spawn(self._join(connection, request))
         else:
             connection.abort()
 
+    def cut_off(self, guest: str) -> None:
+        """Ends the transfers that a token had begun before it was revoked."""
+        for bond in [each for each in self._serving if each.guest == guest]:
+            bond.abort()
+
     async def _join(self, connection: Connection, request: JoinBond) -> None:
-        if bond := await self._bonds.accept(connection, request):
+        if connection.guest in self._revoked:
+            connection.abort()
+        elif bond := await self._bonds.accept(connection, request):
+            self._serving.add(bond)
             try:
                 with suppress(ConnectError, ProtocolError, TimeoutError):
                     await self._serve(bond)
                     await bond.receive_message()  # hanging up first would drop what is on its way
             finally:
+                self._serving.remove(bond)
                 bond.abort()
 
     async def _serve(self, bond: Connection) -> None:

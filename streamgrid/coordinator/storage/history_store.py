@@ -42,6 +42,9 @@ _CAP_DECISIONS = """
         SELECT rowid FROM decisions WHERE is_stay = ?1 ORDER BY rowid DESC LIMIT 1 OFFSET ?2
     )
 """
+_FORGET_WORKER = """
+    DELETE FROM samples WHERE kind IN ('bandwidth', 'round_trip', 'load') AND ? IN (source, target)
+"""
 _SAVE_DECISION = """
     INSERT INTO decisions VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record
 """
@@ -133,10 +136,13 @@ class HistoryStore(Database):
 
         await self._write(*statements())
 
-    async def quantities(self) -> list[Quantity]:
-        """The quantity that was measured longest ago comes first."""
-        query = "SELECT kind, source, target FROM samples GROUP BY 1, 2, 3 ORDER BY max(time)"
-        return [Quantity(*row) for row in await self._rows(query)]
+    async def forget_worker(self, name: str) -> None:
+        await self._write((_FORGET_WORKER, (name,)))
+
+    async def quantities(self) -> dict[Quantity, float]:
+        """When each quantity was last measured, the longest ago first."""
+        query = "SELECT kind, source, target, max(time) FROM samples GROUP BY 1, 2, 3 ORDER BY 4"
+        return {Quantity(*row[:3]): row[3] for row in await self._rows(query)}
 
     async def samples(
         self, quantity: Quantity, until: float, limit: int = -1, since: float = 0.0
@@ -191,6 +197,15 @@ class History:
         now = self._clock()
         self.add_lines(job, (LogLine(now, None, line[:MAX_LINE]) for line in text.split("\n")))
 
+    async def forget_worker(self, name: str) -> None:
+        """Drops all that was measured of a worker and of its links."""
+        self._measurements.forget_links(name)
+        await self.save()
+        try:
+            await self._store.forget_worker(name)
+        except StoreError as error:
+            log.error("cannot save the history", cause=str(error))
+
     # Reading.
 
     async def decisions(self, job: str, limit: int, stays: int | None = None) -> list[Decision]:
@@ -220,17 +235,19 @@ class History:
 
     # The disk.
 
-    async def restore(self) -> None:
-        """Samples from the future, as after a clock was set back, are left out."""
-        now = self._clock()
+    async def restore(self) -> float:
+        """Returns the time of the latest sample. Any that are from the future are left out."""
+        now, measured_at = self._clock(), dict[Quantity, float]()
         await self.save(thin=True)
         try:
-            for quantity in await self._store.quantities():
+            measured_at = await self._store.quantities()
+            for quantity in measured_at:
                 if count := _RESTORED.get(quantity.kind):
                     for sample in await self._store.samples(quantity, now, count):
                         self._measurements.restore(quantity, sample)
         except StoreError as error:
             log.error("cannot read the history", cause=str(error))
+        return max(measured_at.values(), default=0.0)
 
     async def keep(self) -> None:
         thinned_at = time.monotonic()

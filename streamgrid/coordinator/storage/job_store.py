@@ -1,5 +1,7 @@
-"""Jobs, their code and workers: what a restarted coordinator needs to carry on."""
+"""Jobs, their code, workers and revoked tokens: what a restarted coordinator needs to carry on."""
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -42,17 +44,24 @@ class JobStore(Database):
         UPDATE jobs SET record = upgraded_job(record);
         UPDATE workers SET record = upgraded_worker(record);
         """,
+        """
+        CREATE TABLE revoked_tokens (id TEXT PRIMARY KEY);
+        CREATE TABLE clock (job_saved_at REAL NOT NULL);
+        INSERT INTO clock VALUES (0)
+        """,
     )
     FUNCTIONS = (upgraded_job, upgraded_worker)
     SYNCHRONOUS = "FULL"
 
-    def __init__(self, path: Path, keep_jobs: int) -> None:
+    def __init__(self, path: Path, keep_jobs: int, clock: Callable[[], float] = time.time) -> None:
         super().__init__(path)
         self._keep_jobs = keep_jobs
+        self._clock = clock
 
     async def save_job(self, *records: JobRecord, bundle: Bundle | None = None) -> None:
         """Stores the records as they are at the call, all or none, and returns once on the disk."""
         statements = [_saving(record) for record in records]
+        statements.append(("UPDATE clock SET job_saved_at = ?", (self._clock(),)))
         if bundle:
             statements.append(("REPLACE INTO bundles VALUES (?, ?)", (bundle.digest, bundle.data)))
         if records[0].state.ended:
@@ -63,8 +72,19 @@ class JobStore(Database):
         row = record.name, msgspec.msgpack.encode(record)
         await self._write(("REPLACE INTO workers VALUES (?, ?)", row))
 
-    async def forget_worker(self, name: str) -> None:
-        await self._write(("DELETE FROM workers WHERE name = ?", (name,)))
+    async def forget_worker(self, name: str, *jobs: JobRecord) -> None:
+        """Stores `jobs`, which no longer have files there, in the same transaction."""
+        await self._write(("DELETE FROM workers WHERE name = ?", (name,)), *map(_saving, jobs))
+
+    async def save_revocation(self, token: str) -> None:
+        await self._write(("REPLACE INTO revoked_tokens VALUES (?)", (token,)))
+
+    async def revoked_tokens(self) -> list[str]:
+        return await self._column("SELECT id FROM revoked_tokens")
+
+    async def latest_time(self) -> float:
+        """When a job was last saved, by the clock of the coordinator that saved it."""
+        return float((await self._column("SELECT job_saved_at FROM clock"))[0])
 
     async def workers(self) -> list[WorkerRecord]:
         return await self._read(WorkerRecord, "SELECT record FROM workers ORDER BY rowid")
@@ -75,7 +95,7 @@ class JobStore(Database):
     async def jobs_to_clean_up(self) -> list[JobRecord]:
         """The jobs that have ended, but can be resumed or have files on a worker."""
         return await self._read(
-            JobRecord, "SELECT record FROM jobs WHERE ended = 1 AND remains = 1"
+            JobRecord, "SELECT record FROM jobs WHERE ended = 1 AND remains = 1 ORDER BY rowid"
         )
 
     async def latest_jobs(self, limit: int) -> list[JobRecord]:

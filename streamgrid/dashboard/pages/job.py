@@ -1,7 +1,6 @@
 """One job: its graph, its flow, why it is no faster, and the means to steer it."""
 
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -139,11 +138,11 @@ class JobPage(Page):
     async def _show_flow(self, client: AsyncClient, status: JobStatus) -> None:
         last, began = self._chart.last, status.submitted_at
         since = began + status.elapsed - last if last else began
-        if last and status.state.ended:
-            last = time.time() - since
 
         async def history(quantity: Quantity) -> list[Sample]:
-            return (await ask(client, m.GetHistory(quantity, last), m.HistoryReply)).samples
+            request = m.GetHistory(quantity, None if status.state.ended else last)
+            samples = (await ask(client, request, m.HistoryReply)).samples
+            return [sample for sample in samples if sample.time >= since]
 
         sinks = [*dict.fromkeys(task.group for task in self._outline.values() if task.is_sink)]
         together = f"into the {len(sinks)} sinks together" if len(sinks) > 1 else "into the sink"

@@ -17,12 +17,13 @@ from streamgrid.client.validation import StrPath
 from streamgrid.deploy.embedded.cluster import Output, local_cluster
 from streamgrid.deploy.embedded.state_dir import UNREPORTED, scratch_dir
 from streamgrid.emulation.scenario import KERNEL_ONLY, Scenario
-from streamgrid.errors import ConfigError, RequestError, StreamgridError
+from streamgrid.errors import ConfigError, RequestError, StreamgridError, printable
 from streamgrid.pipeline import requirements
 from streamgrid.pipeline.plan import checkpoint_warnings
 from streamgrid.pipeline.plan.workers_for_run import plan_workers
 from streamgrid.protocol.job_spec import STDIO, JobSpec
 from streamgrid.protocol.status import JobState, JobStatus
+from streamgrid.protocol.status_text import describe_recoveries
 
 if TYPE_CHECKING:
     from streamgrid.pipeline.loader import Pipeline
@@ -84,7 +85,12 @@ async def run_async(
 
     options = RunOptions(scheduler, network, variables, Path(state_dir) if state_dir else None)
     async with running(pipeline, options, output) as (client, job):
-        return await client.wait(job)
+        restarts = 0
+        async for status in client.watch(job, interval=1.0):
+            for text in describe_recoveries(status, restarts):
+                output(printable(text))
+            restarts = status.restarts
+        return status
 
 
 @asynccontextmanager

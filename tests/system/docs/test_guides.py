@@ -296,12 +296,11 @@ async def test_a_job_runs_on_through_every_routine_operation(machines, eventuall
     assert "job copy" in await office.run(look)
 
     find_id, replace_token = guide("operations", "Rotate a worker token")
-    revoked, restart = guide("operations", "Revoke a worker token")
+    (revoke,) = guide("operations", "Revoke a worker token")
     await rented.run("cp /etc/streamgrid/token old.token")
     assert old_id in await office.run(find_id)
     await office.run(replace_token)
-    office.save(revoked.replace("w0123456789ab", old_id))
-    await office.run(restart)
+    await office.run(revoke.replace("w0123456789ab", old_id))
     assert (await machines.workers_become(token, rented="up"))["rented"].guest != old_id
     with pytest.raises(AssertionError, match="has been revoked"):
         await rented.run(
@@ -326,7 +325,7 @@ async def test_a_job_runs_on_through_every_routine_operation(machines, eventuall
     await spare.run(worker)
     await machines.workers_become(token, spare="up")
     await office.run(*guide("operations", "Retire a worker"))
-    await machines.workers_become(token, rented="down")
+    assert "rented" not in await machines.workers_become(token, lab="up")
     await job_still_flows()
 
     await office.run(*guide("operations", "Move the coordinator"))

@@ -1,9 +1,11 @@
 """Who may fetch a task's state, and how many times at once."""
 
+import asyncio
 from types import SimpleNamespace as Fake
 
 import pytest
 
+from streamgrid.concurrency import BackgroundTasks
 from streamgrid.coordinator.storage.checkpoint_server import CheckpointServer
 from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.errors import ConnectError
@@ -44,6 +46,27 @@ def fetch(write, tmp_path):
 async def test_a_guest_has_one_fetch_of_each_state_at_a_time(fetch):
     ends = [await fetch(task, "one") for task in ("left", "right", "left")]
     assert [bool(each.lost) for each in ends] == [True, False, False]
+
+
+async def test_revoking_a_token_ends_its_transfers_and_refuses_new_ones():
+    async def join(guest):
+        _, far = LocalConnection.pair()
+        far.guest = guest
+        background.spawn(server._join(far, None))
+        await asyncio.sleep(0)
+        return far
+
+    async def accept(connection, _):
+        return connection
+
+    async with BackgroundTasks(pytest.fail) as background:
+        server = CheckpointServer(None, dict, revoked := set(), background)
+        server._bonds = Fake(accept=accept)
+        ends = [await join(guest) for guest in ("one", "two", None)]
+        revoked.add("one")
+        server.cut_off("one")
+        ends.append(await join("one"))
+        assert [bool(each.lost) for each in ends] == [True, False, False, True]
 
 
 async def test_two_trusted_runners_do_not_end_each_others_fetches(fetch):

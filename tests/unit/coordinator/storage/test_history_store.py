@@ -83,7 +83,7 @@ async def test_a_decision_is_rewritten_once_its_gain_is_known(store):
 async def test_a_damaged_file_is_set_aside(write, tmp_path):
     store = HistoryStore(write("history.db", "x" * 1000))
     await store.open()
-    assert await store.quantities() == []
+    assert await store.quantities() == {}
     await store.close()
     assert (tmp_path / "history.db.damaged").read_text() == "x" * 1000
 
