@@ -78,7 +78,7 @@ async def saturated_uplink(options, folder, targets):
     if reason := why_no_delay_line() or (not tool("iperf3") and "this case needs iperf3"):
         sys.exit(reason)
     uplink = {"worker": "a", "rate": "2Mbit/s", "queue": "2s"}
-    network = scenario_of(folder, default={"delay": "20ms"}, uplinks=[uplink])
+    network = scenario_of(folder, links=[{"delay": "20ms"}], uplinks=[uplink])
     workers = {"a": RELAY, "b": {}, "c": {}, "spare": RELAY}
     async with own_bed(folder, workers, network) as bed:
         stop = folder / "stop"
