@@ -8,7 +8,7 @@ listen: 127.0.0.1:7410        # 0.0.0.0:7410 lets other machines join
 revoked: []                   # the ids of worker tokens that may no longer join
 
 heartbeat: 1s
-worker_timeout: 6s            # a worker that is silent for this long is lost
+worker_timeout: 6s            # a worker that is silent for this long is down
 safe_point_timeout: 10s       # how long a move, or a checkpoint's other inputs, wait for a task
 scheduler_timeout: 10s        # your own scheduler fails its job if one answer takes longer
 keep_jobs: 1000               # how many ended jobs are remembered

@@ -227,3 +227,18 @@ async def whereabouts(record: dict) -> dict:
 async def slow_to_return(ctx: Context, size: int, gate: str) -> None:
     await ctx.emit(bytes(size))
     await exists(gate)
+
+
+@task
+async def straggles(ctx: Context, folder: str) -> list[str]:
+    """Fails once, leaving a thread that writes later. Returns the files that it then finds."""
+
+    def write_late():
+        time.sleep(1.5)
+        Path(folder, "late").touch()
+
+    if not Path(folder, "failed").exists():
+        Path(folder, "failed").touch()
+        asyncio.get_running_loop().run_in_executor(None, write_late)
+        raise RuntimeError("it was meant to fail once")
+    return sorted(os.listdir(folder))

@@ -233,3 +233,18 @@ async def test_a_full_disk_under_the_coordinator_does_not_stop_the_data(
     bed.workers["r1"].runners()[0].kill()
     filler.unlink()
     await assert_copied(bed, job, source, out)
+
+
+@pytest.mark.slow
+async def test_a_region_restarts_once_its_threads_have_ended_and_another_carries_on(
+    make_bed, tmp_path, out
+):
+    bed = await make_bed("a", "r1", "b", rate=1e6)
+    sick = {"uses": "usertasks:straggles", "with": {"folder": out}, "worker": "b"}
+    job = await bed.submit(scrambled_stream(tmp_path / "stop") | {"sick": sick})
+    await bed.until(job, lambda status: status.tasks["sick"].state == "finished")
+    (tmp_path / "stop").touch()
+    assert_intact(status := await bed.client.wait(job))
+    assert status.tasks["sick"].result == ["failed", "late"]
+    assert [each.tasks for each in status.recoveries] == [("sick",)]
+    assert {channel.connections for channel in status.channels} <= {0, 1}
