@@ -6,16 +6,19 @@ that kills them all. That works on any Unix, and even if the child is stuck hold
 """
 
 import asyncio
+import errno
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
+    ExitStack,
     asynccontextmanager,
     contextmanager,
     nullcontext,
@@ -40,59 +43,81 @@ _TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.i
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
+    """It is started without the event loop's help, since uvloop leaks descriptors if that fails."""
+
+    def __init__(
+        self, process: "subprocess.Popen[bytes]", lifeline: socket.socket, output: socket.socket
+    ) -> None:
         self.pid = process.pid
         self._process = process
         self._lifeline = lifeline
+        self._output = output
+        self._has_ended = asyncio.Event()
+        loop = asyncio.get_running_loop()
+
+        def reap() -> None:
+            process.wait()
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._has_ended.set)
+
+        try:
+            threading.Thread(target=reap, daemon=True).start()
+        except RuntimeError:
+            process.kill()
+            process.wait()
+            raise OSError(errno.EAGAIN, "cannot start a thread") from None
 
     @classmethod
     async def start(cls, module: str, sockets: Sequence[socket.socket]) -> Self:
         """Runs `python -m module`. The child gets `sockets`, and they are closed here."""
-        descriptors = [sock.fileno() for sock in sockets]
-        their_end, lifeline = os.pipe()
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-u", "-P", "-m", module, *map(str, descriptors)),
-                stdin=their_end,
-                stdout=subprocess.PIPE,
+        with ExitStack() as theirs, ExitStack() as ours:
+            descriptors = [theirs.enter_context(sock).fileno() for sock in sockets]
+
+            def connect() -> tuple[socket.socket, int]:
+                near, far = socket.socketpair()
+                return ours.enter_context(near), theirs.enter_context(far).fileno()
+
+            (lifeline, stdin), (output, stdout) = connect(), connect()
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", module, *map(str, descriptors)],
+                stdin=stdin,
+                stdout=stdout,
                 stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
                 start_new_session=True,
                 env={"GLIBC_TUNABLES": _TUNABLES, **plain_environment()},
             )
-        except BaseException:
-            os.close(lifeline)
-            raise
-        finally:
-            os.close(their_end)
-            for sock in sockets:
-                sock.close()
-        return cls(process, lifeline)
+            child = cls(process, lifeline, output)
+            ours.pop_all()
+        return child
 
     async def read_output(self, on_line: Callable[[str], None]) -> None:
-        assert self._process.stdout
-        rest = b""
-        while chunk := await self._process.stdout.read(_MAX_LINE):
-            *lines, rest = (rest + chunk).split(b"\n")
-            if len(rest) >= _MAX_LINE:
-                lines, rest = [*lines, rest], b""
-            for line in lines:
-                on_line(line.decode(errors="replace"))
-            await asyncio.sleep(0)  # a flood of output must not cost the daemon its heartbeat
+        """Call it once. It closes our end of the child's output, even if it is cancelled."""
+        loop, rest = asyncio.get_running_loop(), b""
+        with self._output as output:
+            output.setblocking(False)
+            while chunk := await loop.sock_recv(output, _MAX_LINE):
+                *lines, rest = (rest + chunk).split(b"\n")
+                if len(rest) >= _MAX_LINE:
+                    lines, rest = [*lines, rest], b""
+                for line in lines:
+                    on_line(line.decode(errors="replace"))
+                await asyncio.sleep(0)  # a flood of output must not cost the daemon its heartbeat
         if rest:
             on_line(rest.decode(errors="replace"))
 
     async def ended(self) -> str:
         """Waits for the child to exit, and says how it did."""
-        return how_it_ended(await self._process.wait())
+        await self._has_ended.wait()
+        return how_it_ended(self._process.returncode)
 
     async def kill(self) -> None:
         """Ends the child and all that it started. Call it once, however the child ended."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
+        self._lifeline.close()  # first, since finding the strays takes a descriptor
         _kill_strays(self.pid)
-        os.close(self._lifeline)
-        await self._process.wait()
+        await self._has_ended.wait()
 
 
 @asynccontextmanager
@@ -111,12 +136,14 @@ async def running(
         near, far = map(stack.enter_context, socket.socketpair())
         reader, writer = await asyncio.open_unix_connection(sock=near.dup())
         stack.callback(writer.transport.abort)
+        near.close()
         child = await Child.start(module, [far, *sockets])
         output = asyncio.create_task(child.read_output(on_output))
         stack.callback(output.cancel)
         stack.push_async_callback(asyncio.wait, [output], timeout=_LAST_OUTPUT_TIMEOUT)
-        stack.enter_context(pidfile(child.pid))
+        until_dead = stack.enter_context(ExitStack())
         stack.push_async_callback(child.kill)
+        until_dead.enter_context(pidfile(child.pid))
         yield child, (reader, writer)
 
 

@@ -74,11 +74,15 @@ async def report(send: Callable[[WorkerLoad], None]) -> None:
     await asyncio.sleep(2 * _EVERY)  # so that a short `run` never pays for the import
     import psutil
 
-    psutil.cpu_percent(percpu=True)
+    with suppress(OSError):
+        psutil.cpu_percent(percpu=True)
     latest = read_quotas()
     while True:
         await asyncio.sleep(_EVERY)
-        percents = psutil.cpu_percent(percpu=True)
+        try:
+            percents = psutil.cpu_percent(percpu=True)
+        except OSError:  # such as running out of descriptors, which may pass
+            continue
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         own = [percents[core] for core in allowed if core < len(percents)] or percents
         earlier, latest = latest, read_quotas()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamgrid.errors import StreamgridError, cause_of
 from streamgrid.files.format_versions import read_versioned
@@ -23,6 +24,8 @@ from streamgrid.protocol.status import Traffic
 from streamgrid.worker.config import WorkerConfig
 
 _VERSION = 2
+_BELIEVED_AFTER = 86_400.0
+"""For how long a clock must stay behind the count's month, before that month is taken as wrong."""
 
 
 class _Stored(Struct, frozen=True):
@@ -48,7 +51,7 @@ class TrafficCount:
         self._rates = defaultdict[str, tuple[Throughput, Throughput]](
             lambda: (Throughput(), Throughput())
         )
-        self._rated_at = time.monotonic()
+        self._rated_at = self._agreed_at = time.monotonic()
 
     @property
     def traffic(self) -> Traffic:
@@ -85,8 +88,12 @@ class TrafficCount:
         self._saved = total
 
     def _this_month(self) -> _Stored:
-        """A clock that is set back starts no new month."""
+        """A clock that is set back starts no new month, nor does one that was ahead stop them."""
         month = f"{datetime.fromtimestamp(time.time(), UTC):%Y-%m}"
+        if month >= self._total.month:
+            self._agreed_at = time.monotonic()
+        elif time.monotonic() > self._agreed_at + _BELIEVED_AFTER:
+            self._total = replace(self._total, month=month)
         return self._total if month <= self._total.month else _Stored(_VERSION, month)
 
     def _read(self) -> _Stored:

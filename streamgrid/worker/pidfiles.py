@@ -63,7 +63,7 @@ async def ended_or_frozen(child: Child) -> str:
 
 
 def _is_stopped(pid: int) -> bool:
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):  # as when we have no descriptor to look with
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False
 

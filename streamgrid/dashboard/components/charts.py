@@ -122,7 +122,9 @@ def _line(
 ) -> _EchartSeries:
     """Samples are due `every` so many seconds. The line is broken where several are missing."""
     data: list[tuple[int, float | None]] = []
-    now, previous = time.time(), None
+    samples = list(samples)
+    now = max([time.time(), *(at for at, _ in samples)])  # our clock may be behind theirs
+    previous = None
     for at, value in samples:
         if previous is not None:
             spacing = max([every, *(span for age, span in THINNING if now - previous > age)])

@@ -34,6 +34,18 @@ def test_traffic_counts_by_the_month(tmp_path, monkeypatch):
         on(40)
 
 
+def test_a_clock_that_was_years_ahead_does_not_spend_the_budget_for_good(tmp_path, monkeypatch):
+    day, error = 0, 4000
+    clock = SimpleNamespace(monotonic=lambda: day * 86_400, time=lambda: (day + error) * 86_400)
+    monkeypatch.setattr(monthly_traffic, "time", clock)
+    count = TrafficCount(tmp_path / "traffic.json", WorkerConfig(monthly_budget=100))
+    count.add({WHOLE_WORKER: (100, 0)})
+    error, seen = 0, {}
+    for day in (0.5, 2, 31):
+        seen[day] = count.traffic.month, count.traffic.is_spent
+    assert seen == {0.5: ("1980-12", True), 2: ("1970-01", True), 31: ("1970-02", False)}
+
+
 def test_what_a_worker_sends_in_batches_is_shown_as_steady(tmp_path, monkeypatch):
     now, shown = 0, []
     monkeypatch.setattr(
