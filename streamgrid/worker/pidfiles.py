@@ -17,10 +17,14 @@ from streamgrid.logging_setup import log
 
 FROZEN_AFTER = 5
 """Seconds for which a child may be stopped by a signal. A busy child has no limit."""
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Pidfiles:
-    """Keeps an empty file for each child, named by process id and start time: ids are reused."""
+    """Keeps a file for each child, named by process id and start time: ids are reused.
+
+    On Linux that time shifts when the clock is set, so the file also holds the time since boot.
+    """
 
     def __init__(self, directory: Path) -> None:
         directory.mkdir(exist_ok=True)
@@ -30,7 +34,7 @@ class Pidfiles:
     def recording(self, pid: int) -> Iterator[None]:
         entry = self._directory / (_identity(pid) or str(pid))
         with suppress(OSError):  # a full disk need not stop the job
-            entry.touch()
+            entry.write_text(_start_since_boot(pid))
         try:
             yield
         finally:
@@ -40,11 +44,11 @@ class Pidfiles:
     async def end_survivors(self) -> None:
         for entry in list(self._directory.iterdir()):
             pid = entry.name.partition("-")[0]
-            if pid.isdigit() and _identity(int(pid)) == entry.name:
+            if pid.isdigit() and _is_running(int(pid), entry):
                 log.warning("ending a runner that an earlier daemon left", pid=int(pid))
                 with suppress(ProcessLookupError):
                     os.killpg(int(pid), signal.SIGKILL)
-                while _identity(int(pid)) == entry.name:
+                while _is_running(int(pid), entry):
                     await asyncio.sleep(0.01)
             entry.unlink()
 
@@ -66,6 +70,21 @@ def _is_stopped(pid: int) -> bool:
     with suppress(psutil.Error, OSError):  # as when we have no descriptor to look with
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False
+
+
+def _is_running(pid: int, entry: Path) -> bool:
+    if (identity := _identity(pid)) is None:
+        return False
+    recorded = entry.read_text(errors="replace")
+    return recorded == _start_since_boot(pid) if recorded else identity == entry.name
+
+
+def _start_since_boot(pid: int) -> str:
+    """Empty where the system does not name its boots."""
+    with suppress(psutil.Error, OSError):
+        boot, booted_at = _BOOT_ID.read_text().strip(), psutil.boot_time()
+        return f"{boot} {psutil.Process(pid).create_time() - booted_at:.2f}"
+    return ""
 
 
 def _identity(pid: int) -> str | None:
