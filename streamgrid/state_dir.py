@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.files.durability import make_lasting_folder, sync_folder
 
 _OPEN = stat.S_IRWXG | stat.S_IRWXO
 _SHARED = stat.S_ISVTX | stat.S_IWOTH
@@ -31,8 +32,10 @@ def hold_state_dir(directory: Path, *folders: str) -> Iterator[None]:
                     f"{directory / folder} is not streamgrid's, and would be emptied; "
                     "name a new folder with --state-dir"
                 )
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_lasting_folder(directory)
         _make_private(directory)
+        (directory / "lock").touch()
+        sync_folder(directory)  # or a power cut could leave the daemon's folders without the lock
         lock = (directory / "lock").open("a")
     except OSError as error:
         raise StreamgridError(

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.files.durability import make_lasting_folder
 from streamgrid.files.format_versions import read_versioned
 from streamgrid.files.staging import replace_file
 from streamgrid.state_dir import default_state_dir
@@ -58,7 +59,7 @@ class StartedCluster(Struct):
 
     def save(self) -> None:
         try:
-            _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_lasting_folder(_folder())
             replace_file(self.path, msgspec.json.encode(self))
         except OSError as error:
             raise StreamgridError(f"cannot write {self.path}: {cause_of(error)}") from None

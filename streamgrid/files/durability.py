@@ -39,6 +39,19 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def make_lasting_folder(folder: Path) -> None:
+    """Makes a private folder, and any above it, so that all of its path survives a power cut.
+
+    A folder that exists is synced too, since whoever made it may have been killed before it could.
+    """
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    device = folder.stat().st_dev
+    for parent in folder.resolve().parents:
+        if parent.stat().st_dev != device:
+            break
+        sync_folder(parent)
+
+
 def remove_temporary(path: str) -> None:
     """Removes a file or a folder of files, but nothing deeper, in case the path is a mistake."""
     if os.path.islink(path) or not os.path.isdir(path):

@@ -40,9 +40,11 @@ class CheckpointStore:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._lasting: set[str] = set()
+        """The folders whose own paths this process has synced."""
 
     async def keep(self, folder: str, checkpoint: Checkpoint) -> None:
-        """Returns once the checkpoint is on the disk."""
+        """Returns once the checkpoint is on the disk, and so are the states kept before it."""
         body = msgspec.msgpack.encode(checkpoint)
         checksum = zlib.crc32(body, zlib.crc32(VERSION.to_bytes(2)))
         path = self._manifest(folder, checkpoint.number)
@@ -51,7 +53,9 @@ class CheckpointStore:
             with _create(path) as file:
                 file.write(_HEADER.pack(_MAGIC, checksum, VERSION) + body)
                 _sync(file)
-            sync_folder(path.parent)
+            for each in path.parents[: 1 if folder in self._lasting else 3]:
+                sync_folder(each)
+            self._lasting.add(folder)
 
         await _call("write", path, write)
 
@@ -102,6 +106,7 @@ class CheckpointStore:
         await asyncio.to_thread(prune)
 
     async def remove(self, folder: str) -> None:
+        self._lasting.discard(folder)
         await asyncio.to_thread(shutil.rmtree, self._directory / folder, ignore_errors=True)
 
     async def remove_all_but(self, folders: Collection[str]) -> None:
@@ -124,9 +129,7 @@ def _decode(data: bytes, path: Path) -> Checkpoint:
 
 def _create(path: Path) -> BinaryIO:
     for entry in (path.parent.parent, path.parent):
-        if not entry.is_dir():
-            entry.mkdir(mode=0o700, exist_ok=True)
-            sync_folder(entry.parent)
+        entry.mkdir(mode=0o700, exist_ok=True)
     return open(path, "wb", opener=private)
 
 

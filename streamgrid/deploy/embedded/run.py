@@ -15,7 +15,7 @@ from streamgrid.client import AsyncClient, stdio, validation
 from streamgrid.client.async_client import submit_loaded
 from streamgrid.client.validation import StrPath
 from streamgrid.deploy.embedded.cluster import Output, local_cluster
-from streamgrid.deploy.embedded.state_dir import UNREPORTED, scratch_dir
+from streamgrid.deploy.embedded.state_dir import UNREPORTED, mark_unreported, scratch_dir
 from streamgrid.emulation.scenario import KERNEL_ONLY, Scenario
 from streamgrid.errors import ConfigError, RequestError, StreamgridError, printable
 from streamgrid.pipeline import requirements
@@ -129,7 +129,7 @@ async def running(
         )
         marker = state / UNREPORTED
         job = await _resume_or_start(client, loaded, options, marker, output)
-        marker.write_text(job)
+        mark_unreported(state, job)
         try:
             yield client, job
         finally:

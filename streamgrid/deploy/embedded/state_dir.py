@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.files.staging import replace_file
 from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.state_dir import default_state_dir, hold_state_dir
 
@@ -33,6 +34,10 @@ def scratch_dir(pipeline: Path, spec: JobSpec, output: Callable[[str], None]) ->
     finally:
         if not (directory / UNREPORTED).exists():
             shutil.rmtree(directory, ignore_errors=True)
+
+
+def mark_unreported(directory: Path, job: str) -> None:
+    replace_file(directory / UNREPORTED, job.encode())
 
 
 def _may_be_endless(source: str, spec: JobSpec) -> bool:

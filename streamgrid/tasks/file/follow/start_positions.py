@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from streamgrid.files.durability import sync_folder
+from streamgrid.files.durability import make_lasting_folder, sync_folder
 from streamgrid.files.staging import replace_file
 from streamgrid.tasks.file.follow.positions import Position
 
@@ -24,17 +24,17 @@ NAME = "start.tracks1"
 def read(path: Path, owner: str) -> list[Position] | None:
     """Returns None if the job has only just begun. Raises ValueError if the file is damaged."""
     with suppress(FileNotFoundError):
-        return cast(list[Position], json.loads(path.read_bytes()))
+        data = path.read_bytes()
+        sync_folder(path.parent)  # its writer may have been killed before it could
+        return cast(list[Position], json.loads(data))
     if (positions := _left_by_release_0_1(owner)) is not None:
         write(path, positions)
     return positions
 
 
 def write(path: Path, positions: list[Position]) -> None:
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    make_lasting_folder(path.parent)
     replace_file(path, json.dumps(positions).encode())
-    for folder in path.parents[1:3]:  # the task's folder may be new, and so may the one above it
-        sync_folder(folder)
 
 
 def _left_by_release_0_1(owner: str) -> list[Position] | None:
