@@ -8,6 +8,7 @@ that serve the task.
 """
 
 import errno
+import math
 import os
 import re
 import tempfile
@@ -53,7 +54,8 @@ class Spool:
     A spool without a folder has nameless files, which go when it does.
     """
 
-    def __init__(self, folder: Path | None, capacity: int) -> None:
+    def __init__(self, folder: Path | None, capacity: int, saved: float = math.inf) -> None:
+        """A power cut can leave holes. Only the stretch that leads to offset `saved` is kept."""
         self.end = 0
         self._folder = folder
         self._file_size = max(_LEAST_FILE, capacity // _FILES)
@@ -61,8 +63,11 @@ class Spool:
         # Several threads use a spool, and it is closed only once all have let go of it.
         weakref.finalize(self, _close_all, self._files).atexit = False
         for path in files_in(self._folder) if self._folder else ():
-            if int(path.stem) != self.end:  # what comes before a hole is of no use
-                self.reset(int(path.stem))
+            if (start := int(path.stem)) != self.end:
+                if self._files and start > saved:
+                    path.unlink()
+                    continue
+                self.reset(start)
             self._files.append(_SpoolFile(self.end, os.open(path, os.O_RDWR)))
             self.end += path.stat().st_size
 
@@ -138,8 +143,8 @@ def sync(folder: Path) -> None:
     for path in files_in(folder):
         with suppress(FileNotFoundError), path.open("rb") as file:  # unless it has been released
             sync_file(file.fileno())
-    sync_folder(folder)
-    sync_folder(folder.parent)
+    for each in (folder, *folder.parents[:2]):  # the folder of all spools may be new too
+        sync_folder(each)
 
 
 def _name(offset: int) -> str:
@@ -283,7 +288,7 @@ class SpooledStream:
         is_takeover = request.resumed or bool(folder and folder.exists())
         if folder:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        spool = self._spool = Spool(folder, request.capacity)
+        spool = self._spool = Spool(folder, request.capacity, offset)
         self._committed = offset
         if is_takeover and not endpoint.resumable:
             raise TaskError(

@@ -75,11 +75,17 @@ async def _spool_the_rest(ctx: SpoolContext, spec: EndpointSpec) -> None:
     """The endpoint is gone. What the job still holds, such as open windows, stays in the spool."""
     folder, offset = Path(ctx.state["spool"]), ctx.state.setdefault("offset", 0)
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    spool = Spool(folder, spec.capacity)
+    spool = Spool(folder, spec.capacity, offset)
     spool.truncate(min(offset, spool.end))
+
+    async def make_durable() -> None:
+        await asyncio.to_thread(sync, folder)
+
+    ctx.on_checkpoint(make_durable)
     async for batch in ctx.input:
         await asyncio.to_thread(spool.append, expect_bytes(ctx, batch))
         ctx.state["offset"] += len(batch)
+    await make_durable()
     await ctx.ready_to_commit()  # by when the job's other sinks have had everything too
 
 

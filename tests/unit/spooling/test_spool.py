@@ -54,6 +54,15 @@ def test_a_lasting_spool_is_taken_up_and_a_newer_one_refused(tmp_path):
         Spool(tmp_path, 2**20)
 
 
+@pytest.mark.parametrize(("saved", "kept"), [(2, b"aaa"), (10, b"bbb"), (12, b"bbb")])
+def test_of_a_spool_with_holes_the_stretch_with_the_saved_offset_is_kept(tmp_path, saved, kept):
+    for start, data in {0: b"aaa", 10: b"bbb", 20: b"ccc"}.items():
+        (tmp_path / f"{start:020}.spool1").write_bytes(data)
+    spool = Spool(tmp_path, 2**20, saved)
+    assert contents(spool, spool.start) == kept
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [kept]
+
+
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_spool_that_is_no_longer_used_closes_its_files(tmp_path, is_named):
     gc.collect()
