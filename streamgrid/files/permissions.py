@@ -98,6 +98,15 @@ class Permissions(NamedTuple):
         finally:
             probe.unlink()
 
+    @classmethod
+    def from_numbers(cls, numbers: list[list[int]]) -> Self:
+        (owner, group), *entries = numbers
+        return cls(owner, group, tuple(map(_Entry._make, entries)))
+
+    def as_numbers(self) -> list[list[int]]:
+        """This is a stored format: the owner and the group, and then each entry."""
+        return [[self.owner, self.group], *([*map(int, each)] for each in self.entries)]
+
     @property
     def mode(self) -> int:
         bits = self._bits

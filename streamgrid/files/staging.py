@@ -101,11 +101,13 @@ def move_unless_taken(source: Path, target: Path) -> bool:
     try:
         os.link(source, target)
     except OSError:  # the name is taken, or the file system has no hard links either
-        if os.path.lexists(target):
+        if not os.path.lexists(target):
+            source.rename(target)
+            return True
+        if not os.path.samestat(source.lstat(), target.lstat()):  # or a crash left both names
             return False
-        source.rename(target)
-    else:
-        source.unlink()
+    sync_folder(target.parent)  # or a power cut could leave neither name
+    source.unlink()
     return True
 
 

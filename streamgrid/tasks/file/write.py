@@ -7,6 +7,7 @@ draft      the staging file's path
 original   when appending, the version of the file that the staging file began as a copy of
 length     how many bytes belong in the staging file; any more are from after the checkpoint
 sealed     the staging file's version once it is whole, which identifies it under either name
+backed_up  the permissions of the file to be backed up, which a crash may leave without its name
 """
 
 import asyncio
@@ -135,6 +136,9 @@ class OutputFile:
         if status.st_size != self._saved["length"] or not status.st_nlink:
             raise self._disk.failure(f"something else changed or removed {self.staging_path.name}")
         self._saved["sealed"] = version(status)
+        if self._if_exists == "backup":
+            with suppress(FileNotFoundError):
+                self._saved["backed_up"] = Permissions.of(self._target).as_numbers()
 
     def set_permissions(self, access: Access) -> bool:
         """Applies the permissions of the file to be replaced, or of a new one, within `access`.
@@ -144,7 +148,10 @@ class OutputFile:
         try:
             model = Permissions.of(self._target)
         except FileNotFoundError:
-            model = Permissions.of_new(self.staging_path.with_suffix(".mode.part"))
+            if numbers := self._saved.get("backed_up"):
+                model = Permissions.from_numbers(numbers)
+            else:
+                model = Permissions.of_new(self.staging_path.with_suffix(".mode.part"))
         is_kept = self._staged.set_permissions(model, access, self._mode)
         self._staged.sync()
         return is_kept

@@ -52,6 +52,8 @@ class PendingFiles:
         self.staging, self.complete = Path(folder, f"{name}.part"), Path(folder, f"{name}.complete")
         self._tidying = threading.Lock()
         """This is held to put a file in `complete`, or to remove that folder."""
+        self._is_complete_synced = False
+        """The name of `complete` is on the disk, so a file may be moved there."""
         self.waiting: set[int] = set()
         """The ids that this runner has seen in `complete`, and has not published."""
         self._disk = disk
@@ -75,12 +77,13 @@ class PendingFiles:
 
     def restore(self, open: Iterable[PartFile], done: Iterable[PartFile], *, is_new: bool) -> None:
         """Puts the folders back as they were when these files were saved."""
+        folder = self.staging.parent
         if is_new:
-            if not (folder := self.staging.parent).is_dir():
+            if not folder.is_dir():
                 raise self._disk.failure(f"the folder {folder} does not exist; create it")
             self.staging.mkdir(0o700, exist_ok=True)
-            sync_folder(folder)
         self._lock_out_others()
+        sync_folder(folder)
         for hidden in filter(Path.is_dir, (self.staging, self.complete)):
             set_mode(hidden, 0o700)
         lengths = {str(part["id"]): part["length"] for part in open}
@@ -131,7 +134,7 @@ class PendingFiles:
             for id, folder in product(self._unsynced, (self.staging, self.complete)):
                 with suppress(FileNotFoundError), StagingFile(folder / str(id)) as staged:
                     staged.sync()
-            for folder in (self.staging, self.complete, self.staging.parent):
+            for folder in (self.staging, self.complete):
                 with suppress(FileNotFoundError):
                     sync_folder(folder)
         self._unsynced.clear()
@@ -139,6 +142,7 @@ class PendingFiles:
     def tidy(self) -> None:
         with self._tidying, suppress(OSError):
             self.complete.rmdir()
+            self._is_complete_synced = False
 
     def close(self) -> None:
         if self._lock is not None:
@@ -147,7 +151,10 @@ class PendingFiles:
 
     def _move_to_complete(self, name: str) -> None:
         with self._tidying:
-            self.complete.mkdir(0o700, exist_ok=True)
+            if not (self._is_complete_synced and self.complete.is_dir()):
+                self.complete.mkdir(0o700, exist_ok=True)
+                sync_folder(self.complete.parent)
+                self._is_complete_synced = True
             (self.staging / name).replace(self.complete / name)
             self.waiting.add(int(name))
 

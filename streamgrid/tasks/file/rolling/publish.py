@@ -8,13 +8,14 @@ published it. Every call blocks.
 import os
 import re
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 from streamgrid.errors import BadRecordError, StreamgridError
 from streamgrid.files.durability import sync_folder
 from streamgrid.files.name_template import numbered
 from streamgrid.files.permissions import Access, Permissions, with_execute
-from streamgrid.files.staging import StagingFile
+from streamgrid.files.staging import StagingFile, move_unless_taken
 from streamgrid.records.formats.encoder import WriteOptions
 from streamgrid.tasks import compression
 from streamgrid.tasks.file.io_thread import Disk
@@ -36,6 +37,8 @@ class Publisher:
         self._known: set[tuple[str, str]] = set()
         """The name patterns for which `next_seq` is already past every file that was on disk."""
         self._unsynced: set[Path] = set()
+        self._synced_parents: set[Path] = set()
+        """The folders whose subfolders are known to be on the disk, until `sync_folders`."""
 
     def publish(self, part: PartFile, access: Access) -> None:
         plain = self._pending.complete / str(part["id"])
@@ -45,22 +48,29 @@ class Publisher:
                 raise self._tampered(f"changed {plain}", "remove it and resume")
             if ready != plain:
                 self._rewrite(part, plain, ready)
+        self._unsynced.add(self._pending.complete)
         if not ready.exists():
             if part["id"] in self._pending.waiting:
                 raise self._tampered(f"removed {plain}", "resume")
+            # The runner that named it may have been killed before it synced.
+            names = part["before"].split("/")[:-1]
+            self._unsynced.add(reduce(_subfolder, names, self._pending.complete.parent))
             return
+        if ready != plain:
+            sync_folder(plain.parent)  # or the original could come back, and be published again
         with StagingFile(ready) as staged:
             # The output folder hands its group and ACL down to here.
             model = Permissions.of_new(self._pending.complete / "probe")
             self.are_modes_kept &= staged.set_permissions(model, access, self._mode)
+            staged.sync()
         self._name(part, staged, access)
         self._pending.waiting.discard(part["id"])
-        self._unsynced.add(self._pending.complete)
 
     def sync_folders(self) -> None:
         while self._unsynced:
             with suppress(FileNotFoundError):
                 sync_folder(self._unsynced.pop())
+        self._synced_parents.clear()
         self._pending.tidy()
 
     def _tampered(self, deed: str, way_out: str) -> StreamgridError:
@@ -81,12 +91,12 @@ class Publisher:
             staged.sync()
         sync_folder(ready.parent)
         plain.unlink()
-        sync_folder(ready.parent)
 
     def _name(self, part: PartFile, staged: StagingFile, access: Access) -> None:
         *folders, before = part["before"].split("/")
         folder, after = self._make_folders(folders, access), part["after"]
         if _has_link(folder, staged.path):  # a crash left the file under both names
+            sync_folder(folder)
             staged.path.unlink()
             return
         seq = max(part["seq"], self.next_seq)
@@ -100,27 +110,43 @@ class Publisher:
         self._unsynced.add(folder)
 
     def _make_folders(self, names: list[str], access: Access) -> Path:
-        """If a record's value names a link or a file, the folder is made beside that instead."""
+        """Each is on the disk before a file goes into it, or a power cut could take both."""
         folder = self._pending.complete.parent
         for name in names:
-            self._unsynced.add(parent := folder)
-            while True:
-                with suppress(FileExistsError):
-                    self._make_folder(parent / name, access)
-                if (folder := parent / name).is_dir() and not folder.is_symlink():
-                    break
-                name += "%"
+            parent = folder
+            while not (folder := _subfolder(parent, name)).is_dir():
+                self._make_folder(folder, access)
+                self._synced_parents.discard(parent)
+            if parent not in self._synced_parents:
+                sync_folder(parent)
+                self._synced_parents.add(parent)
         return folder
 
     def _make_folder(self, folder: Path, access: Access) -> None:
-        """The folder is as closed as its files, since their names may come from their records."""
-        folder.mkdir()
+        """The folder is as closed as its files, since their names may come from their records.
+
+        So it gets its own name only once it has its permissions.
+        """
+        draft = folder.with_name(f"{self._pending.staging.stem}.folder")
+        with suppress(FileNotFoundError):
+            draft.rmdir()
+        draft.mkdir()
         mode = None if self._mode is None else with_execute(self._mode) | 0o700
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             Permissions.of(descriptor).give(descriptor, access, mode)
         finally:
             os.close(descriptor)
+        sync_folder(draft)
+        if not move_unless_taken(draft, folder):
+            draft.rmdir()
+
+
+def _subfolder(parent: Path, name: str) -> Path:
+    """If a record's value names a link or a file, its folder is beside that instead."""
+    while (path := parent / name).is_symlink() or (path.exists() and not path.is_dir()):
+        name += "%"
+    return path
 
 
 def _highest(folder: Path, before: str, after: str) -> int:
