@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EACCES}
+_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EPERM}
 """The errors of a file system that cannot sync, or of a folder that may not be read."""
 
 
@@ -45,11 +45,11 @@ def make_lasting_folder(folder: Path) -> None:
     A folder that exists is synced too, since whoever made it may have been killed before it could.
     """
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    device = folder.stat().st_dev
-    for parent in folder.resolve().parents:
-        if parent.stat().st_dev != device:
+    folder = folder.resolve()
+    for each in (folder, *folder.parents):
+        if os.path.ismount(each):
             break
-        sync_folder(parent)
+        sync_folder(each.parent)
 
 
 def remove_temporary(path: str) -> None:
