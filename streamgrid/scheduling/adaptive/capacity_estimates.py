@@ -6,7 +6,7 @@ from collections.abc import Collection
 from statistics import fmean
 
 from streamgrid.measurement.flow_meter import COMPUTING, FAIR_SHARE
-from streamgrid.measurement.scheduler_views import Flow, Link, LinkView, Usage
+from streamgrid.measurement.scheduler_views import Flow, Link, LinkView, Usage, recent_mean
 from streamgrid.scheduling.adaptive.relay_estimates import RelayEstimates
 from streamgrid.scheduling.fluid_model import Flows, FluidModel, FluidTask, Resource, WorkerByTask
 from streamgrid.scheduling.scheduler_api import View
@@ -19,6 +19,14 @@ _MAX_OVER_RECENT, _RECENT = 1.3, 10.0
 """A link is believed to give at most so many times what it gave in the last so many seconds."""
 _HEADROOM = 1.25
 """A link that carries a flow without holding it back is good for this much more."""
+COARSE = 100_000.0
+"""Below this rate so few packets arrive in a moment that their number says little."""
+
+
+def is_coarse(link: LinkView, now: float) -> bool:
+    """Whether the link has lately been measured, and has been too slow to judge by one figure."""
+    recent = [each.value for each in link.samples if each.time >= now - _RECENT]
+    return bool(recent) and max(recent) < COARSE
 
 
 class ThroughputModel:
@@ -123,6 +131,8 @@ class ThroughputModel:
 
     def _bandwidth(self, link: LinkView) -> float:
         instants = [instant.value for instant in link.instants[-3:]]
+        if instants and is_coarse(link, self.view.now):
+            return recent_mean(link.samples, self.view.now, _RECENT)
         if instants and (self.alarmed or not link.forecast):
             # After a loss TCP delivers nothing and then a burst, so one instant says little.
             return max(instants[-1], fmean(instants))

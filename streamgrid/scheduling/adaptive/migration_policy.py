@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from streamgrid.measurement.scheduler_views import Link, LinkView
 from streamgrid.scheduling.adaptive import probe_choice, reasons
-from streamgrid.scheduling.adaptive.capacity_estimates import ThroughputModel
+from streamgrid.scheduling.adaptive.capacity_estimates import COARSE, ThroughputModel, is_coarse
 from streamgrid.scheduling.adaptive.search import Plan, plans, tasks_near_limit
 from streamgrid.scheduling.fluid_model import WorkerByTask
 from streamgrid.scheduling.scheduler_api import Move, Stay, TaskView, View
@@ -22,6 +22,8 @@ from streamgrid.units import format_duration
 _NEARLY_DONE = 2.0
 _IN_TRANSIT = 2**20
 """The bytes that are taken to be left once the sources have sent everything."""
+_COARSE_MARGIN = 1.0
+"""Two slow links that share an uplink can measure this far apart."""
 _JUDGED_AFTER = 3.0
 _MIN_REALISED_GAIN = 0.25
 """A move that brings less than this share of its predicted gain has disappointed."""
@@ -56,6 +58,7 @@ class CostBenefit:
         self._present = model.present
         self._margin = margin
         self._horizon = horizon
+        self._is_limited_by_link = model.limit is not None and model.limit[0] == "link"
         tasks = (model.view.tasks[name] for name in model.present.rates)
         left = (task.bytes_left for task in tasks if not task.inputs)
         self._bytes_left = _IN_TRANSIT + sum(math.inf if each is None else each for each in left)
@@ -80,7 +83,8 @@ class CostBenefit:
             return math.inf
         if not all(helped):  # worth freeing even if the others would take up the slack
             return present.total / 2
-        return present.total + self._margin * sum(helped)
+        is_rough = self._is_limited_by_link and plan.rate < COARSE
+        return present.total + max(self._margin, _COARSE_MARGIN * is_rough) * sum(helped)
 
 
 class _Expectation(NamedTuple):
@@ -338,11 +342,12 @@ class MigrationPolicy:
 
     def _is_alarmed(self, view: View) -> bool:
         tasks = view.tasks
-        return any(
-            _has_fallen(view.link(tasks[producer].worker or "", tasks[consumer].worker or ""))
+        links = (
+            view.link(tasks[producer].worker or "", tasks[consumer].worker or "")
             for producer in self.group.tasks
             for consumer in tasks[producer].outputs
         )
+        return any(_has_fallen(link) and not is_coarse(link, view.now) for link in links)
 
 
 def _has_fallen(link: LinkView) -> bool:

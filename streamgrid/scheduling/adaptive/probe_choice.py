@@ -1,12 +1,14 @@
 """Which link is most worth a probe. A plan can only get better where it is weakest."""
 
 import math
+from collections.abc import Collection
 from heapq import nlargest
 from itertools import pairwise
 
 from streamgrid.measurement.scheduler_views import Link, recent_mean
-from streamgrid.scheduling.adaptive.capacity_estimates import ThroughputModel
+from streamgrid.scheduling.adaptive.capacity_estimates import COARSE, ThroughputModel
 from streamgrid.scheduling.adaptive.search import Plan
+from streamgrid.scheduling.scheduler_api import View
 
 _MAX_SAMPLE_AGE = 5.0
 _BRIEF_PAUSE = 2.0
@@ -21,6 +23,7 @@ _LEAST_PROMISE, _MOST_PROMISE = 0.25, 1.5
 _DUE_AFTER = 6.0
 """The seconds between routine probes of a link that is about as good as the present one."""
 _USUAL_OVER = 300.0
+_SLOW_PROBE_EVERY = 60.0
 
 
 def checks_before(plan: Plan, model: ThroughputModel, proposed_at: float) -> list[Link]:
@@ -75,8 +78,7 @@ def recovery_probe(options: list[Plan], model: ThroughputModel, *, low_credit: b
 
     due = [
         link
-        for plan in options
-        for link in _weakest(plan)
+        for link in _affordable([link for plan in options for link in _weakest(plan)], view)
         if (is_dead or has_fallen(link)) and view.needs_measuring(link, view.now - _RECHECK_EVERY)
     ]
     return sorted(due, key=lambda link: view.link(*link).measured_at)[:1]
@@ -101,8 +103,23 @@ def routine_probe(options: list[Plan], model: ThroughputModel) -> list[Link]:
         promise = max(rates[link] / max(model.present.total, 1), usual / max(limiting, 1))
         return (view.now - known.measured_at) * min(max(promise, _LEAST_PROMISE), _MOST_PROMISE)
 
-    idle = (link for link in rates if view.needs_measuring(link, since=view.now))
+    idle = (link for link in _affordable(rates, view) if view.needs_measuring(link, since=view.now))
     return nlargest(1, (link for link in idle if interest(link) >= _DUE_AFTER), key=interest)
+
+
+def _affordable(links: Collection[Link], view: View) -> list[Link]:
+    """A probe of a slow link takes seconds, and takes them from the flow if they share an uplink.
+
+    So the links that work, but have never been seen to be fast, take turns at long intervals.
+    """
+
+    def is_slow(link: Link) -> bool:
+        rates = [sample.value for sample in view.link(*link).samples]
+        return bool(rates and rates[-1]) and max(rates) < COARSE and not view.link(*link).in_use
+
+    slow = set(filter(is_slow, links))
+    is_due = all(view.link(*link).measured_at < view.now - _SLOW_PROBE_EVERY for link in slow)
+    return [link for link in links if is_due or link not in slow]
 
 
 def _is_unsteady(model: ThroughputModel) -> bool:

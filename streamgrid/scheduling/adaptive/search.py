@@ -26,6 +26,7 @@ _RESTART_ROUND_TRIPS = 8
 """A move takes these for the commit, the new connections and their slow start."""
 _RESENT = 128 * 2**10
 """On average half of a frame has arrived when a task moves, and comes again."""
+_LONGEST_RESEND = 5.0
 _CODEC_RATE = 200e6
 _LIKELY_SPEED = 1e6
 """The least that is assumed of an unmeasured link between a task's old and new workers."""
@@ -144,7 +145,7 @@ def _plan(model: ThroughputModel, moves: dict[str, str]) -> Plan:
             speed = model.capacity(("link", *transfer_link))
         if transfer_size > _SMALL_TRANSFER:
             links.append(transfer_link)
-        pause += _RESTART + _RESTART_ROUND_TRIPS * round_trip + min(_RESENT / rate, 1.0)
+        pause += _RESTART + _RESTART_ROUND_TRIPS * round_trip + min(_RESENT / rate, _LONGEST_RESEND)
         pause += transfer_size / min(max(speed, 1.0), _CODEC_RATE)
     unknown = [link for link in links if not model.is_known(link)]
     paths = model.relays.paths(placement)

@@ -389,3 +389,24 @@ def test_a_deep_queue_on_the_senders_uplink_holds_up_what_comes_after_a_fall(set
         return run.migrations[0].at
 
     assert moved_at(queue="1.5s") > moved_at() + 1
+
+
+def test_slow_links_that_only_seem_to_swing_cost_no_move_and_few_probes(simulate, write):
+    """So few packets arrive in a second that the links all measure anything up to twice this."""
+    noise, rules, rate = random.Random(1), [], 32_000
+    for relay in RELAYS:
+        rows = (f"{at},{8e-6 * rate * noise.uniform(0.1, 1.9):.3f}" for at in range(120))
+        trace = write(f"{relay}.csv", "\n".join(["seconds,mbit_per_s", *rows]))
+        rules.append({"from": "a", "to": relay, "trace": str(trace)})
+    run = simulate(*rules, duration=120)
+    assert run.route == []
+    probes = (run.measurements.links["a", relay].probe_bytes for relay in RELAYS)
+    assert sum(probes) < 0.15 * 120 * rate
+
+
+@pytest.mark.parametrize("other", [40_000, FULL])
+def test_it_leaves_a_slow_link_that_dies(simulate, other):
+    rules = fall("a", "*", 40_000, at=0), fall("a", "r1", 0, at=30), fall("a", "r2", other, at=30)
+    run = simulate(*rules, fall("a", ["r2", "r3"], 10_000, at=0, **{"for": 20}), duration=70)
+    assert run.route[-1][1] != "r1"
+    assert 30 < run.migrations[0].at < 50
