@@ -52,7 +52,9 @@ class Order(Struct, frozen=True):
     park_for: int | None = None
     """Park, and hand over to the instance with this epoch."""
     successor: Peer | None = None
-    """The successor, while it prepares. A worker that does not listen has to dial it."""
+    """The successor, while it prepares. It may have to be called back."""
+    arriving: dict[str, Peer] = {}
+    """The same for an input or output that is moving, until its move is committed."""
     may_commit: bool = False
     round: Round = Round()
     stable_round: int = 0
@@ -183,6 +185,8 @@ class InstanceReport(Struct, frozen=True):
     """The tasks with which the instance's connection is broken."""
     silent: tuple[str, ...] = ()
     """The tasks with which it has a connection, but whose answers are long overdue."""
+    unreached: tuple[str, ...] = ()
+    """Those whose break has lasted, and that were never connected at their present addresses."""
     connection_errors: dict[str, str] = {}
     """The cause, for each of those breaks that has lasted long enough to tell a user."""
     paused: bool = False

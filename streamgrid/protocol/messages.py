@@ -153,6 +153,8 @@ class Probed(_Message, frozen=True):
     bytes_used: int = 0
     error: str | None = None
     target: str = ""
+    unreachable: bool = False
+    """The dial did not get through, so the other end may do better."""
 
 
 class WorkerLoad(_Message, frozen=True):
@@ -304,10 +306,11 @@ class AwaitState(_Message, frozen=True):
     successor: int
 
 
-class OfferState(_Message, frozen=True):
-    """A predecessor that could not be dialled sends this. The answer is AwaitState."""
+class CallBack(_Message, frozen=True):
+    """Offers this connection to an instance that has not got through. It answers as if it had."""
 
-    successor: int
+    epoch: int
+    peer_epoch: int
 
 
 class StateFollows(_Message, frozen=True):

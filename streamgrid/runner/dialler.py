@@ -35,7 +35,7 @@ class PeerDialler:
     peer: Peer
 
     def paths(self) -> list[Path]:
-        relays = [relay for relay in self._look_up_peer() if self._ticket_for(relay)]
+        tickets = [*filter(None, map(self._ticket_for, self._look_up_peer()))]
         peer, named = self.peer, self.assignment().uplinks
         uplinks = (None,) if named is None else named
         if peer.worker == self.setup.worker:
@@ -47,10 +47,11 @@ class PeerDialler:
             for uplink in uplinks
             for address in peer.addresses
         ]
+        waits = not all(ticket.ends[peer.worker] for ticket in tickets)
         relayed = [
-            Path(address, relay, uplink, far_uplink)
-            for uplink, (address, far_uplink) in _pairs(uplinks, _ways_in(peer))
-            for relay in relays
+            Path(address, ticket.relay, uplink, far_uplink)
+            for uplink, (address, far_uplink) in _pairs(uplinks, _ways_in(peer, waits=waits))
+            for ticket in tickets
         ]
         return direct + relayed[:_MOST_RELAYED]
 
@@ -79,8 +80,8 @@ class PeerDialler:
         """Returns the relays that the stream may pass through. A hand-over has none."""
         for order in self.assignment().orders:
             if order.epoch == self.epoch:
-                peers = order.inputs | order.outputs
-                for name, peer in (*peers.items(), ("", order.predecessor), ("", order.successor)):
+                streams = (*order.inputs.items(), *order.outputs.items(), *order.arriving.items())
+                for name, peer in (*streams, ("", order.predecessor), ("", order.successor)):
                     if peer and peer.epoch == self.peer.epoch and not peer.finished:
                         self.peer = peer
                         return order.relays.get(name, ())
@@ -99,11 +100,11 @@ def _pairs(
     ]
 
 
-def _ways_in(peer: Peer) -> list[_WayIn]:
+def _ways_in(peer: Peer, *, waits: bool) -> list[_WayIn]:
     ways: list[_WayIn] = [
-        (uplink.addresses[0] if peer.listens else "", uplink)
+        ("" if waits else uplink.addresses[0], uplink)
         for uplink in peer.uplinks
-        if uplink.addresses or not peer.listens
+        if uplink.addresses or waits
     ]
     return ways or [("", None)]
 

@@ -1,31 +1,27 @@
 """Which connections a guest may open: only those that an order says lead to it. No I/O."""
 
 from streamgrid.protocol.assignments import Order
-from streamgrid.protocol.messages import Attach, AwaitState, OfferState
+from streamgrid.protocol.messages import Attach, AwaitState, CallBack
 
-Purpose = Attach | AwaitState | OfferState
+Purpose = Attach | AwaitState | CallBack
 
 
 def addressee(purpose: Purpose) -> int:
     """The epoch of the instance that the connection is for."""
     match purpose:
-        case Attach():
+        case Attach() | CallBack():
             return purpose.peer_epoch
         case AwaitState():
             return purpose.predecessor
-        case OfferState():
-            return purpose.successor
 
 
-def caller(order: Order, purpose: Purpose) -> int:
+def caller(purpose: Purpose) -> int:
     """The epoch of the instance that opened the connection."""
     match purpose:
-        case Attach():
+        case Attach() | CallBack():
             return purpose.epoch
         case AwaitState():
             return purpose.successor
-        case OfferState():
-            return order.predecessor.epoch if order.predecessor else 0
 
 
 def vouches(order: Order, purpose: Purpose, guest: str) -> bool:
@@ -35,6 +31,7 @@ def vouches(order: Order, purpose: Purpose, guest: str) -> bool:
             peer = order.inputs.get(producer) if is_input else order.outputs.get(consumer)
         case AwaitState():
             peer = order.successor
-        case OfferState():
-            peer = order.predecessor
-    return peer is not None and (peer.guest, peer.epoch) == (guest, caller(order, purpose))
+        case CallBack(epoch):
+            peers = (*order.inputs.values(), *order.outputs.values(), order.predecessor)
+            peer = next((each for each in peers if each and each.epoch == epoch), None)
+    return peer is not None and (peer.guest, peer.epoch) == (guest, caller(purpose))

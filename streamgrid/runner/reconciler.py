@@ -193,15 +193,15 @@ class Runner:
         ):
             connection.abort()
             return
-        if isinstance(connection, Bond) and self._assignment.uplinks is not None:
-            far = Peer(epoch=caller(instance.machine.order, purpose))
-            self._bonds.dial_too(connection, self._dialler(addressee(purpose), far))
+        if isinstance(connection, Bond):
+            dialler = self._dialler(addressee(purpose), Peer(epoch=caller(purpose)))
+            self._bonds.dial_too(connection, dialler, at_once=self._assignment.uplinks is not None)
         if isinstance(purpose, Attach):
             instance.channels.accept(purpose, connection)
         elif isinstance(purpose, AwaitState):
             instance.succession.expect_successor(purpose, connection)
         else:
-            instance.succession.expect_predecessor(connection)
+            instance.channels.rendezvous.keep(purpose.epoch, connection)
 
     async def _taker(self, purpose: Purpose, connection: Connection) -> Instance | None:
         """A guest may be quicker than the order that names it."""

@@ -21,13 +21,14 @@ from streamgrid.errors import (
 from streamgrid.protocol import VERSION, messages
 from streamgrid.protocol.messages import MAX_MESSAGE, Accepted, Heartbeat, Hello, Message, Refused
 from streamgrid.transport.net.addresses import Address, connect
-from streamgrid.transport.net.devices import device_of
+from streamgrid.transport.net.devices import ADDRESS_LOST, device_of, is_withdrawn
 from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT, Guest, Role, Tls, guest_in
 
 _PREFIX_SIZE = 4
 _DEFLATED, _MAX_DEFLATED = 2**31, 256 * 2**10
 """This bit of a prefix marks a message as the next part of the connection's one zlib stream."""
 _CLOSE_TIMEOUT = 1.0
+_CHECK_ADDRESS_EVERY = 0.25
 _TCP_INFO = struct.Struct("120x2Q")
 """Picks `tcpi_bytes_acked` and `tcpi_bytes_received` out of Linux's `tcp_info`."""
 
@@ -102,6 +103,22 @@ class ControlConnection:
             yield
         finally:
             beating.cancel()
+
+    @contextmanager
+    def watching_address(self) -> Iterator[None]:
+        """Fails the connection if this host loses its address, of which TCP would say nothing."""
+
+        async def watch(host: str) -> None:
+            while not is_withdrawn(host):
+                await asyncio.sleep(_CHECK_ADDRESS_EVERY)
+            self._reader.set_exception(OSError(ADDRESS_LOST))
+            self.abort()
+
+        watching = asyncio.create_task(watch(self.local_host))
+        try:
+            yield
+        finally:
+            watching.cancel()
 
     async def receive(self, patience: float | None = None) -> Message:
         """Returns the next message, however slowly it comes, unless `patience` s pass in silence.

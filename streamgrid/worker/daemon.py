@@ -15,6 +15,7 @@ from streamgrid.errors import (
     ConnectError,
     ProtocolError,
     RejectedError,
+    StreamgridError,
     UnreachableError,
     cause_of,
 )
@@ -222,7 +223,12 @@ class Worker:
 
     async def _join(self, connection: ControlConnection) -> m.Joined:
         config = self._config
-        addresses, bound = self._whereabouts(connection)
+        try:
+            addresses, bound = self._whereabouts(connection)
+        except StreamgridError as error:
+            if self._has_joined:  # a new address can go as quickly as it came
+                raise ConnectError(str(error)) from None
+            raise
         jobs = sorted({*self._runners.jobs, *self._spool_servers.jobs, *self._relaying.jobs})
         connection.send(
             m.Join(
@@ -254,7 +260,7 @@ class Worker:
     async def _serve(
         self, connection: ControlConnection, joined: m.Joined, patience: float
     ) -> NoReturn:
-        with connection.heartbeats(joined.heartbeat):
+        with connection.heartbeats(joined.heartbeat), connection.watching_address():
             while True:
                 match await connection.receive(patience):
                     case Assignment() as assignment:

@@ -18,8 +18,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from streamgrid.concurrency import BackgroundTasks, Signal
-from streamgrid.errors import ConnectError, ProtocolError
+from streamgrid.errors import ConnectError, ProtocolError, UnreachableError
 from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import ExpectProbe, JoinBond, Message, Probe, Probed
 from streamgrid.protocol.paths import Path, Uplink
@@ -145,7 +147,8 @@ class ProbeService:
             self._report_failure(probe, error)
 
     def _report_failure(self, probe: Probe, error: Exception) -> None:
-        self._send(Probed(probe.source, 0.0, error=str(error), target=probe.target))
+        failure = Probed(probe.source, 0.0, error=str(error), target=probe.target)
+        self._send(replace(failure, unreachable=isinstance(error, UnreachableError)))
 
 
 async def _send_chunks(connection: Connection) -> None:

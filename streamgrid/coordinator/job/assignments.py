@@ -58,6 +58,12 @@ def orders_by_worker(
         found |= {each: relays.of(name, each, here, live[each].worker) for each in outputs}
         return {each: chosen for each, chosen in found.items() if chosen}
 
+    def arriving_beside(name: str) -> dict[str, Peer]:
+        move, neighbours = job.migration, (*job.spec.tasks[name].inputs, *consumers[name])
+        if move and not move.committed and move.task in neighbours:
+            return {move.task: instance(move.task, move.target)}
+        return {}
+
     def order(name: str, placement: Placement) -> Order:
         spec, task = job.spec.tasks[name], job.tasks[name]
         return Order(
@@ -68,6 +74,7 @@ def orders_by_worker(
             inputs={source: peer(source) for source in spec.inputs},
             outputs={consumer: peer(consumer) for consumer in consumers[name]},
             relays=relays_of(name, placement.worker) if job.relays else {},
+            arriving=arriving_beside(name),
             resumes=task.state is not TaskState.PENDING,
             may_commit=task.may_commit,
             round=checkpoints.region_of[name].round,

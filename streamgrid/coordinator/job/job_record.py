@@ -91,6 +91,8 @@ class RelayedLink(Struct, frozen=True):
     source: str
     target: str
     labels: tuple[tuple[str, str], ...]
+    walled: bool = False
+    """Neither worker gets through to the other, so both wait at the relays to be dialled."""
 
 
 class Checkpoint(Struct, frozen=True):

@@ -1,7 +1,8 @@
 """Which relays each stream may pass through, and the tickets that let it. No I/O.
 
-A stream has relays if it has `via` labels, or if neither of its workers listens. The choice is part
-of the job's record, so a restarted coordinator goes on with it before any worker has rejoined.
+A stream has relays if it has `via` labels, if neither of its workers listens, or if they turn out
+to be walled off from each other. The choice is part of the job's record, so a restarted coordinator
+goes on with it before any worker has rejoined.
 """
 
 import hmac
@@ -16,6 +17,7 @@ import msgspec
 
 from streamgrid.coordinator.cluster.eligibility import Cluster, format_labels
 from streamgrid.coordinator.job.job_record import JobRecord, Placement, RelayedLink, WorkerRecord
+from streamgrid.coordinator.job.walls import Walls
 from streamgrid.measurement.scheduler_views import UNMEASURED, Link, LinkView
 from streamgrid.protocol.assignments import InstanceReport
 from streamgrid.protocol.paths import Ticket
@@ -115,23 +117,27 @@ class Relays:
         self._reports = reports
         self._links = links
         self._choices: dict[RelayedLink, _Choice] = {}
+        self._walls = Walls(record, cluster, reports)
         self._surveyed: object = None
         self._now = 0.0
 
     def step(self, now: float) -> None:
         record, self._now = self._record, now
-        if self._surveyed != (record.revision, self._cluster.revision):
+        for link, choice in self._choices.items():
+            if link.walled and choice.works(None):
+                self._walls.remove(link.source, link.target)
+        self._walls.observe()
+        if self._surveyed != self._revisions:
             self._survey()
         for choice in self._choices.values():
             choice.observe(self._reports, now)
             self._revise(choice)
         record.choose_relays([(link, tuple(each.relays)) for link, each in self._choices.items()])
-        self._surveyed = record.revision, self._cluster.revision
+        self._surveyed = self._revisions
 
     def of(self, producer: str, consumer: str, source: str, target: str) -> tuple[str, ...]:
         """The relays that a stream has between these workers."""
-        via = self._record.spec.tasks[consumer].via.get(producer)
-        link = _relayed_link(self._cluster, via, source, target)
+        link = self._link(producer, consumer, source, target)
         return tuple(self._choices[link].relays) if link in self._choices else ()
 
     def in_use(self) -> set[str]:
@@ -172,17 +178,27 @@ class Relays:
         for choice in choices:
             if relay not in choice.held_since:
                 return None
-            has_others = self._has_direct(choice.link) or {*choice.relays} - {*choice.held_since}
+            has_direct = self._has_direct(choice.link) and not choice.link.walled
+            has_others = has_direct or {*choice.relays} - {*choice.held_since}
             if has_others and self._now < choice.held_since[relay] + PATIENCE:
                 return None
         return [choice.link for choice in choices] or None
+
+    @property
+    def _revisions(self) -> object:
+        return self._record.revision, self._cluster.revision, self._walls.pairs
+
+    def _link(self, producer: str, consumer: str, source: str, target: str) -> RelayedLink | None:
+        via = self._record.spec.tasks[consumer].via.get(producer)
+        if self._walls.is_between(source, target):
+            return RelayedLink(source, target, _sorted(via), walled=True)
+        return _relayed_link(self._cluster, via, source, target)
 
     def _survey(self) -> None:
         """Finds the links that need relays. A successor needs its own while it prepares."""
         stored, earlier, self._choices = dict(self._record.relays), self._choices, {}
         for producer, source, consumer, target in self._streams():
-            via = self._record.spec.tasks[consumer].via.get(producer)
-            if link := _relayed_link(self._cluster, via, source.worker, target.worker):
+            if link := self._link(producer, consumer, source.worker, target.worker):
                 if link not in self._choices:
                     fresh = _Choice(link, list(stored.get(link, ())), self._now)
                     self._choices[link] = earlier.get(link, fresh)
@@ -241,7 +257,8 @@ class Relays:
         job, holders = self._record.id, [(each.name, each.guest) for each in (relay, *ends)]
         text = msgspec.msgpack.encode((job, holders))
         secret = hmac.digest(self._cluster.ticket_key, text, "sha256")
-        addresses = {end.name: end.addresses for end in ends}
+        is_walled = self._walls.is_between(*(end.name for end in ends))
+        addresses = {end.name: () if is_walled else end.addresses for end in ends}
         return Ticket(job, relay.name, relay.addresses, addresses, secret)
 
 
@@ -250,7 +267,11 @@ def _relayed_link(
 ) -> RelayedLink | None:
     if source == target or (via is None and (cluster.listens(source) or cluster.listens(target))):
         return None
-    return RelayedLink(source, target, tuple(sorted((via or {}).items())))
+    return RelayedLink(source, target, _sorted(via))
+
+
+def _sorted(labels: Mapping[str, str] | None) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted((labels or {}).items()))
 
 
 def _candidates(cluster: Cluster, link: RelayedLink) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.job.job_record import WorkerRecord
@@ -14,6 +15,14 @@ from streamgrid.protocol.paths import Path
 from streamgrid.protocol.status import LinkStatus
 
 _POLL = 0.02
+
+
+class _Way(NamedTuple):
+    dialler: str
+    dialled: str
+    paths: tuple[Path, ...]
+    guest: str | None
+    """The id of the dialler's token, if it is a guest."""
 
 
 class LinkMonitor:
@@ -29,27 +38,39 @@ class LinkMonitor:
         self._cluster = cluster
         self._send = send
         self._clock = clock
+        self._ways: dict[Link, list[_Way]] = {}
+        """For each probe under way, how it is being dialled, and what there is left to try."""
+        self._proven: dict[frozenset[str], _Way] = {}
+        """The way that last worked between two workers. If that fails, their link is down."""
 
     def send_probes(self, links: Iterable[Link]) -> None:
         """Asks the workers to run the probes that the prober has started."""
-        for source, target in links:
-            dialled, dialler = self._cluster.workers[source], self._cluster.workers[target]
-            has_more_uplinks = len(dialled.uplinks) > len(dialler.uplinks)
-            if not dialled.addresses or (has_more_uplinks and dialler.addresses):
-                dialled, dialler = dialler, dialled
-            if not dialled.addresses:
-                self.on_probed(Probed(source, 0.0, error="neither worker listens", target=target))
-                continue
-            if dialler.guest:
-                self._send(dialled.name, ExpectProbe(source, target, dialler.guest))
-            self._send(dialler.name, Probe(source, target, _paths(dialler, dialled)))
+        for link in links:
+            self._ways[link] = ways = self._ways_across(link)
+            if ways:
+                self._send_probe(link, ways[0])
+            else:
+                self.on_probed(Probed(link[0], 0.0, error="neither worker listens", target=link[1]))
 
     def on_probed(self, result: Probed) -> None:
-        self.prober.finish((result.source, result.target), result, self._clock())
+        """If one end could not dial the other, the other has its turn."""
+        link = result.source, result.target
+        ways = self._ways.pop(link, [])
+        if result.unreachable and len(ways) > 1:
+            self._ways[link] = ways[1:]
+            self._send_probe(link, ways[1])
+            return
+        if result.error:
+            self._proven.pop(frozenset(link), None)
+        elif ways:
+            self._proven[frozenset(link)] = ways[0]
+        self.prober.finish(link, result, self._clock())
 
     def on_disconnect(self, worker: str) -> None:
         self.prober.forget(worker, self._clock())
         self.measurements.forget(worker)
+        self._ways = {link: ways for link, ways in self._ways.items() if worker not in link}
+        self._proven = {ends: way for ends, way in self._proven.items() if worker not in ends}
 
     async def measure(self, links: list[Link]) -> None:
         """Returns once each link has been probed, or is in use, or has lost a worker."""
@@ -85,6 +106,22 @@ class LinkMonitor:
 
         views = self.measurements.link_views(now)
         return [status(link) for link in sorted(views)]
+
+    def _ways_across(self, link: Link) -> list[_Way]:
+        """The end with more uplinks dials first, or else the receiving one."""
+        ends = [self._cluster.workers[name] for name in reversed(link)]
+        ends.sort(key=lambda end: -len(end.uplinks))
+        ways = [
+            _Way(dialler.name, dialled.name, _paths(dialler, dialled), dialler.guest)
+            for dialler, dialled in (ends, ends[::-1])
+            if dialled.addresses
+        ]
+        return [way for way in ways if way == self._proven.get(frozenset(link))] or ways
+
+    def _send_probe(self, link: Link, way: _Way) -> None:
+        if way.guest:
+            self._send(way.dialled, ExpectProbe(*link, way.guest))
+        self._send(way.dialler, Probe(*link, way.paths))
 
 
 def _paths(dialler: WorkerRecord, dialled: WorkerRecord) -> tuple[Path, ...]:

@@ -3,14 +3,15 @@
 A frame goes from its connection to an inbox, and from there to the task. The machine hears of an
 input only when a barrier or the end comes to its head.
 
-Of a channel's two instances, the one with the higher epoch dials. A task that has just started or
-moved has the highest, so nobody else has to learn where it went before data can flow. But a worker
-that does not listen has to dial one that does.
+Of a channel's two instances, the one with the higher epoch leads the `rendezvous`. A task that has
+just started or moved has the highest, so nobody has to learn where it went before data can flow.
 """
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 
 import msgspec
@@ -23,14 +24,16 @@ from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import Attach, RunnerSetup
 from streamgrid.protocol.status import ChannelStatus, PathState, PathStatus
 from streamgrid.runner.instance import events as ev
+from streamgrid.runner.instance.rendezvous import Dial, Rendezvous
 from streamgrid.transport.channel.flow_control import SendWindow
 from streamgrid.transport.channel.sender_receiver import ChannelEnd, ChannelReceiver, ChannelSender
 from streamgrid.transport.net.connection import Connection
 
-Dial = Callable[[Peer], Awaitable[Connection]]
 TICK = 1.0
 _LASTING_TICKS = 2
 """A peer that has finished or moved hangs up a moment before our order says so."""
+_TIME_FOR_BOTH_TO_DIAL = 2.0
+"""Until then, a new stream is in no trouble just because one end cannot reach the other."""
 _MARKERS = (Kind.BARRIER, Kind.END)
 
 
@@ -60,19 +63,19 @@ class Channels:
         }
         self._ends: dict[str, ChannelEnd] = {**self.inputs, **self.outputs}
         self._order = order
-        self._setup = setup
-        self._dial = dial
+        self.rendezvous = Rendezvous(setup, order.epoch, dial, changed)
         self._changed = changed
         self._tell = tell
         self._background = BackgroundTasks(lambda error: tell(ev.Failed(error)))
         self._open = self._discards_input = False
         self._flowing: dict[str, ChannelReceiver] = {}
         """The inputs that the machine does not know to be at a barrier or at their end."""
-        self._prepared: dict[int, Connection] = {}
-        """Connections that were dialled ahead of a move, by the epoch of the peer."""
         self._peers: dict[str, Peer] = {}
         self._troubled_ticks = Counter[str]()
-        self._diallers: dict[str, asyncio.Task[None]] = {}
+        self._earlier_connections = Counter[str]()
+        """How many connections each channel had had when its peer last changed its address."""
+        self._connectors: dict[int, asyncio.Task[None]] = {}
+        """By the epoch of the peer."""
 
     @property
     def connected(self) -> bool:
@@ -111,6 +114,16 @@ class Channels:
             and not (name in self.inputs and self.inputs[name].inbox.ended)
         }
 
+    @property
+    def unreached(self) -> tuple[str, ...]:
+        """The tasks in lasting trouble that were never connected at their present addresses."""
+        return tuple(
+            name
+            for name in self.troubles
+            if self._troubled_ticks[name] >= _LASTING_TICKS
+            and self._ends[name].connections == self._earlier_connections[name]
+        )
+
     def input_status(self) -> tuple[ChannelStatus, ...]:
         return tuple(
             ChannelStatus(
@@ -135,24 +148,20 @@ class Channels:
         return {name: each for name, each in paths.items() if each}
 
     async def prepare(self, peers: Iterable[Peer]) -> None:
-        """Dials `peers` ahead of a move. These connections fence nothing until `open`."""
+        """Connects to `peers` ahead of a move. These connections fence nothing until `open`."""
 
         async def prepare_one(peer: Peer) -> None:
             try:
-                self._prepared[peer.epoch] = await self._dial(peer)
+                connection = await self.rendezvous.connect(peer, is_only_try=True)
+                self.rendezvous.keep(peer.epoch, connection)
             except ConnectError:
                 if _identity(peer) in map(_identity, self._neighbours.values()):  # still there
                     raise
 
         try:
             async with asyncio.TaskGroup() as group:
-                for peer in peers:
-                    if (
-                        peer.epoch
-                        and (peer.listens or not self._setup.listens)
-                        and not peer.finished
-                    ):
-                        group.create_task(prepare_one(peer))
+                for peer in filter(_is_running, peers):
+                    group.create_task(prepare_one(peer))
         except* ConnectError as failures:
             raise failures.exceptions[0] from None
 
@@ -167,16 +176,14 @@ class Channels:
         if not self._open:
             return
         for name, peer in self._neighbours.items():
-            if name in self._peers and _identity(peer) == _identity(self._peers[name]):
-                continue
+            end, earlier = self._ends[name], self._peers.get(name, Peer())
             self._peers[name] = peer
-            if dialler := self._diallers.pop(name, None):
-                dialler.cancel()
-            self._ends[name].fence(peer.epoch)
-            if peer.finished:
-                self._ends[name].release()
-            elif peer.epoch and self._is_ours_to_dial(peer):
-                self._diallers[name] = self._background.spawn(self._keep_connected(name, peer))
+            if peer.addresses != earlier.addresses:
+                self._earlier_connections[name] = end.connections
+            end.fence(peer.epoch)
+            if peer.finished and not end.released:
+                end.release()
+        self._follow_peers()
 
     def accept(self, attach: Attach, connection: Connection) -> None:
         name = attach.producer if attach.consumer == self._order.task else attach.consumer
@@ -207,8 +214,7 @@ class Channels:
         self._background.cancel()
         for end in self._ends.values():
             end.release()
-        for connection in self._prepared.values():
-            connection.abort()
+        self.rendezvous.close()
 
     @property
     def _neighbours(self) -> dict[str, Peer]:
@@ -236,27 +242,75 @@ class Channels:
                 return ev.EndArrived(name)
         return None
 
-    def _is_ours_to_dial(self, peer: Peer) -> bool:
-        if peer.worker == self._setup.worker or peer.listens == self._setup.listens:
-            return peer.epoch < self._order.epoch
-        return peer.listens
+    def _follow_peers(self) -> None:
+        """Has one connector for each instance that a channel leads to, or is about to."""
+        order = self._order
+        arriving = (each for each in order.arriving.items() if each[1].epoch > order.epoch)
+        peers = (*self._neighbours.items(), *arriving)
+        wanted = {peer.epoch: (name, peer) for name, peer in peers if _is_running(peer)}
+        for epoch in [epoch for epoch in self._connectors if epoch not in wanted]:
+            self._connectors.pop(epoch).cancel()
+        for epoch, (name, peer) in wanted.items():
+            is_leader = epoch < order.epoch
+            if epoch not in self._connectors and (is_leader or self.rendezvous.calls_back(peer)):
+                connector = self._keep_connected if is_leader else self._keep_calling
+                self._connectors[epoch] = self._background.spawn(connector(name, peer))
 
     async def _keep_connected(self, name: str, peer: Peer) -> None:
         end, me = self._ends[name], self._order
         edge = (name, me.task) if name in self.inputs else (me.task, name)
-        backoff = Backoff(0.01, 1.0)
-        while end.peer_epoch == peer.epoch:  # a newer instance of the peer does its own dialling
+        backoff, began = Backoff(0.01, 1.0), time.monotonic()
+
+        def needs_another() -> bool:
+            """A peer calls back only if it has no connection, so it has given up on this one."""
+            present = end.connection
+            return present is None or bool(present.trouble and self.rendezvous.has_spare(peer))
+
+        while end.peer_epoch == peer.epoch:  # a newer instance of the peer leads
             try:
-                connection = self._prepared.pop(peer.epoch, None) or await self._dial(peer)
+                connection = await self.rendezvous.connect(peer)
             except ConnectError as error:
-                end.trouble = None if end.connected else _explain(error, end)
+                _note_failure(end, error, began)
             else:
                 connection.send_message(Attach(*edge, me.epoch, peer.epoch))
                 connections = end.connections
                 end.bind(connection, peer.epoch)
-                await self._changed.until(lambda: end.connection is None)
+                await self._changed.until(needs_another)
                 if end.connections > connections:
                     backoff.reset()
+            await backoff.pause()
+
+    async def _keep_calling(self, name: str, peer: Peer) -> None:
+        end = self._ends[name]
+
+        def is_served() -> bool:
+            return end.peer_epoch > peer.epoch or (
+                end.peer_epoch == peer.epoch and end.connection is not None
+            )
+
+        while True:
+            await self._changed.until(lambda: not is_served())
+            async with asyncio.TaskGroup() as group:
+                calling = group.create_task(self._call_back(name, peer))
+                await self._changed.until(is_served)
+                calling.cancel()
+
+    async def _call_back(self, name: str, peer: Peer) -> None:
+        end, backoff, began = self._ends[name], Backoff(0.01, 1.0), time.monotonic()
+        await self.rendezvous.give_head_start(peer)
+        while True:
+            try:
+                connection, _ = await self.rendezvous.call_back(peer, Attach)
+            except ConnectError as error:
+                if isinstance(error, UnreachableError) and end.peer_epoch == peer.epoch:
+                    _note_failure(end, error, began)
+            else:
+                with ExitStack() as unless_bound:
+                    unless_bound.callback(connection.abort)
+                    if connection.guest:  # only an order can say that its move is committed
+                        await self._changed.until(lambda: end.peer_epoch >= peer.epoch)
+                    unless_bound.pop_all()
+                end.bind(connection, peer.epoch)
             await backoff.pause()
 
     async def _tick(self) -> None:
@@ -270,10 +324,18 @@ class Channels:
             self._tell(ev.Ticked())
 
 
-def _explain(error: ConnectError, end: ChannelEnd) -> str:
+def _note_failure(end: ChannelEnd, error: ConnectError, began: float) -> None:
     """A path that once worked may come back by itself. One that never has may be a mistake."""
-    is_suspect = isinstance(error, UnreachableError) and not end.connections
-    return f"{error}; check its --advertise and any firewall" if is_suspect else str(error)
+    if end.connected:
+        return
+    if end.connections or not isinstance(error, UnreachableError):
+        end.trouble = str(error)
+    elif time.monotonic() > began + _TIME_FOR_BOTH_TO_DIAL:
+        end.trouble = f"{error}; check its --advertise and any firewall"
+
+
+def _is_running(peer: Peer) -> bool:
+    return bool(peer.epoch) and not peer.finished
 
 
 def _identity(peer: Peer) -> tuple[int, bool]:

@@ -35,8 +35,9 @@ from streamgrid.runner.context.record_context import RunningRecordContext
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance import failures
 from streamgrid.runner.instance.arguments import arguments_for, files_in_use
-from streamgrid.runner.instance.channels import Channels, Dial
+from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.machine import Machine
+from streamgrid.runner.instance.rendezvous import Dial
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.runner.state.handover import Succession
 from streamgrid.runner.state.large_state import EncodedState, weigh
@@ -73,7 +74,7 @@ class Instance:
         self._storing, self._committing = BackgroundTasks(self._fail), BackgroundTasks(self._fail)
         self._timers: dict[type[ev.Event], asyncio.TimerHandle] = {}
         self.channels = Channels(order, setup, dial, self._changed, self._tell)
-        self.succession = Succession(setup, dial, self.channels, self._background)
+        self.succession = Succession(setup, self.channels, self._background)
         self.ctx = RunningRecordContext(
             setup.job,
             setup.worker,
@@ -279,6 +280,7 @@ class Instance:
             files=tuple(self._files),
             temporary_files=tuple(self.ctx.temporary_files),
             disconnected=tuple(channels.troubles),
+            unreached=channels.unreached,
             silent=channels.silent,
             connection_errors=channels.lasting_troubles if is_running else {},
             endless=self.ctx.endless,

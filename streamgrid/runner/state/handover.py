@@ -1,35 +1,34 @@
 """What a moving task takes with it, and how that crosses to its successor.
 
-The successor dials its predecessor, if it can. First come the snapshot and the state, in chunks.
-Then, for each output, come the frames that its consumer has yet to take, which is why a task need
-never emit the same thing twice. They go newest first: the consumer is still taking the oldest, and
-whatever it has taken need not be sent at all. An empty chunk ends the state, and each output.
+The successor leads the `rendezvous`. First come the snapshot and the state, in chunks. Then, for
+each output, come the frames that its consumer has yet to take, which is why a task need never emit
+the same thing twice. They go newest first: the consumer is still taking the oldest, and whatever it
+has taken need not be sent at all. An empty chunk ends the state, and each output.
 """
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from streamgrid.concurrency import BackgroundTasks, Backoff, Signal
+from streamgrid.concurrency import BackgroundTasks, Backoff
 from streamgrid.errors import ConnectError, TaskError, UnreachableError
 from streamgrid.protocol import messages
 from streamgrid.protocol.assignments import Order, Peer
 from streamgrid.protocol.frames import Frame, Kind
-from streamgrid.protocol.messages import Accepted, AwaitState, OfferState, RunnerSetup, StateFollows
+from streamgrid.protocol.messages import Accepted, AwaitState, RunnerSetup, StateFollows
 from streamgrid.protocol.status import Counters
-from streamgrid.runner.instance.channels import Channels, Dial
+from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.events import HandOver
 from streamgrid.runner.instance.failures import StrandedError
 from streamgrid.runner.state.large_state import Buffer, receive_state
 from streamgrid.transport.channel.buffers import Inbox, Outbox
 from streamgrid.transport.net.connection import Connection
-from streamgrid.transport.net.dial import REACH_TIMEOUT
 from streamgrid.units import format_duration
 
 
@@ -61,17 +60,16 @@ class ArrivedTask(NamedTuple):
 class Succession:
     """An instance's connections to its predecessor and to its successors."""
 
-    def __init__(
-        self, setup: RunnerSetup, dial: Dial, channels: Channels, background: BackgroundTasks
-    ) -> None:
+    def __init__(self, setup: RunnerSetup, channels: Channels, background: BackgroundTasks) -> None:
         self._setup = setup
-        self._dial = dial
+        self._rendezvous = channels.rendezvous
         self._channels = channels
         self._background = background
-        self._changed = Signal()
         self._from_predecessor: Connection | None = None
         self._to_successors: dict[int, Connection] = {}
-        self._preparing: Peer | None = None
+        self._preparing: int | None = None
+        """The epoch of the successor that is making its connections."""
+        self._calling: asyncio.Task[None] | None = None
 
     def close(self) -> None:
         for connection in (*self._to_successors.values(), self._from_predecessor):
@@ -83,13 +81,6 @@ class Succession:
     @property
     def bytes_received(self) -> int:
         return self._from_predecessor.bytes_received if self._from_predecessor else 0
-
-    def expect_predecessor(self, connection: Connection) -> None:
-        if self._from_predecessor:
-            connection.abort()
-        else:
-            self._from_predecessor = connection
-            self._changed.notify()
 
     async def take_over(
         self, order: Order, predecessor: Peer, on_prepared: Callable[[], None]
@@ -120,18 +111,9 @@ class Succession:
         await prepare(peer for peer in peers if peer.worker != predecessor.worker)
         try:
             await prepare(peer for peer in peers if peer.worker == predecessor.worker)
-            return await self._meet(predecessor)
+            self._from_predecessor = await self._rendezvous.connect(predecessor, is_only_try=True)
         except UnreachableError as error:
             raise StrandedError(str(error)) from None
-
-    async def _meet(self, predecessor: Peer) -> Connection:
-        if predecessor.listens:
-            self._from_predecessor = await self._dial(predecessor)
-        await self._changed.within(2 * REACH_TIMEOUT, lambda: self._from_predecessor)
-        if not self._from_predecessor:
-            raise UnreachableError(
-                f'worker "{predecessor.worker}" did not get through to "{self._setup.worker}"'
-            )
         self._from_predecessor.expect_data()
         return self._from_predecessor
 
@@ -157,12 +139,18 @@ class Succession:
     # As a predecessor.
 
     def follow(self, order: Order) -> None:
-        """A worker that does not listen has to dial a successor while that prepares."""
-        earlier, self._preparing = self._preparing, order.successor
-        if order.successor and order.successor != earlier and not self._setup.listens:
-            self._background.spawn(self._call_on(order.successor))
+        successor = order.successor
+        if successor and successor.epoch == self._preparing:
+            return
+        self._stop_calling()
+        self._preparing = successor.epoch if successor else None
+        is_awaited = successor and successor.epoch not in self._to_successors
+        if successor and is_awaited and self._rendezvous.calls_back(successor):
+            self._calling = self._background.spawn(self._call_back(successor))
 
     def expect_successor(self, request: AwaitState, connection: Connection) -> None:
+        if request.successor == self._preparing:
+            self._stop_calling()
         self.dismiss(request.successor)
         live = {epoch: each for epoch, each in self._to_successors.items() if not each.lost}
         self._to_successors = live | {request.successor: connection}
@@ -186,18 +174,19 @@ class Succession:
         if connection := self._to_successors.pop(successor, None):
             connection.abort()
 
-    async def _call_on(self, successor: Peer) -> None:
+    async def _call_back(self, successor: Peer) -> None:
         backoff = Backoff(0.01, 0.1)
-        while self._preparing == successor:
-            with suppress(ConnectError), ExitStack() as on_failure:
-                connection = await self._dial(successor)
-                on_failure.callback(connection.abort)
-                connection.send_message(OfferState(successor.epoch))
-                if isinstance(request := await connection.receive_message(), AwaitState):
-                    self.expect_successor(request, connection)
-                    on_failure.pop_all()
-                    return
+        await self._rendezvous.give_head_start(successor)
+        while True:
+            with suppress(ConnectError):
+                connection, request = await self._rendezvous.call_back(successor, AwaitState)
+                self.expect_successor(request, connection)
+                return
             await backoff.pause()
+
+    def _stop_calling(self) -> None:
+        if self._calling:
+            self._calling.cancel()
 
     async def _send(
         self, connection: Connection, snapshot: HandoverSnapshot, parked: HandOver

@@ -17,11 +17,13 @@ from streamgrid.transport.multipath.machine import SILENCE, BondMachine
 from streamgrid.transport.multipath.path import MAX_CONNECTIONS, PathKey
 from streamgrid.transport.multipath.subflow import Subflow
 from streamgrid.transport.net.connection import Connection, Listener
+from streamgrid.transport.net.devices import ADDRESS_LOST
 
 PATIENCE = 30.0
 """For how long a bond waits with no connection. One that has a listener waits for ever."""
 _MAX_CONNECTIONS = 4 * MAX_CONNECTIONS
 _POLL_KERNEL_EVERY = 0.09
+_CHECK_ADDRESS_AFTER = 0.5
 _SILENT = f"nothing arrived for {SILENCE:g} s (a dead path, or a busy task)"
 
 
@@ -52,6 +54,11 @@ class Bond(Connection):
     @property
     def is_connected(self) -> bool:
         return bool(self._members)
+
+    @property
+    def alone_for(self) -> float:
+        """The seconds for which the bond has been waiting for a connection."""
+        return 0.0 if self._members or self.lost else time.monotonic() - self._alone_since
 
     @property
     def has_room_for_connection(self) -> bool:
@@ -195,7 +202,10 @@ class Bond(Connection):
         self._flush()
         for subflow in silent:
             self.drop(subflow, _SILENT)
-        if not (self._members or self._listener) and now > self._alone_since + PATIENCE:
+        for subflow, member in list(self._members.items()):
+            if subflow.silent_for > _CHECK_ADDRESS_AFTER and member.connection.has_lost_address:
+                self.drop(subflow, ADDRESS_LOST)
+        if not self._listener and self.alone_for > PATIENCE:
             self._lose(self.trouble or "the connection was closed")
         self.on_review()
 

@@ -28,6 +28,7 @@ _URGENT_PAUSE, _LONGEST_PAUSE = 1.0, 5.0
 """The longest pause between two dials of a path: with no connection at all, and otherwise."""
 _HEAD_START = 0.3
 """The longest that a new bond waits for its best path, once another has connected."""
+_TIME_TO_REDIAL = 0.5
 _MOST_ERRORS = 3
 _MAX_GUEST_GREETING = 4 * 2**10
 """What a guest says of a path is kept, and is repeated in every report."""
@@ -57,15 +58,24 @@ class Bonds:
         """Returns once a path has connected. Raises ConnectError once all have failed."""
         bond = self._new()
         try:
-            await _PathKeeper(bond, dialler, self._background).until_connected()
+            await _PathKeeper(bond, dialler, self._background, defers=False).until_connected()
         except BaseException:
             bond.abort()
             raise
         return bond
 
-    def dial_too(self, bond: Bond, dialler: Dialler) -> None:
-        """Adds this end's own paths to a bond that the other end has opened."""
-        _PathKeeper(bond, dialler, self._background)
+    def dial_too(self, bond: Bond, dialler: Dialler, *, at_once: bool) -> None:
+        """Adds this end's own paths to a bond that the other end has opened.
+
+        Unless that is `at_once`, it is when the other end has failed to keep any connection up.
+        """
+
+        def review() -> None:
+            if at_once or bond.alone_for > _TIME_TO_REDIAL:
+                _PathKeeper(bond, dialler, self._background, defers=True)
+
+        bond.on_review = review
+        review()
 
     async def accept(self, connection: Connection, request: JoinBond) -> Bond | None:
         """Takes ownership of `connection`. Returns its bond, if it is the first to join that."""
@@ -146,14 +156,16 @@ def _parts_of(path: Path) -> Iterator[str]:
 class _PathKeeper:
     """Keeps as many connections on each of the dialler's paths as the bond's two ends want."""
 
-    def __init__(self, bond: Bond, dialler: Dialler, background: BackgroundTasks) -> None:
+    def __init__(
+        self, bond: Bond, dialler: Dialler, background: BackgroundTasks, *, defers: bool
+    ) -> None:
         self._bond = bond
         self._dialler = dialler
         self._background = background
         self._changed = Signal()
         self._listed: Sequence[Path] = ()
         self._list_at = 0.0
-        self._defers = bond.is_connected
+        self._defers = defers
         """The other end opened the bond, so a way that both can dial is left to that end."""
         self._dials: dict[Path, set[asyncio.Task[None]]] = defaultdict(set)
         self._tries = Counter[Path]()
@@ -178,9 +190,10 @@ class _PathKeeper:
         """An answer from the far end says more than the paths that did not reach it."""
         errors = [self._errors[path] for path in self._listed if path in self._errors]
         answers = [each for each in errors if not isinstance(each, UnreachableError)]
-        if answers or not errors:
-            return answers[0] if answers else ConnectError(self._bond.lost or "there is no path")
-        return UnreachableError("; ".join(dict.fromkeys(map(str, errors[:_MOST_ERRORS]))))
+        if answers or self._bond.lost:
+            return answers[0] if answers else ConnectError(self._bond.lost)
+        causes = dict.fromkeys(map(str, errors[:_MOST_ERRORS]))
+        return UnreachableError("; ".join(causes) or "there is no path")
 
     def _review(self) -> None:
         now = time.monotonic()

@@ -69,6 +69,11 @@ class Connection(ABC):
         return False
 
     @property
+    def has_lost_address(self) -> bool:
+        """Whether this host no longer has the connection's address, which raises no error."""
+        return False
+
+    @property
     def partial_frame(self) -> int:
         """How many of `bytes_received` belong to a frame that is not whole yet."""
         return 0

@@ -1,5 +1,6 @@
 """Sockets that leave by one network device, and what the kernel's routing makes of them."""
 
+import errno
 import socket
 import struct
 import sys
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from streamgrid.errors import cause_of
 
+ADDRESS_LOST = "this host's address has changed"
 _RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST = 24, 26, 1
 _RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_PRIORITY = 1, 2, 4, 6
 _RTNH_F_LINKDOWN = 16
@@ -85,6 +87,16 @@ def is_this_host(host: str) -> bool:
             sock.connect((host, 1))  # which only chooses a route
             return ip_address(sock.getsockname()[0]) == address
     return host == "localhost"
+
+
+def is_withdrawn(host: str) -> bool:
+    """Whether an IP address that this host had is no longer its own."""
+    try:
+        with socket.socket(_family(host), socket.SOCK_DGRAM) as sock:
+            sock.bind((host, 0))
+    except OSError as error:
+        return error.errno == errno.EADDRNOTAVAIL
+    return False
 
 
 def obstacle(device: str, source: str, host: str) -> str | None:

@@ -16,6 +16,7 @@ from streamgrid.errors import ConnectError, ProtocolError, cause_of
 from streamgrid.protocol.frames import Frame, FrameParser
 from streamgrid.transport.net.congestion import Tuner
 from streamgrid.transport.net.connection import Connection
+from streamgrid.transport.net.devices import is_withdrawn
 from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.net.tcp_health import TcpHealth
 from streamgrid.transport.security.tls import guest_in
@@ -32,6 +33,7 @@ class TlsConnection(Connection):
         super().__init__()
         self._sock = sock
         self._fd = sock.fileno()
+        self._host: str = sock.getsockname()[0]
         self._loop = asyncio.get_running_loop()
         self._parser = FrameParser()
         self._unsent: deque[bytes | bytearray | memoryview] = deque()
@@ -42,6 +44,10 @@ class TlsConnection(Connection):
         self._read_record: Callable[[int, memoryview], int] = getattr(sock, "_sslobj", sock).read  # type: ignore[assignment]
         with suppress(OSError):  # a socket that is already dead fails the handshake instead
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @property
+    def has_lost_address(self) -> bool:
+        return is_withdrawn(self._host)
 
     @property
     def partial_frame(self) -> int:

@@ -18,10 +18,10 @@ from streamgrid.protocol.messages import (
     Attach,
     AwaitState,
     BundleData,
+    CallBack,
     FetchBundle,
     Join,
     LogLines,
-    OfferState,
     Probe,
     RecordsSampled,
     RollCall,
@@ -258,7 +258,7 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
     async with asyncio.TaskGroup() as group:
         for epoch in range(1, 6):
             purposes = [Attach("scramble", "sink", claimed, epoch) for claimed in range(1, 7)]
-            for purpose in (*purposes, AwaitState(epoch, 9), OfferState(epoch)):
+            for purpose in (*purposes, AwaitState(epoch, 9), CallBack(epoch - 1, epoch)):
                 group.create_task(is_turned_away(purpose))
 
     states = list(bed.state_dir.rglob("*.state"))

@@ -134,3 +134,20 @@ def test_a_probe_leaves_by_every_free_uplink_and_spares_the_others():
     cluster, sent = Cluster([site, WorkerRecord("b", "", {}, ("b:1",))]), {}
     LinkMonitor(cluster, Battery, sent.__setitem__, lambda: 0.0).send_probes([LINK])
     assert sent["a"].paths == tuple(Path("b:1", None, uplink) for uplink in uplinks[:2])
+
+
+def test_the_other_end_dials_a_probe_unless_the_first_is_known_to_get_through():
+    cluster, diallers = Cluster(WorkerRecord(name, "", {}, (f"{name}:1",)) for name in "ab"), []
+    monitor = LinkMonitor(cluster, Battery, lambda name, _: diallers.append(name), lambda: 0.0)
+    failure = Probed("a", 0.0, error="timed out", target="b", unreachable=True)
+
+    def probe(*results):
+        diallers.clear()
+        monitor.send_probes([LINK])
+        for result in results:
+            monitor.on_probed(result)
+        return diallers
+
+    assert probe(failure, Probed("a", 1e6, target="b")) == ["b", "a"]
+    assert probe(failure) == ["a"]
+    assert probe(failure, failure) == ["b", "a"]

@@ -17,6 +17,7 @@ def ways(near, far, relays):
         epoch=1,
         inputs={},
         outputs={"sink": peer},
+        arriving={},
         predecessor=None,
         successor=None,
         relays={"sink": tuple(relays)},

@@ -255,3 +255,42 @@ def test_relays_are_told_of_the_end_but_not_waited_for():
 def test_asking_to_move_a_via_says_what_to_do_instead():
     with pytest.raises(RequestError, match="`drain` takes a relay out of use"):
         copying().start().job.migrate("write.via", "r1")
+
+
+def fail_to_dial(story, worker, *, unreached=True):
+    task, other = ("read", "write") if worker == "a" else ("write", "read")
+    complaint = {"disconnected": (other,), "unreached": (other,) * unreached}
+    story.report(worker, task, Phase.RUNNING, **complaint)
+
+
+@pytest.mark.parametrize("via", [None, RELAY])
+def test_two_workers_that_cannot_dial_each_other_wait_at_relays(via):
+    story = copying(via).start()
+    fail_to_dial(story, "b")
+    assert all(ticket.ends["a"] for ticket in story.told["a"].tickets)
+    fail_to_dial(story, "a")
+    assert chosen(story) == {"r1", "r2"}
+    assert [ticket.ends for ticket in story.told["a"].tickets] == [{"a": (), "b": ()}] * 2
+
+
+def test_a_worker_that_does_not_listen_is_not_expected_to_be_dialled():
+    story = copying(None, shut_in=["a"]).start()
+    fail_to_dial(story, "a")
+    assert chosen(story) == {"r1", "r2"}
+
+
+def test_an_outage_brings_in_no_relay():
+    story = copying(None).start()
+    for worker in "ab":
+        fail_to_dial(story, worker, unreached=False)
+    assert chosen(story) == set()
+
+
+def test_a_wall_stands_until_the_direct_path_works():
+    story = copying(None).start()
+    for worker in "ab":
+        fail_to_dial(story, worker)
+    report_paths(story, DOWN, r1=ACTIVE)
+    assert chosen(story) == {"r1", "r2"}
+    report_paths(story, ACTIVE, r1=STANDBY)
+    assert chosen(story) == set()

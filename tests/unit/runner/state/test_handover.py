@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamgrid.concurrency import BackgroundTasks
+from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.protocol.assignments import Peer
-from streamgrid.protocol.messages import Accepted, AwaitState, OfferState
+from streamgrid.protocol.messages import Accepted, AwaitState, CallBack
+from streamgrid.runner.instance.rendezvous import Rendezvous
 from streamgrid.runner.state.handover import Succession
 from streamgrid.transport.net.connection import LocalConnection
 
@@ -21,7 +22,9 @@ async def predecessor():
         return near
 
     async with BackgroundTasks(crashes.append) as background:
-        succession = Succession(SimpleNamespace(listens=False), dial, None, background)
+        setup = SimpleNamespace(worker="a", listens=False)
+        channels = SimpleNamespace(rendezvous=Rendezvous(setup, 1, dial, Signal()))
+        succession = Succession(setup, channels, background)
         yield SimpleNamespace(succession=succession, calls=calls, background=background)
     assert not crashes
 
@@ -29,7 +32,7 @@ async def predecessor():
 async def offer(predecessor):
     predecessor.succession.follow(SimpleNamespace(successor=Peer(epoch=2)))
     near, far = await predecessor.calls.get()
-    assert await far.receive_message() == OfferState(2)
+    assert await far.receive_message() == CallBack(1, 2)
     return near, far
 
 
