@@ -24,7 +24,7 @@ class Cluster:
         self.workers = [f"w{number}" for number in range(random.randint(2, 4 - relays))]
         self.members = self.workers + self.relays
         self.max_window = random.choice([2**10, 2**11, 2**13])
-        self._shut_in = self.workers[: random.randint(0, 2 if relays else 1)]
+        self.shut_in = self.workers[: random.randint(0, 2 if relays else 1)]
         guests = random.sample(self.workers + self.relays[1:], random.choice([0, 1, 2]))
         world.network.guests = {name: self._labels(name) for name in guests}
         self._uplinks = {}
@@ -60,7 +60,7 @@ class Cluster:
             coordinator=_ADDRESS,
             labels=self._labels(name),
             state_dir=self._world.folder / name,
-            no_listen=name in self._shut_in,
+            no_listen=name in self.shut_in,
             uplinks=self._uplinks.get(name, ()),
         )
         object.__setattr__(config, "max_window", self.max_window)  # less than a user may ask for

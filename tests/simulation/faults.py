@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from streamgrid.errors import RequestError, TransientError
+from tests.simulation.addresses import AddressFaults
 from tests.simulation.cluster import HUB
 from tests.simulation.user import insist
 
@@ -30,6 +31,7 @@ class Faults:
         self._cluster = cluster
         self._user = user
         self._spared_device = None
+        self._addresses = AddressFaults(world, cluster)
 
     async def strike(self):
         """Each schedule has only some kinds, so that the harsh do not always mask the subtle."""
@@ -60,6 +62,8 @@ class Faults:
             self.flap,
             self.jump_clock,
             self.fill_workers_disk,
+            self._addresses.change_address,
+            self._addresses.move_behind_nat,
         ]
         await self._strike_with(self._random.sample(kinds, self._random.randint(1, 6)), _MOMENTS)
 
@@ -73,6 +77,7 @@ class Faults:
         """None of these ends a process that has a task, or loses any of its state."""
         kinds = [self.partition, self.isolate, self.flap, self.cut_off_coordinator, self.move]
         kinds += [self.hampered_move, self.sever_connection, self.jump_clock]
+        kinds += [self._addresses.change_address, self._addresses.move_behind_nat]
         if all(task.checkpoint for task in self._user.spec.tasks.values()):
             kinds.append(self.fill_workers_disk)
         await self._strike_with(self._random.sample(kinds, 3), _MOMENTS, most=5)

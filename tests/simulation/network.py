@@ -2,7 +2,7 @@
 
 import errno
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from enum import Enum
 
@@ -12,7 +12,7 @@ LABELS = {"pool": "all"}
 """Of every worker and task, since no guest is given a task that has none."""
 RELAY_LABELS = {"pool": "relays"}
 """Of the workers that only relay."""
-LOOPBACK = "127.0.0.1"
+LOOPBACK, ANYWHERE = "127.0.0.1", "0.0.0.0"
 _LOCAL_BUFFER = 2**17
 _SEGMENT = 1400
 
@@ -47,6 +47,9 @@ class Network:
         """By host and device. The address of one is HOST.DEVICE."""
         self.guests = {}
         """The hosts that have only a worker token, each with the labels that it vouches for."""
+        self.behind_nat = {}
+        """The hosts that no other can dial, each with whether it will "drop" or "refuse" a try."""
+        self._readdressed = Counter()
         self._buffer = random.choice([2**11, 2**13, 2**16])
         self._latency = random.choice([0.001, 0.02, 0.1])
         self._links = {}
@@ -63,6 +66,23 @@ class Network:
         latency = self.random.uniform(0, self._latency)
         self.uplinks[host, device] = Link(latency, self.random.choice([2e4, 1e6]))
 
+    def address_of(self, host):
+        """It is HOST at first, and then HOST.1, HOST.2 and so on."""
+        return f"{host}.{count}" if (count := self._readdressed[host]) else host
+
+    def readdress(self, host):
+        """Nothing more arrives at the old address or from it, and no connection is told."""
+        old = self.address_of(host)
+        self._readdressed[host] += 1
+        for end in self.ends_on(host):
+            if end.ip == old:
+                end.severed = end.peer.severed = True
+
+    def is_withdrawn(self, ip):
+        host, _, suffix = ip.partition(".")
+        is_plain = ip not in (LOOPBACK, ANYWHERE) and (not suffix or suffix.isdigit())
+        return is_plain and ip != self.address_of(host)
+
     def certificate_of(self, host):
         terms = Guest(host, host, self.guests.get(host, {})).terms
         subject = [("userId", host), ("pseudonym", host), ("description", terms)]
@@ -77,13 +97,18 @@ class Network:
     def dial(self, source, device, address):
         host, _, far_device = (source if address[0] == LOOPBACK else address[0]).partition(".")
         near, far = self.pair(source, host)
-        far.address = host, address[1]
+        far.address, far.ip = (host, address[1]), address[0]
+        near.ip = LOOPBACK if far.ip == LOOPBACK else self.address_of(source)
         if host != source:
-            near.device, far.device = device, far_device or None
+            near.device = device
+            far.device = far_device if (host, far_device) in self.uplinks else None
             for end in (near, far):
                 if end.device:
                     near.links.append(uplink := self.uplinks[end.address[0], end.device])
                     far.links.append(uplink)
+        wall = self.behind_nat.get(host) if host != source else None
+        near.severed = wall == "drop" or self.is_withdrawn(far.ip)
+        far.closed = wall == "refuse"
         near.transmit(Flag.OPEN)
         self._dialled.append(near)
         return near
@@ -109,8 +134,9 @@ class Resource:
 
 
 class Port(Resource):
-    def __init__(self, network, address, device=None):
+    def __init__(self, network, address, device=None, ip=ANYWHERE):
         super().__init__()
+        self.ip = ip
         self._key = address, device
         if self._key in network.ports:
             raise OSError(errno.EADDRINUSE, "")
@@ -137,6 +163,7 @@ class End(Resource):
     def __init__(self, network, host, remote_host, buffer):
         super().__init__()
         self.address = host, 0
+        self.ip = host
         self.device = None
         self.links = [network.link(host, remote_host)]
         """All that its segments cross."""
@@ -269,7 +296,8 @@ class End(Resource):
 
     def _answer(self):
         ports = self._network.ports
-        if port := ports.get((self.address, self.device)) or ports.get((self.address, None)):
+        port = ports.get((self.address, self.device)) or ports.get((self.address, None))
+        if port and port.ip in (ANYWHERE, self.ip):
             self.transmit(Flag.OPENED)
             port.backlog.append(self)
             port.notify()

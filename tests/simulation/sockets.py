@@ -34,9 +34,9 @@ class Sockets:
 
     def create_server(self, address, **_):
         bound = here().host, address.port or next(self._port_numbers)
-        sock = Socket(self.network, Port(self.network, bound))
-        sock.is_wildcard = address.is_wildcard
-        return sock
+        if self.network.is_withdrawn(address.host):
+            raise OSError(errno.EADDRNOTAVAIL, "")
+        return Socket(self.network, Port(self.network, bound, ip=address.host))
 
     def send_fds(self, unix_socket, buffers, descriptors):
         unix_socket.send(*buffers)
@@ -53,7 +53,6 @@ class Socket:
 
     def __init__(self, network, resource=None, owner=...):
         self.resource = self.device = None
-        self.is_wildcard = False
         self._network = network
         self._watchers = {}
         self._due = set()
@@ -96,7 +95,11 @@ class Socket:
                 resource.close()
 
     def getsockname(self):
-        return ("0.0.0.0", self.resource.address[1]) if self.is_wildcard else self.resource.address
+        return self.resource.ip, self.resource.address[1]
+
+    def bind(self, address):
+        if self._network.is_withdrawn(address[0]):
+            raise OSError(errno.EADDRNOTAVAIL, "")
 
     def getpeername(self):
         return self.resource.peer.address
