@@ -11,7 +11,7 @@ from pathlib import Path
 from streamgrid.api import StopReason
 from streamgrid.api.spool_context import SpoolServerInfo
 from streamgrid.concurrency import BackgroundTasks, Signal
-from streamgrid.errors import ConnectError, ProtocolError, StreamgridError
+from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.protocol import messages
 from streamgrid.protocol.assignments import Assignment, Order, Peer, RunnerReport
 from streamgrid.protocol.messages import (
@@ -28,6 +28,7 @@ from streamgrid.runner.cpu import CpuClock
 from streamgrid.runner.dialler import PeerDialler
 from streamgrid.runner.guest_check import Purpose, addressee, caller, vouches
 from streamgrid.runner.instance.driver import Instance
+from streamgrid.runner.instance.failures import SickWorkerError
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.transport.channel.flow_control import DEFAULT_CAP
 from streamgrid.transport.control_connection import ControlConnection
@@ -116,7 +117,7 @@ class Runner:
         self._daemon.send(NeedSpoolServer(task))
         await self._changed.until(lambda: task in self._spool_servers)
         if (address := self._spool_servers.pop(task)) is None:
-            raise StreamgridError("its spool server did not start; see the worker's log")
+            raise SickWorkerError("its spool server did not start; see the worker's log")
         return SpoolServerInfo(address, folder, is_ending=order.is_ending)
 
     def _follow(self, assignment: Assignment) -> None:

@@ -23,6 +23,10 @@ class StrandedError(StreamgridError):
     """A successor cannot reach its predecessor's worker."""
 
 
+class SickWorkerError(StreamgridError):
+    """The worker cannot give a task what it needs, through no fault of the task's."""
+
+
 def explain(error: BaseException, code: str | None, secrets: Iterable[str]) -> str:
     """Leaves out `code`, the folder of the job's modules, which means nothing to their author."""
     text = str(error) if isinstance(error, StreamgridError) else describe_failure(error)
@@ -46,4 +50,6 @@ def classify(error: BaseException) -> Fault:
             return Fault.DAMAGED
         case StrandedError():
             return Fault.STRANDED
+        case SickWorkerError():
+            return Fault.WORKER
     return Fault.CRASH
