@@ -92,7 +92,7 @@ def orders_by_worker(
 
     def give(placement: Placement, order: Order) -> None:
         """Passes over a worker that has restarted, where the order would make a second instance."""
-        if cluster.workers[placement.worker].incarnation == placement.incarnation:
+        if cluster.incarnation(placement.worker) == placement.incarnation:
             orders[placement.worker].append(order)
 
     orders = defaultdict[str, list[Order]](list)
