@@ -41,11 +41,10 @@ class Explainer:
             lines += self._paths(findings[0])
         if self._tasks:
             lines += self._scheduling(decision)
-        if (stalled := self._worst_stall(stalls, findings)) is not None:
-            lines.append(f"would help: {self._remedy_for_stall(stalled)}")
-        elif findings:
-            lines.append(f"would help: {self._remedy(findings[0])}")
-            lines += self._paths_of(findings[0]).commands() if findings[0].kind == "link" else ()
+        if remedies := self._remedies(findings[0] if findings else None, stalls):
+            lines.append(f"would help: {'; or '.join(remedies)}")
+        if findings and findings[0].kind == "link":
+            lines += self._paths_of(findings[0]).commands()
         if not summary.state.ended and (problem := self._job.checkpoints.problem(self._now)):
             lines.append(f"checkpoints are held up: {problem}")
         limit = self.limit(findings[0]) if findings else None
@@ -142,18 +141,6 @@ class Explainer:
                 stalls[name] = f"the command of {subject} has been silent for {silence}"
         return stalls
 
-    def _worst_stall(self, stalls: Collection[str], findings: list[Finding]) -> str | None:
-        """A silent source may only be idle, so any other stall goes first, and so does a link."""
-        if findings and findings[0].kind == "link":
-            return None
-        return max(stalls, key=lambda name: bool(self._tasks[name].inputs), default=None)
-
-    def _remedy_for_stall(self, name: str) -> str:
-        report, spec = self._job.report_of(name), self._job.record.spec
-        if report and report.outage:
-            return f'bringing back the server of "{spec.group_of(name)}", or correcting its address'
-        return f'finding what the command of "{spec.group_of(name)}" is busy with or waits for'
-
     # The paths.
 
     def _paths(self, limit: Finding) -> Iterator[str]:
@@ -204,6 +191,22 @@ class Explainer:
             yield f"latest move: {status_text.describe_move(latest)}"
 
     # What would help.
+
+    def _remedies(self, limit: Finding | None, stalls: Collection[str]) -> list[str]:
+        """A silent source may only be idle, so any other stall goes before it."""
+        stalled = max(stalls, key=lambda name: bool(self._tasks[name].inputs), default=None)
+        if stalled is None or (limit and limit.kind == "link"):
+            return [self._remedy(limit)] if limit else []
+        remedies = [self._remedy_for_stall(stalled)]
+        if limit and limit.kind in ("cpu", "task"):
+            remedies.append(self._remedy(limit))
+        return remedies
+
+    def _remedy_for_stall(self, name: str) -> str:
+        report, group = self._job.report_of(name), self._job.record.spec.group_of(name)
+        if report and report.outage:
+            return f'bringing back the server of "{group}", or correcting its address'
+        return f'finding what the command of "{group}" is busy with'
 
     def _remedy(self, finding: Finding) -> str:
         name, spec = finding.task, self._job.record.spec

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -183,3 +184,33 @@ async def test_a_spent_budget_is_named_for_as_long_as_it_pauses_a_stream(make_be
     assert (limit.source, limit.target) == ("a", "b")
     assert f'from "source" to "sink" is paused, since {spent} has used its monthly budget' in text
     assert f"would help: a larger --monthly-budget on {spent}" in text
+
+
+@pytest.mark.slow
+async def test_a_hung_command_is_timed_wherever_it_stands(make_bed):
+    def command(*words, **keys):
+        return {"uses": "exec", "with": {"command": words}, **keys}
+
+    bed = await make_bed("a")
+    read = {"uses": "file.read", "with": {"path": bed.write("line", "x\n")}, "worker": "a"}
+    job = await bed.submit(
+        {
+            "source": command("sh", "-c", "echo x; sleep 600"),
+            "idle": command("cat", inputs=["source"]),
+            "read": read,
+            "filter": command("sleep", "600", inputs=["read"]),
+            "sink": command("sleep", "600", inputs=["source"]),
+            "starved": command("cat", inputs=["filter"]),
+            "sum": {"uses": "checksum", "inputs": ["starved"]},
+        }
+    )
+
+    def silent(status):
+        return {name for name, task in status.tasks.items() if "silent for" in (task.note or "")}
+
+    status = await bed.until(job, lambda status: len(silent(status)) >= 3)
+    assert silent(status) == {"source", "filter", "sink"}
+    text = "\n".join((await bed.client.why(job)).lines)
+    for name in silent(status):
+        assert re.search(rf'the command of task "{name}" on a has been silent for \d+ s', text)
+    assert "would help: finding what the command of" in text
