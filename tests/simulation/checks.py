@@ -4,6 +4,7 @@ That each record comes once and in order is checked as it is taken, in tasks.py.
 """
 
 import math
+import re
 from collections import defaultdict
 
 from streamgrid.coordinator.job.checkpoints import KEPT, Checkpoints
@@ -61,9 +62,12 @@ class Checks:
             self._check_results(spec, outcome)
 
     def only_rescues(self):
-        """A move whose task no path leads to is completed by a restart. Nothing else may be."""
+        """A move whose task no path leads to is completed by a restart. Nothing else may be.
+
+        But a task may dawdle for longer than a cancelled job waits before it goes back once.
+        """
         for line in self._world.trace:
-            is_needless = "job restarted" in line and "was cut off" not in line
+            is_needless = "job restarted" in line and not re.search("was cut off|is ending", line)
             self._world.require(not is_needless, f"no needless restart: {line}")
 
     def _check_results(self, spec, outcome):

@@ -140,6 +140,20 @@ class Draining:
                 release_results(record, checkpoints, now)
             release_commits(record, reports, carriers, checkpoints, now)
 
+    def _awaited(self, reports: Sequence[InstanceReport]) -> str | None:
+        """A worker, a server or a link that is missing, which no restart would bring back."""
+        broken = (
+            f'a connection between tasks "{each.task}" and "{other}": {cause}'
+            for each in reports
+            for other, cause in each.connection_errors.items()
+        )
+        return (
+            self._failover.absence
+            or self._placer.shortage(released_only=True)
+            or awaited_server(each for each in reports if each.inputs)
+            or next(broken, None)
+        )
+
     def _restart_if_stalled(
         self, carriers: set[str], reports: Sequence[InstanceReport], now: float
     ) -> bool:
@@ -148,12 +162,13 @@ class Draining:
         fed = [each for each in reports if each.task in carriers and each.inputs]
         # A sink that is emptying its spool takes nothing, but its state shrinks.
         held = [each.stats and each.stats.transfer_size for each in fed]
-        progress = [(task.state, task.counters.volume) for task in tasks], held
-        if progress != self._progress or all(task.may_commit for task in tasks if task.live):
+        arrived = [channel.bytes_received for each in fed for channel in each.inputs]
+        progress = [(task.state, task.counters.volume) for task in tasks], held, arrived
+        missing = self._awaited([each for each in reports if each.task in carriers])
+        is_cut = any(each.disconnected or each.silent for each in fed)
+        is_done = all(task.may_commit for task in tasks if task.live)
+        if progress != self._progress or missing or is_cut or is_done:
             self._progress, self._moved_at = progress, now
-        missing = self._failover.absence or self._placer.shortage(released_only=True)
-        if server := awaited_server(fed):
-            missing, self._moved_at = missing or server, now
         self.obstacle = missing and f"it waits for {missing}"
         if missing or now <= self._moved_at + self._patience:
             return False

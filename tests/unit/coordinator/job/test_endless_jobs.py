@@ -124,6 +124,16 @@ def test_records_that_were_all_skipped_have_been_taken():
     assert is_undelivered(following(counters=Counters(rejected=3)).job.record)
 
 
+def test_a_drain_waits_for_a_broken_link_and_does_not_restart():
+    story = following()
+    story.job.cancel()
+    story.report("b", "write", Phase.RUNNING, connection_errors={"relay": "timed out"})
+    story.step(after=60)
+    assert story.job.draining.obstacle.endswith('"write" and "relay": timed out')
+    story.report("b", "write", Phase.RUNNING)
+    assert story.job.record.attempt == 0
+
+
 def test_a_port_may_have_spooled_what_it_has_yet_to_send():
     story = following(CHAIN | {"read": replace(CHAIN["read"], uses="tcp.listen")}, Counters())
     story.job.stop(at_once=True)
