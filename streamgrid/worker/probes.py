@@ -108,7 +108,8 @@ class ProbeService:
     def adopt(self, sock: socket.socket, preamble: bytes) -> None:
         """Takes a socket on which another worker has dialled this daemon."""
         sock.setblocking(False)
-        self._background.spawn(self._answer_probe(sock, preamble))
+        answering = self._background.spawn(self._answer_probe(sock, preamble))
+        answering.add_done_callback(lambda _: sock.close())  # it may be cancelled before it begins
 
     async def _answer_probe(self, sock: socket.socket, preamble: bytes) -> None:
         with suppress(ConnectError, ProtocolError, TimeoutError):

@@ -97,7 +97,8 @@ class Relay:
                 meeting.close()
 
     def adopt(self, sock: socket.socket, _: bytes) -> None:
-        self._background.spawn(self._serve(sock))
+        serving = self._background.spawn(self._serve(sock))
+        serving.add_done_callback(lambda _: sock.close())  # it may be cancelled before it begins
 
     def _all_meetings(self) -> Iterator[_Meeting]:
         return (meeting for job in self._meetings.values() for meeting in job.values())
