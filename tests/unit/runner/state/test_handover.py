@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from streamgrid.concurrency import BackgroundTasks, Signal
+from streamgrid.errors import TaskError
 from streamgrid.protocol.assignments import Peer
 from streamgrid.protocol.messages import Accepted, AwaitState, CallBack
 from streamgrid.runner.instance.rendezvous import Rendezvous
@@ -62,3 +63,11 @@ async def test_an_unanswered_offer_ends_with_its_instance(predecessor):
     near, _ = await offer(predecessor)
     await predecessor.background.close()
     assert near.lost
+
+
+async def test_a_successor_gives_up_after_its_connect_timeout():
+    setup = SimpleNamespace(worker="b", connect_timeout=0.1)
+    channels = SimpleNamespace(rendezvous=None, prepare=lambda _: asyncio.Event().wait())
+    order = SimpleNamespace(inputs={}, outputs={})
+    with pytest.raises(TaskError, match=r"within its connect_timeout of 0\.1 s"):
+        await Succession(setup, channels, None).take_over(order, Peer("a", epoch=1), pytest.fail)
