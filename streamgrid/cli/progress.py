@@ -145,7 +145,7 @@ class ProgressFollower:
         if self._live and not self._may_prompt:
             self._live.update(self._render(status), refresh=True)
         elif status.elapsed > _ANNOUNCE_AFTER:
-            self._announce("waiting for", status.waiting_for)
+            self._announce("waiting for", _news_of_waiting(status))
             for name, task in status.tasks.items():
                 broken = status_text.describe_connection_errors(task.connection_errors)
                 self._announce(f"{name} has", broken)
@@ -203,6 +203,13 @@ class ProgressFollower:
         amount = f"{format_size(done)} of {format_size(total)}"
         bar.add_row(ProgressBar(total, done, width=30), amount, left)
         return Group(Text(printable(status_text.headline(status))), bar, tasks)
+
+
+def _news_of_waiting(status: JobStatus) -> str | None:
+    """Leaves out a wait for the cause of a recent restart, which has been told with that."""
+    causes = (each.reason.partition("\n")[0] for each in status.recoveries)
+    is_told = status.waiting_for and any(map(status.waiting_for.endswith, causes))
+    return None if is_told else status.waiting_for
 
 
 def _paths_in_use(status: JobStatus) -> dict[tuple[str, str], int]:

@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from streamgrid.coordinator.api import status
 from streamgrid.coordinator.job.machine import Job
+from streamgrid.coordinator.outage_log import OutageLog
 from streamgrid.coordinator.storage.history_store import History
 from streamgrid.logging_setup import log
 from streamgrid.measurement.flow_meter import Meter
@@ -27,11 +28,13 @@ class EventLog:
         self._checkpoint, self._sampled_at = record.last_checkpoint, 0.0
         self._started = {name for name, task in record.tasks.items() if task.placement}
         self._warned = {name: task.counters.warned for name, task in record.tasks.items()}
+        self._outages = OutageLog(job)
         self._ends = _ends(record.id, record.spec)
 
     def after_step(self, now: float) -> None:
         record, history = self._job.record, self._history
-        for text in (*self._on_move(), *self._on_restart(), *self._on_tasks()):
+        news = *self._on_move(), *self._on_restart(), *self._on_tasks(), *self._outages.lines(now)
+        for text in news:
             history.say(record.id, text)
         if self._checkpoint != (number := record.last_checkpoint):
             self._checkpoint = number

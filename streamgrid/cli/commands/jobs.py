@@ -113,7 +113,7 @@ def stop(remote: Remote, job: str, now: bool, as_json: bool) -> None:
         _with_hint(
             job,
             lambda client, job: client.stop(job, now=now),
-            "--now stops it all the same, at its latest checkpoint",
+            "if a job can be resumed at all, --now stops it at its latest checkpoint",
         ),
         lambda: "the job still stops once it is saved; --now stops it at its latest checkpoint",
     )

@@ -132,6 +132,8 @@ class PathExplainer:
     def _about_relays(self) -> str:
         relayed = [path for path in self._paths if path.relay]
         if self._via is None and not relayed:
+            if all(path.state.fails for path in self._paths):
+                return "if neither end can dial the other, start a worker that both can reach"
             return "may help, but the stream has no `via` labels, so it uses no relay"
         labelled = f" labelled {format_labels(self._via)}" if self._via else ""
         if not relayed and not self._labelled():

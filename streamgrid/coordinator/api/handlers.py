@@ -96,7 +96,9 @@ class RequestHandlers:
 
     async def _stop(self, request: m.StopJob) -> Job:
         job = await self._jobs.find(request.job)
-        stopping = job.stop(at_once=request.now)
+        # Stopping at once would discard its work. One that is ending keeps what it has taken.
+        is_cancel_in_effect = job.record.unresumable_task() and not job.record.drain
+        stopping = job.stop(at_once=request.now and not is_cancel_in_effect)
         self._jobs.poke()
         await self._services.stepped.until(lambda: stopping.error or self._is_over(job))
         if stopping.error:

@@ -212,7 +212,9 @@ class Cluster:
             labelled = f" with the labels {format_labels(task.labels)}" if task.labels else ""
             return f'a worker{labelled} to join, for task "{name}"'
         if self.state(task.worker) is WorkerState.DOWN:
-            return f'worker "{task.worker}" to join, for task "{name}"'
+            known = self.workers.get(task.worker)
+            how = " with a new token" if known and known.guest in self.revoked else ""
+            return f'worker "{task.worker}" to join{how}, for task "{name}"'
         return f'a worker for task "{name}": {self.objection(task, task.worker)}'
 
     def describe_workers_up(self) -> str:

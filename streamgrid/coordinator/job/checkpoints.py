@@ -361,7 +361,10 @@ class Checkpoints:
 
     def obstacle_to_halting(self, now: float) -> str | None:
         if name := self._record.unresumable_task():
-            return f'task "{name}" has a command or a connection that would end with it'
+            return (
+                f'task "{name}" has a command or a connection that would end with it, '
+                "so the job can only be cancelled"
+            )
         for region in self.regions:
             refused = region.round.halt and not region.round.open
             if obstacle := region.unsaveable or (refused and region.problem):

@@ -17,7 +17,7 @@ from streamgrid.measurement.flow_meter import Meter, Observation
 from streamgrid.measurement.links_and_loads import MeasurementService
 from streamgrid.measurement.probe_budget import ProbeBudget, ProbePolicy, Prober
 from streamgrid.measurement.scheduler_views import UNMEASURED, Link
-from streamgrid.protocol.assignments import RunnerReport
+from streamgrid.protocol.assignments import Phase, RunnerReport
 from streamgrid.protocol.status import Decision, Standby, TaskState
 from streamgrid.scheduling import Relaying, TaskView, View, WorkerView
 from streamgrid.scheduling.invocation import Advice, Question
@@ -95,7 +95,10 @@ class SchedulingLoop:
         return SchedulingStep(probes, decisions, _HURRIED_TICK if hurried else TICK)
 
     def activities(self, now: float) -> dict[str, Activity]:
-        """What each running task is doing, if its worker is connected."""
+        """What each running task is doing, if its worker is connected.
+
+        A sink that has all of its input, and only waits for other tasks, is doing nothing.
+        """
         job, measurements = self._job, self._measurements
         return {
             name: Activity(
@@ -112,6 +115,7 @@ class SchedulingLoop:
             for name, at in job.record.live_tasks().items()
             if at.worker in job.cluster.connected
             if (report := job.report_of(name)) and report.stats
+            if report.phase is not Phase.COMMITTING or job.record.tasks[name].may_commit
         }
 
     def _task_view(self, name: str, now: float) -> TaskView:

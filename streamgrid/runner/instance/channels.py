@@ -331,7 +331,7 @@ def _note_failure(end: ChannelEnd, error: ConnectError, began: float) -> None:
     if end.connections or not isinstance(error, UnreachableError):
         end.trouble = str(error)
     elif time.monotonic() > began + _TIME_FOR_BOTH_TO_DIAL:
-        end.trouble = f"{error}; check its --advertise and any firewall"
+        end.trouble = f"{error}; unless the network is down, check its --advertise and any firewall"
 
 
 def _is_running(peer: Peer) -> bool:

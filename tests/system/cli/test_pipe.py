@@ -194,8 +194,9 @@ async def test_a_sink_that_is_lost_sees_no_end_and_fails_the_pipe(
     script = f"sleep 1000 & touch {out}/began; cat; touch {out}/looks-finished"
     pipe = await bed.start_pipe("--", "timeout", "1000", "sh", "-c", script, stdin=subprocess.PIPE)
     await eventually((out / "began").exists)
-    with pytest.raises(RequestError, match="has a command or a connection that would end"):
-        await bed.client.stop("pipe")
+    for now in (False, True):
+        with pytest.raises(RequestError, match="has a command or a connection that would end"):
+            await bed.client.stop("pipe", now=now)
     server = psutil.Process((await bed.workers["b"].logged("holder started"))["pid"])
     tree = server.children(recursive=True)
     if victim == "holder":

@@ -221,7 +221,7 @@ async def test_a_wrong_address_is_reported_and_waited_for(make_bed, write, sourc
     [waiting] = (line for line in shown.err.splitlines() if line.startswith("waiting for a conn"))
     assert f'worker "a" cannot reach worker "b" at {address}: ' in waiting
     assert "connection refused at 127.0.0.1" in waiting
-    assert waiting.endswith("; check its --advertise and any firewall")
+    assert waiting.endswith(", check its --advertise and any firewall")
     assert f"it waited 1 s for {waiting.removeprefix('waiting for ')}" in shown.err
     assert (shown.code, (await bed.client.status("copy")).restarts) == (1, 0)
 

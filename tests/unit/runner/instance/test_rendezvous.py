@@ -119,7 +119,7 @@ async def test_only_a_peer_that_was_never_reached_where_it_is_counts_as_unreache
     pair.walled, leader = {"a", "b"}, pair.ends["b"]
     pair.open("a", "b")
     await pair.until(lambda: all(end.unreached for end in pair.ends.values()))
-    advice = "cannot reach a; check its --advertise and any firewall"
+    advice = "cannot reach a; unless the network is down, check its --advertise and any firewall"
     assert leader.lasting_troubles == {"read": advice}
 
     pair.walled = set()
