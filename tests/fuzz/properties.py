@@ -76,7 +76,7 @@ def relaying_holds(data):
         if relaying.covers(_TICKET, claim.preamble):
             origin, target, route, _ = claim.preamble
             assert (origin, target) in permutations([tag("a"), tag("b")])
-            assert route[:-1] == tag(_TICKET.job)[:-1]
+            assert route[:5] == tag(_TICKET.job)[:5]  # the rest names a runner
 
 
 def values_hold(data):

@@ -247,7 +247,7 @@ async def test_an_endless_job_that_cannot_deliver_can_be_discarded(make_bed, wri
         await expect(page.get_by_role("dialog")).to_contain_text("Deliver what the job has taken")
         await button(page, "Yes").click()
         await button(page, "Discard").click()
-        await expect(page.locator(".content .pill")).to_have_text("cancelled")
+        await expect(page.locator(".content .pill").first).to_have_text("cancelled")
 
 
 @pytest.mark.slow
