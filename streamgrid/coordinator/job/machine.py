@@ -337,8 +337,10 @@ class Job:
 
     def _check_start(self, now: float) -> None:
         record, began_at = self.record, self._first_step_at or 0.0
-        first = (name for name in record.tasks if record.is_released(name))
-        if all(record.tasks[name].state is not TaskState.PENDING for name in first):
+        first = [task for name, task in record.tasks.items() if record.is_released(name)]
+        # A region that fails as it starts does not keep the others from counting as a running job.
+        healthy = [task for task in first if not task.attempt] or first
+        if all(task.state is not TaskState.PENDING for task in healthy):
             record.start()
         elif record.start_within is not None and now > began_at + record.start_within:
             waited = format_duration(record.start_within)

@@ -59,6 +59,15 @@ def test_a_healthy_region_is_saved_and_moved_while_another_fails_in_a_loop():
     assert request.migration.target == "r2"
 
 
+def test_a_job_is_running_although_one_region_fails_before_it_has_started():
+    story = Story(BRANCH | {"lone": TaskSpec("mine:lone", b"", worker="a")})
+    story.step()
+    crash(story, "post", Fault.TRANSIENT)
+    assert story.job.record.state == "pending"
+    story.report("a", "lone", Phase.RUNNING)
+    assert story.job.record.state == "running"
+
+
 def test_each_region_has_its_own_allowance_of_restarts():
     story = Story(CHAIN | BRANCH, restarts=1).start()
     for task in ("post", "write"):
