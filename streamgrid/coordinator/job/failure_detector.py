@@ -62,7 +62,9 @@ class FailureDetector:
         }
         silent = (other for report in well.values() for other in report.silent if other in running)
         workers = (running[other].worker for other in silent)
-        self._vanished = dict.fromkeys(filter(self.is_quiet, workers), "has gone silent") | {
+        self._vanished = dict.fromkeys(
+            filter(self._has_no_other_line, filter(self.is_quiet, workers)), "has gone silent"
+        ) | {
             running[other].worker: "has dropped its connections"
             for (_, other), since in self._about_the_absent.items()
             if now - since >= _TIME_TO_RECONNECT
@@ -118,6 +120,11 @@ class FailureDetector:
                 if any(each.producer == producer and not each.connections for each in inputs):
                     return f'a connection from task "{producer}" to "{consumer}": {cause}'
         return None
+
+    def _has_no_other_line(self, worker: str) -> bool:
+        """A worker with several uplinks is given its whole timeout to turn to another."""
+        known = self._cluster.workers.get(worker)
+        return known is None or len(known.uplinks) < 2
 
     def _hearing(self, name: str) -> Iterator[str]:
         """The neighbours that find nothing wrong with their stream with a running task."""

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from streamgrid.protocol.assignments import Fault, Phase
 from streamgrid.protocol.checkpoints import CheckpointAck
 from streamgrid.protocol.job_spec import TaskSpec
+from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import ChannelStatus, Counters
 from tests.unit.coordinator.job.story import CHAIN, Story
 
@@ -163,6 +164,15 @@ def test_a_task_that_nobody_hears_restarts_elsewhere_within_two_heartbeats():
     story.listen(2, deaf_to=["r1"], silent=("relay",))
     story.advise()
     assert story.where("relay") == "r2"
+
+
+def test_a_worker_with_another_uplink_is_given_time_to_turn_to_it():
+    story = Story().start()
+    story.cluster.workers["r1"].uplinks = Uplink("fibre"), Uplink("lte")
+    story.listen(5, deaf_to=["r1"], silent=("relay",))
+    assert story.job.record.attempt == 0
+    story.listen(1, deaf_to=["r1"], silent=("relay",))
+    assert story.job.record.attempt == 1
 
 
 def test_a_silent_stream_alone_loses_no_task():
