@@ -70,4 +70,6 @@ class Silences:
             for other, each in self._returns.items()
             if other != name and self._began_with(name, each.silent_from)
         )
-        return self._now - max(returns, default=-math.inf)
+        # To a worker that we have never heard, our own start is the end of an outage.
+        start = -math.inf if self._heard_at.get(name) else 0.0
+        return self._now - max(returns, default=start)

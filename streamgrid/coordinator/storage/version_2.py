@@ -39,7 +39,7 @@ def _rewritten(data: bytes, change: Callable[[Stored], None]) -> bytes:
     """A damaged record stays as it is, to be reported only if it is ever read."""
     try:
         change(record := msgspec.msgpack.decode(data))
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError):
         return data
     return msgspec.msgpack.encode(record)
 

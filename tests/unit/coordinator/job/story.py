@@ -36,6 +36,7 @@ class Story:
         self.cluster = Cluster(WorkerRecord(n, "first", labels[n], (f"{n}:1",)) for n in labels)
         for name in labels:
             self.cluster.connect(name)
+        self.cluster.silences.listen(LOOK, labels, labels)
         spec = JobSpec("copy", tasks, SchedulerSpec("paper", b""), bundle, RecoverySpec(**recovery))
         record = JobRecord(
             "id", spec, 0.0, {name: TaskRecord() for name in tasks}, disposable=disposable

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from streamgrid.coordinator.cluster.silences import Silences
 from streamgrid.protocol.assignments import Fault, Phase
 from streamgrid.protocol.checkpoints import CheckpointAck
 from streamgrid.protocol.job_spec import TaskSpec
@@ -141,6 +142,15 @@ def test_a_coordinator_that_was_cut_off_restarts_nothing_as_its_workers_come_bac
     story.listen(5, deaf_to=["r1"], silent=("relay",))
     story.listen(60)
     assert (story.job.record.attempt, story.job.waiting_for(story.now)) == (0, None)
+
+
+def test_a_coordinator_that_starts_after_an_outage_gives_every_worker_time_to_rejoin():
+    story = Story().start()
+    story.listen(10, deaf_to=EVERYONE)
+    story.cluster.silences = Silences()
+    story.restart_coordinator()
+    story.listen(9, deaf_to=["r1"], silent=("relay",))
+    assert story.job.record.attempt == 0
 
 
 def test_a_worker_that_does_not_come_back_with_the_others_is_given_up():
