@@ -18,7 +18,8 @@ async def test_jobs_and_their_times_go_on(make_bed, write, monkeypatch, error):
     ticks = {"uses": "workloads:metronome", "with": {"rate": 20, "count": 10**6}}
     job = await bed.submit({"t": ticks})
     await bed.client.links(measure=True)
-    before = await bed.until(job, lambda status: status.checkpoint)
+    # A checkpoint shows before it is on the disk, but by then the one before it is.
+    before = await bed.until(job, lambda status: status.checkpoint and status.checkpoint.number > 1)
     await bed.coordinator.stop()
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(write("skew/sitecustomize.py", SKEW.format(error)).parent))
