@@ -97,7 +97,7 @@ class Checks:
         """
         tally = self._world.tally
         no_way_back = "no intact checkpoint" in error or "damaged" in error.partition(";")[0]
-        no_way_back |= "cannot take back" in error
+        no_way_back |= "cannot take back" in error or "no checkpoint of it is kept" in error
         damaged = tally["FAULT damaged checkpoint"]
         crashes = sum(tally[f"FAULT {each}"] for each in _CRASHES) + KEPT * damaged
         is_lost = crashes or any(tally[f"FAULT {each}"] for each in _LOSSES)
