@@ -24,12 +24,16 @@ class Silences:
     def __init__(self, heartbeat: float = 1.0, timeout: float = 6.0) -> None:
         self._heartbeat, self._timeout = heartbeat, timeout
         self._now = 0.0
+        self._deaf_at = 0.0
+        """When we last heard nobody at all, as at our own start."""
         self._heard_at: dict[str, float] = {}
         self._returns: dict[str, _Return] = {}
 
     def listen(self, seconds: float, members: Collection[str], heard: Collection[str]) -> None:
         """Takes the `members` that were `heard` in the last `seconds`."""
         before, self._now = self._now, self._now + seconds
+        if all(map(self.is_quiet, members)):
+            self._deaf_at = before
         for name in filter(self.is_quiet, heard):
             self._returns[name] = _Return(self._heard_at[name], self._now)
         self._returns = {name: each for name, each in self._returns.items() if name in members}
@@ -70,6 +74,5 @@ class Silences:
             for other, each in self._returns.items()
             if other != name and self._began_with(name, each.silent_from)
         )
-        # To a worker that we have never heard, our own start is the end of an outage.
-        start = -math.inf if self._heard_at.get(name) else 0.0
-        return self._now - max(returns, default=start)
+        is_heard_since = self._heard_at.get(name, self._now) > self._deaf_at
+        return self._now - max([-math.inf if is_heard_since else self._deaf_at, *returns])

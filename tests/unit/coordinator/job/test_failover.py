@@ -144,6 +144,14 @@ def test_a_coordinator_that_was_cut_off_restarts_nothing_as_its_workers_come_bac
     assert (story.job.record.attempt, story.job.waiting_for(story.now)) == (0, None)
 
 
+def test_a_worker_that_fell_silent_earlier_also_has_time_to_return_from_a_general_outage():
+    story = Story().start()
+    story.listen(5, deaf_to=["r1"])
+    story.listen(10, deaf_to=EVERYONE)
+    story.listen(9, deaf_to=["r1"], silent=("relay",))
+    assert story.job.record.attempt == 0
+
+
 def test_a_coordinator_that_starts_after_an_outage_gives_every_worker_time_to_rejoin():
     story = Story().start()
     story.listen(10, deaf_to=EVERYONE)
