@@ -146,7 +146,7 @@ def test_a_coordinator_that_was_cut_off_restarts_nothing_as_its_workers_come_bac
 
 def test_a_worker_that_fell_silent_earlier_also_has_time_to_return_from_a_general_outage():
     story = Story().start()
-    story.listen(5, deaf_to=["r1"])
+    story.listen(4, deaf_to=["r1"])
     story.listen(10, deaf_to=EVERYONE)
     story.listen(9, deaf_to=["r1"], silent=("relay",))
     assert story.job.record.attempt == 0
