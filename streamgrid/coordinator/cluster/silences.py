@@ -52,10 +52,9 @@ class Silences:
     def is_shared(self, name: str) -> bool:
         """Whether most workers fell silent with this one, or some that did are just coming back."""
         quiet = [at for each, at in self._heard_at.items() if self.is_quiet(each)]
-        is_general = sum(self._began_with(name, at) for at in quiet) > len(self._heard_at) - len(
-            quiet
-        )
-        return is_general or self._since_a_return(name) < _TIME_TO_RETURN
+        fell_with_it = sum(self._began_with(name, at) for at in quiet)
+        still_heard = len(self._heard_at) - len(quiet)
+        return fell_with_it > still_heard or self._since_a_return(name) < _TIME_TO_RETURN
 
     def has_lasted(self, name: str) -> bool:
         """Whether the worker has had ample time to come back, since any that left with it did."""

@@ -71,8 +71,7 @@ class Region:
 
     @property
     def live(self) -> dict[str, Placement]:
-        tasks = ((name, self._record.tasks[name]) for name in self.tasks)
-        return {name: task.placement for name, task in tasks if task.placement and task.live}
+        return self._record.live_tasks(self.tasks)
 
     @property
     def unsaveable(self) -> str | None:

@@ -62,9 +62,10 @@ class FailureDetector:
         }
         silent = (other for report in well.values() for other in report.silent if other in running)
         workers = (running[other].worker for other in silent)
-        self._vanished = dict.fromkeys(
-            filter(self._has_no_other_line, filter(self.is_quiet, workers)), "has gone silent"
-        ) | {
+        unheard = (
+            each for each in workers if self.is_quiet(each) and self._has_no_other_line(each)
+        )
+        self._vanished = dict.fromkeys(unheard, "has gone silent") | {
             running[other].worker: "has dropped its connections"
             for (_, other), since in self._about_the_absent.items()
             if now - since >= _TIME_TO_RECONNECT

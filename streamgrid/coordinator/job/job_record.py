@@ -193,12 +193,9 @@ class JobRecord(Struct, frozen=True, dict=True):
         """The folder of the job's checkpoints, which passes to any job that resumes it."""
         return self.ancestors[0] if self.ancestors else self.id
 
-    def live_tasks(self) -> dict[str, Placement]:
-        return {
-            name: task.placement
-            for name, task in self.tasks.items()
-            if task.placement and task.live
-        }
+    def live_tasks(self, among: Iterable[str] | None = None) -> dict[str, Placement]:
+        tasks = ((name, self.tasks[name]) for name in (self.tasks if among is None else among))
+        return {name: task.placement for name, task in tasks if task.placement and task.live}
 
     def has_finished(self, names: Iterable[str]) -> bool:
         return all(self.tasks[name].state is TaskState.FINISHED for name in names)
