@@ -17,7 +17,7 @@ import msgspec
 from streamgrid.errors import StreamgridError, cause_of
 from streamgrid.spooling.endpoints import Endpoint, spawn
 from streamgrid.spooling.protocol import HEADER, OpenRequest, SpoolMessage, SpoolOp, pack
-from streamgrid.spooling.spool import SpooledStream
+from streamgrid.spooling.stream import SpooledStream
 
 _MAX_PAYLOAD = 16 * 2**20
 _TIME_TO_OPEN = 10.0

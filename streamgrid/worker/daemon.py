@@ -28,7 +28,7 @@ from streamgrid.protocol.assignments import Assignment, JobCleared, RunnerReport
 from streamgrid.protocol.paths import Usage
 from streamgrid.protocol.preamble import DAEMON, RELAY
 from streamgrid.protocol.status import UplinkStatus
-from streamgrid.spooling import spool
+from streamgrid.spooling import spool_files
 from streamgrid.state_dir import default_state_dir, hold_state_dir
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.net import devices, rate_limit
@@ -117,7 +117,7 @@ class Worker:
         config, state_dir = self._config, self._state_dir
         resources.enter_context(hold_state_dir(state_dir, "code", "runners"))
         for folder in (state_dir / _SPOOLS).glob("*"):
-            spool.files_in(folder)  # a job that met a newer format would fail, and remove it
+            spool_files.files_in(folder)  # a job that met a newer format would fail, and remove it
         self._bundles = BundleCache(state_dir / "code", self._send)
         pidfiles = Pidfiles(state_dir / "runners")
         self._spool_servers = SpoolServers(pidfiles, self._background)

@@ -63,7 +63,7 @@ async def make(sample, folder):
     (sample / "cluster.token").write_text(bed.token)
     (sample / "worker.token").write_text(certificates.worker_token(bed.token, Guest("sample", "b")))
     (sample / "spool").mkdir()
-    Spool(sample / "spool", 2**20).append(SPOOLED)
+    Spool(sample / "spool", 2**20, checked=True).append(SPOOLED)
     (sample / "large.state.gz").write_bytes(gzip.compress(b"".join(EncodedState(LARGE).chunks())))
     (sample / "saves").mkdir()
     for name, plan in saves.PLANS.items():

@@ -17,6 +17,7 @@ from streamgrid.records.batch import Values
 from streamgrid.spooling import spool
 from streamgrid.spooling.endpoints import Endpoint
 from streamgrid.spooling.server import SpoolServer
+from streamgrid.spooling.spool_files import files_in
 from streamgrid.tasks.file.rolling import writer
 from streamgrid.tasks.file.rolling.options import Roll
 from streamgrid.tasks.file.write import write
@@ -126,7 +127,7 @@ async def lost_sink(disk, saves):
         with pytest.raises(TaskError, match="cannot be taken up in mid-stream"):
             await run(ctx, is_ending=True)
         disk.promise(FINISHED)
-    assert b"".join(each.read_bytes() for each in spool.files_in(folder)) == b"".join(lines)
+    assert b"".join(each.read_bytes() for each in files_in(folder)) == b"".join(lines)
 
 
 _BY_SIZE = {"00000001": b"one\ntwo\n", "00000002": b"three\n"}

@@ -31,7 +31,7 @@ class Endpoint:
     name = ""
     """How messages refer to the endpoint, as in "its command"."""
     resumable = False
-    """The endpoint gives whole lines, so another can take over from it."""
+    """The endpoint gives whole lines, so another can take over from it. Its spool is synced."""
     access: Access = OPEN
     """Who may read a source's data. This is valid once the endpoint has started."""
 

@@ -1,8 +1,10 @@
 """A spool's files, and what the spool server of a source says to its task."""
 
+import errno
 import gc
 import os
 import signal
+from queue import Queue
 
 import psutil
 import pytest
@@ -11,10 +13,12 @@ from hypothesis import strategies as st
 
 from streamgrid.errors import TaskError
 from streamgrid.files.format_versions import NewerFormatError
+from streamgrid.spooling import spool_files
 from streamgrid.spooling.endpoints import Endpoint
 from streamgrid.spooling.endpoints.command import Command
 from streamgrid.spooling.protocol import OpenRequest, SpoolOp
-from streamgrid.spooling.spool import Spool, SpooledStream
+from streamgrid.spooling.spool import Spool
+from streamgrid.spooling.stream import SpooledStream
 
 
 def contents(spool, offset):
@@ -49,8 +53,8 @@ def test_a_lasting_spool_is_taken_up_and_a_newer_one_refused(tmp_path):
     (tmp_path / "0.spool1.bak").touch()
     again = Spool(tmp_path, 2**20)
     assert (again.start, contents(again, 2**16)) == (2**16, b"b" * 2**16 + b"c" * 2**16)
-    (tmp_path / "0.spool2").touch()
-    with pytest.raises(NewerFormatError, match="in format 2"):
+    (tmp_path / "0.spool3").touch()
+    with pytest.raises(NewerFormatError, match="in format 3"):
         Spool(tmp_path, 2**20)
 
 
@@ -123,3 +127,76 @@ def test_what_a_lost_command_had_printed_is_sent_from_its_spool(tmp_path):
     Spool(tmp_path, 2**20).append(b"printed")
     data, failure = data_and_failure(started(Command(["true"]), str(tmp_path)))
     assert (data, "its command was lost" in failure) == (b"printed", True)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("spool2", lambda data: data[:6]),
+        ("spool2", lambda data: data[:4] + bytes(4) + data[8:]),
+        ("sums", lambda sums: sums[:20]),
+        ("sums", lambda sums: sums[:12] + bytes(12) + sums[24:]),
+        ("sums", lambda sums: sums[:12] + b"\xff" * 24),
+    ],
+)
+def test_nothing_from_a_damaged_append_on_is_sent(tmp_path, suffix, damage):
+    spool = Spool(tmp_path, 2**20, checked=True)
+    for line in b"one\n", b"two\n", b"three\n":
+        spool.append(line)
+    [file] = tmp_path.glob(f"*.{suffix}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert data_and_failure(started(Command(["true"]), str(tmp_path)))[0] == b"one\n"
+    Spool(tmp_path, 2**20, checked=True).append(b"new\n")
+    assert contents(Spool(tmp_path, 2**20), 0) == b"one\nnew\n"
+
+
+class Lines(Endpoint):
+    resumable = True
+
+    def __init__(self):
+        self.queue = Queue()
+        self.read = self.queue.get
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_lines_and_the_end_wait_for_a_sync_which_covers_all_that_came(tmp_path, monkeypatch, fails):
+    begun, outcomes = Queue(), Queue()
+
+    def slow_sync(file):
+        begun.put(file.end)
+        if error := outcomes.get():
+            raise error
+
+    def next_message():
+        with stream.changed:
+            op, _, payload = stream.changed.wait_for(stream.next_message)
+        return op, payload
+
+    monkeypatch.setattr(spool_files.CheckedFile, "sync", slow_sync)
+    stream = started(endpoint := Lines(), str(tmp_path / "spool"))
+    with stream.changed:
+        stream.rewind(0, 0)
+    assert next_message()[0] is SpoolOp.ACCESS
+    endpoint.queue.put(b"one\n")
+    assert begun.get() == 4
+    for line in b"two\n", b"three\n", b"":
+        endpoint.queue.put(line)
+    with stream.changed:
+        stream.changed.wait_for(lambda: stream._result is not None)
+        stream.handle(SpoolOp.CLOSE, 0, b"", lambda: True)
+        assert stream.next_message() is None
+    outcomes.put(None)
+    assert next_message() == (SpoolOp.DATA, b"one\n")
+    outcomes.put(OSError(errno.EIO, "") if fails else None)
+    if fails:
+        assert next_message() == (SpoolOp.FAILED, b"cannot sync its spool: input/output error")
+    else:
+        assert next_message() == (SpoolOp.DATA, b"two\nthree\n")
+        assert next_message()[0] is SpoolOp.DONE
+    assert (begun.get(), begun.empty()) == (14, True)
+
+
+def test_the_spool_of_a_command_is_not_synced(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", (synced := []).append)
+    stream = started(Command(["sh", "-c", "echo out; exit 1"]), str(tmp_path / "spool"))
+    assert (data_and_failure(stream)[0], synced) == (b"out\n", [])

@@ -6,7 +6,7 @@ import pytest
 
 from streamgrid.spooling.endpoints.tcp import TcpLines
 from streamgrid.spooling.protocol import OpenRequest, SpoolOp
-from streamgrid.spooling.spool import SpooledStream
+from streamgrid.spooling.stream import SpooledStream
 
 
 def said_until(stream, last):
