@@ -19,6 +19,8 @@ class DaemonStatus(Struct):
     state: str
     """A word such as "started", "running" or "failed"."""
     problem: str | None = None
+    note: str | None = None
+    """What is worth knowing, though nothing has failed."""
 
 
 class Report(Struct):

@@ -88,3 +88,6 @@ def _show(report: "Report", as_json: bool) -> None:
     else:
         rows = ((each.name, each.host, each.state) for each in report.daemons)
         say("\n".join(display.tabulate(("DAEMON", "HOST", "STATE"), rows)))
+        for each in report.daemons:
+            if each.note:
+                say(f"note: {each.name} on {each.host}: {each.note}")

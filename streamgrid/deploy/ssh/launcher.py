@@ -194,7 +194,7 @@ class _ClusterStart:
             *(self._start(w, name=w.daemon.name, coordinator=str(address)) for w in workers)
         )
         ports = {w.daemon: at for w, at in zip(workers, addresses, strict=True) if at is not None}
-        await asyncio.gather(*(self._check_port(each, ports) for each in ports if ports[each]))
+        await asyncio.gather(*(self._check_port(w, ports) for w in workers if ports.get(w.daemon)))
         return report
 
     async def _check_host(self, daemon: SshDaemon) -> None:
@@ -224,18 +224,20 @@ class _ClusterStart:
         status.problem = reply.problem and reply.problem.replace(LISTEN_ADVICE, advice)
         return reply.address
 
-    async def _check_port(self, worker: SshDaemon, ports: dict[SshDaemon, str]) -> None:
+    async def _check_port(self, plan: DaemonPlan, ports: dict[SshDaemon, str]) -> None:
         """Connects from the host of the next worker, since it is workers that will dial it."""
-        workers = list(ports)
+        worker, workers = plan.daemon, list(ports)
         after = workers.index(worker)
         others = (each for each in (*workers[after:], *workers[:after]) if each.host != worker.host)
         if (caller := next(others, None)) and (
             problem := (await self._ssh.send(caller, CheckPort(ports[worker]))).problem
         ):
-            self._statuses[worker].problem = (
-                f"port blocked: {caller.host} cannot reach {ports[worker]}: {problem}; "
-                "open a port and set `listen`, or set `advertise` or `no_listen`"
-            )
+            status = self._statuses[worker]
+            failure = f"{caller.host} cannot reach {ports[worker]}: {problem}"
+            if plan.settings.get("advertise"):
+                status.problem = f"port blocked: {failure}; open the port, or correct `advertise`"
+            else:
+                status.note = f"{failure}; it will dial out instead, as a worker behind NAT does"
 
 
 def _listening_for(address: Address) -> Address:

@@ -85,7 +85,8 @@ async def test_each_hosts_problem_is_named_and_the_rest_start(farm, write):
         "bare": {"host": "site-b", "command": "/nowhere/streamgrid"},
         "old": {"host": "site-b", "command": "echo streamgrid, version 0.0.1 #"},
         "odd": {"host": "site-b", "listen": "10.9.9.9:1"},
-        "r1": {"listen": "0.0.0.0:7411"},
+        "r1": {"listen": "0.0.0.0:7411", "advertise": f"{farm.links.hosts['r1'].address}:7411"},
+        "nat": {"host": "r1", "listen": "0.0.0.0:7412"},
         "r2": {},
     }
     code, out, err = await farm.cli("up", "--ssh", file := cluster_file(write, workers), "--json")
@@ -98,6 +99,7 @@ async def test_each_hosts_problem_is_named_and_the_rest_start(farm, write):
         "r1": "port blocked",
         "r2": "port blocked",
     }
+    assert [each["name"] for each in json.loads(out)["daemons"] if each["note"]] == ["nat"]
     assert code == 1
     assert f"r2 on r2: port blocked: cannot reach the coordinator at {COORDINATOR}" in err
     await farm.workers_become(**{"site-a": "up"})
