@@ -20,6 +20,10 @@ class RequestError(StreamgridError):
     """The coordinator refused a request, or could not carry it out."""
 
 
+class RevokedError(RequestError):
+    """The coordinator refused a worker for good, because its token has been revoked."""
+
+
 class TaskError(StreamgridError):
     """Raised by a task to fail its job at once, with a plain message instead of a traceback."""
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.coordinator.api.handlers import RequestHandlers
 from streamgrid.coordinator.api.revoke_forget import Removals
+from streamgrid.coordinator.cluster.address_checks import AddressChecks
 from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.cluster.guest_access import GuestAccess
 from streamgrid.coordinator.cluster.membership import Membership
@@ -24,7 +25,7 @@ from streamgrid.coordinator.storage.checkpoint_server import CheckpointServer
 from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.coordinator.storage.history_store import History, HistoryStore
 from streamgrid.coordinator.storage.job_store import JobStore
-from streamgrid.errors import ConnectError, RequestError, StreamgridError
+from streamgrid.errors import ConnectError, RequestError, RevokedError, StreamgridError
 from streamgrid.forecasting import registry as forecasters
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.protocol import messages as m
@@ -67,6 +68,7 @@ class Coordinator:
         self.membership = Membership(config, cluster, store, self._on_departure)
         send = self.membership.send
         self._monitor = LinkMonitor(cluster, forecasters.find(config.forecaster), send, clock)
+        self._address_checks = AddressChecks(cluster, send)
         self._history = History(history_store, self._monitor.measurements, clock)
         self._services = services = Services(
             config,
@@ -158,10 +160,11 @@ class Coordinator:
     async def _serve(self, connection: ControlConnection) -> None:
         try:
             await answer_hello(connection)
+            answered_at = self._clock()
             first = await connection.receive(_CLIENT_IDLE)
             if isinstance(first, m.Join):
                 with connection.heartbeats(self._config.heartbeat):
-                    await self._serve_worker(connection, first)
+                    await self._serve_worker(connection, first, self._clock() - answered_at)
             elif guest := connection.guest:
                 raise RequestError(
                     f"worker token {guest.id} can only run a worker; this takes the cluster's token"
@@ -172,7 +175,7 @@ class Coordinator:
             pass
         except StreamgridError as error:
             log.warning("refused a peer", cause=str(error))
-            connection.send(m.Refused(str(error)))
+            connection.send(m.Refused(str(error), revoked=isinstance(error, RevokedError)))
         finally:
             await connection.close()
 
@@ -185,8 +188,12 @@ class Coordinator:
                 connection.send(m.Refused(str(error)))
             request = await connection.receive(_CLIENT_IDLE)
 
-    async def _serve_worker(self, connection: ControlConnection, join: m.Join) -> None:
+    async def _serve_worker(
+        self, connection: ControlConnection, join: m.Join, round_trip: float
+    ) -> None:
         async with self.membership.session(join, connection):
+            self._services.cluster.round_trips[join.name] = round_trip
+            self._address_checks.on_join(join.name, join.advertised)
             self._inventory.ask([join.name])
             for job, driver in self._jobs.active.items():
                 driver.job.on_join(join.name, holds_job=job in join.jobs)
@@ -212,6 +219,7 @@ class Coordinator:
         match message:
             case RunnerReport() if driver := self._jobs.active.get(message.job):
                 driver.hear(worker, message)
+                self._address_checks.on_report(worker, message, driver.job.record, self._clock())
             case JobCleared() if driver := self._jobs.active.get(message.job):
                 driver.job.on_cleared(worker, message)
                 driver.poke()
@@ -225,6 +233,8 @@ class Coordinator:
                 self._background.spawn(self._drain(worker))
             case m.Probed() if worker in (message.source, message.target):
                 self._monitor.on_probed(message)
+            case m.AddressChecked():
+                self._address_checks.on_checked(worker, message)
             case m.LogLines():
                 signed = (replace(line, worker=worker) for line in message.lines)
                 self._history.add_lines(message.job, signed)

@@ -13,6 +13,9 @@ from streamgrid.protocol.job_spec import RecoverySpec, TaskSpec
 from streamgrid.protocol.paths import Ticket, Uplink, Usage
 from streamgrid.protocol.status import ChannelStatus, Counters, PathStatus
 
+HANDOVER = ""
+"""Stands for a hand-over among the streams of an order. No task can have this name."""
+
 
 class Peer(Struct, frozen=True):
     """Where another task of the job is. Epoch 0 is a task that has not started."""
@@ -42,7 +45,7 @@ class Order(Struct, frozen=True):
     inputs: dict[str, Peer]
     outputs: dict[str, Peer]
     relays: dict[str, tuple[str, ...]] = {}
-    """For each input and output, the workers that its stream may pass through, the best first."""
+    """For each input and output, and for a HANDOVER, the workers that may relay it, best first."""
     resumes: bool = False
     """The task is under way, so only its predecessor can give a new instance its state."""
     restore: TaskSnapshot | None = None

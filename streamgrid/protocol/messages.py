@@ -57,6 +57,8 @@ class Accepted(_Message, frozen=True):
 
 class Refused(_Message, frozen=True):
     reason: str
+    revoked: bool = False
+    """The worker's token has been revoked, so it is no use to ask again."""
 
 
 class Heartbeat(_Message, frozen=True):
@@ -79,6 +81,8 @@ class Join(_Message, frozen=True):
     allow: tuple[str, ...] | None = None
     uplinks: tuple[Uplink, ...] = ()
     """Those that are usable, the cheapest first."""
+    advertised: tuple[str, ...] = ()
+    """The addresses that its owner has given, as opposed to those that it has found."""
 
 
 class Advertise(_Message, frozen=True):
@@ -155,6 +159,19 @@ class Probed(_Message, frozen=True):
     target: str = ""
     unreachable: bool = False
     """The dial did not get through, so the other end may do better."""
+
+
+class CheckAddress(_Message, frozen=True):
+    """Dial this worker by `paths`, and hang up."""
+
+    worker: str
+    paths: tuple[NetworkPath, ...]
+
+
+class AddressChecked(_Message, frozen=True):
+    worker: str
+    error: str | None = None
+    """Why none of the paths got through."""
 
 
 class WorkerLoad(_Message, frozen=True):

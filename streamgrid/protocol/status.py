@@ -276,6 +276,8 @@ class JobSummary(Struct, frozen=True):
     """The job has ended, and its checkpoint and unfinished files are being kept."""
     kept_files: dict[str, list[str]]
     """The temporary files that an ended job may still have, by worker."""
+    note: str | None
+    """Names a command that has long been silent, which may be stuck or only idle."""
 
 
 class JobStatus(JobSummary, frozen=True):
@@ -358,6 +360,8 @@ class WorkerStatus(Struct, frozen=True):
     relaying: tuple[str, ...] = ()
     """The names of the jobs whose streams may pass through the worker."""
     revoked: bool = False
+    address_error: str | None = None
+    """Why another worker does not reach it at any address that its owner has advertised."""
 
 
 class Revocation(Struct, frozen=True):

@@ -31,7 +31,7 @@ def headline(job: JobSummary) -> str:
 def remark(job: JobSummary) -> str:
     """Says in one line what is wrong with the job, if anything is."""
     waiting = f"waiting for {job.waiting_for}" if job.waiting_for else ""
-    return (job.error or waiting).partition("\n")[0]
+    return (job.error or waiting or job.note or "").partition("\n")[0]
 
 
 def describe_kept(job: JobSummary) -> str:

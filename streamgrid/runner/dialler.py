@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from streamgrid.errors import ConnectError, UnreachableError
-from streamgrid.protocol.assignments import Assignment, Peer
+from streamgrid.protocol.assignments import HANDOVER, Assignment, Peer
 from streamgrid.protocol.messages import JoinBond, RunnerSetup
 from streamgrid.protocol.paths import Path, Ticket, Uplink
 from streamgrid.protocol.preamble import route_to
@@ -77,14 +77,17 @@ class PeerDialler:
         return next((t for t in tickets if t.relay == relay and t.ends.keys() == ends), None)
 
     def _look_up_peer(self) -> tuple[str, ...]:
-        """Returns the relays that the stream may pass through. A hand-over has none."""
+        """Returns the relays that the stream or the hand-over may pass through."""
         for order in self.assignment().orders:
             if order.epoch == self.epoch:
                 streams = (*order.inputs.items(), *order.outputs.items(), *order.arriving.items())
-                for name, peer in (*streams, ("", order.predecessor), ("", order.successor)):
+                handovers = (HANDOVER, order.predecessor), (HANDOVER, order.successor)
+                for name, peer in (*streams, *handovers):
                     if peer and peer.epoch == self.peer.epoch and not peer.finished:
                         self.peer = peer
                         return order.relays.get(name, ())
+                if order.park_for == self.peer.epoch:
+                    return order.relays.get(HANDOVER, ())
         return ()
 
 

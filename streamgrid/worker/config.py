@@ -80,15 +80,19 @@ class WorkerConfig:
         _check_rate(self.max_rate)
         if self.allow == ():
             raise ValueError("allow needs a task type; without the key, all are allowed")
-        advertised = [*self.advertise, *(at for each in self.uplinks for at in each.advertise)]
-        if self.no_listen and (self.listen or advertised):
+        if self.no_listen and (self.listen or self.advertised):
             raise ValueError("no_listen rules out listen and advertise")
-        for address in advertised:
+        for address in self.advertised:
             if Address.parse(address).is_wildcard:
                 raise ValueError(f"no one can dial {address}; advertise this machine's address")
         named = [each.device for each in self.uplinks]
         if twice := next((each for each in named if named.count(each) > 1), None):
             raise ValueError(f'uplink "{twice}" is named twice')
+
+    @property
+    def advertised(self) -> tuple[str, ...]:
+        """The addresses that are given for the worker, or for any of its uplinks."""
+        return *self.advertise, *(at for each in self.uplinks for at in each.advertise)
 
     def with_uplinks(self, devices: Iterable[str]) -> Self:
         """Makes these the uplinks. One that is already named keeps its settings."""

@@ -199,7 +199,7 @@ class Worker:
                     last_error = ""
                     while connection.device:
                         serving = self._serve(connection, joined, joined.timeout)
-                        better = await dialler.replacement(connection, serving, joined.timeout)
+                        better = await dialler.replacement(connection, serving, joined)
                         with ExitStack() as once_joined:
                             once_joined.callback(connection.abort)
                             self._coordinator = connection = better
@@ -240,10 +240,13 @@ class Worker:
                 jobs,
                 config.allow,
                 self._uplinks.usable or (),
+                config.advertised,
             )
         )
         answer = await connection.answer(HANDSHAKE_TIMEOUT)
         if isinstance(answer, m.Refused):
+            if answer.revoked:  # TLS has shown that this is the coordinator's word
+                raise ConfigError(f"{answer.reason}; ask for a new one from `streamgrid token`")
             raise RejectedError(answer.reason)
         if not isinstance(answer, m.Joined):
             raise m.unexpected(answer)
@@ -282,6 +285,8 @@ class Worker:
                         self._redact(request)
                     case m.ExpectProbe() as notice:
                         self._probes.expect(notice)
+                    case m.CheckAddress() as check:
+                        self._background.spawn(self._probes.check_address(check))
                     case m.Probe() as probe:
                         self._background.spawn(self._probes.probe(probe))
 

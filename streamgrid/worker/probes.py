@@ -23,7 +23,15 @@ from msgspec.structs import replace
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.errors import ConnectError, ProtocolError, UnreachableError
 from streamgrid.protocol.frames import Frame, Kind
-from streamgrid.protocol.messages import ExpectProbe, JoinBond, Message, Probe, Probed
+from streamgrid.protocol.messages import (
+    AddressChecked,
+    CheckAddress,
+    ExpectProbe,
+    JoinBond,
+    Message,
+    Probe,
+    Probed,
+)
 from streamgrid.protocol.paths import Path, Uplink
 from streamgrid.protocol.preamble import DAEMON
 from streamgrid.transport.multipath.bonds import Bonds
@@ -97,6 +105,17 @@ class ProbeService:
         else:
             bond.send_message(probe)
             await self._take_part(probe, bond)
+
+    async def check_address(self, check: CheckAddress) -> None:
+        """Any answer from the right worker shows that the address leads to it."""
+        dialler = _ProbeDialler(self._name, check.worker, check.paths, self._tls, self._limiter)
+        try:
+            (await self._bonds.open(dialler)).abort()
+        except ConnectError as error:
+            cause = str(error) if isinstance(error, UnreachableError) else None
+            self._send(AddressChecked(check.worker, cause))
+        else:
+            self._send(AddressChecked(check.worker))
 
     def expect(self, notice: ExpectProbe) -> None:
         """Lets a guest have one probe, if it comes in time."""

@@ -53,7 +53,7 @@ _SCALED = [
     (loop, "TICK", 1.0),
     (forwarder, "_TICK", 1.0),
     (availability, "_LOOK_EVERY", 1.0),
-    (control, "TICKS", 12),
+    (control, "TICKS", 4),
 ]
 
 

@@ -43,6 +43,9 @@ def workers(remote: Remote, as_json: bool) -> None:
     if uplinks := [*status_text.uplink_rows(found)]:
         click.echo()
         display.print_table(("WORKER", "UPLINK", "STATE", *traffic, ""), uplinks)
+    for worker in found:
+        if worker.address_error:
+            say(f"warning: {worker.address_error}")
 
 
 @click.command()

@@ -151,6 +151,7 @@ class RequestHandlers:
                 self._cluster.uplinks.get(name, ()),
                 tuple(job for job, used in relays.items() if name in used),
                 worker.guest in self._cluster.revoked,
+                self._cluster.address_errors.get(name),
             )
             for name, worker in sorted(self._cluster.workers.items())
         ]

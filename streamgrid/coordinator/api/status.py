@@ -46,6 +46,7 @@ def job_summary(job: Job, now: float) -> JobSummary:
         elapsed,
         record.resumable,
         {worker: list(paths) for worker, paths in sorted(files.items())},
+        next(_silent_commands(job), None),
     )
 
 
@@ -93,6 +94,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
             *_record_warnings(record),
             *_task_warnings(record),
             *about_kept_files(record),
+            *_address_warnings(job),
         ],
         endless=bool(endless_sources(record)),
         undelivered=is_kept(record),
@@ -144,6 +146,18 @@ def _note(job: Job, name: str, now: float) -> str | None:
     if report.phase is Phase.STARTING and name in job.checkpoints.snapshots:
         return "restoring its saved state"
     return report.note
+
+
+def _silent_commands(job: Job) -> Iterator[str]:
+    for name in job.record.live_tasks():
+        if (report := job.report_of(name)) and report.command_silence:
+            silence = format_duration(round(report.command_silence))
+            yield f'the command of task "{name}" has been silent for {silence}'
+
+
+def _address_warnings(job: Job) -> Iterator[str]:
+    workers = {task.home for task in job.record.tasks.values()}
+    return (error for worker, error in job.cluster.address_errors.items() if worker in workers)
 
 
 def _task_warnings(job: JobRecord) -> Iterator[str]:

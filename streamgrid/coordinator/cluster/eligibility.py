@@ -25,6 +25,10 @@ class Cluster:
         self.connected: set[str] = set()
         """A worker that is not connected keeps its tasks until it is lost, but gets no new ones."""
         self.silences = Silences()
+        self.round_trips: dict[str, float] = {}
+        """The seconds to each worker and back, when it last joined."""
+        self.address_errors: dict[str, str] = {}
+        """Why a worker is not reached where its owner has said that it is."""
         self.guests: dict[str, Guest] = {}
         """What the token of each guest says, once it has joined this coordinator."""
         self.revoked: set[str] = set()
@@ -46,6 +50,7 @@ class Cluster:
 
     def disconnect(self, name: str) -> None:
         self.connected.discard(name)
+        self.address_errors.pop(name, None)
         if traffic := self.traffic.get(name):
             self.traffic[name] = _at_rest(traffic)
             self.uplinks[name] = tuple(
@@ -65,7 +70,7 @@ class Cluster:
 
     def forget(self, name: str) -> WorkerRecord:
         """The worker must not be connected."""
-        for known in (self.guests, self.traffic, self.uplinks, self.packages):
+        for known in (self.guests, self.traffic, self.uplinks, self.packages, self.round_trips):
             known.pop(name, None)
         self._note_change()
         return self.workers.pop(name)
@@ -95,6 +100,12 @@ class Cluster:
 
     def listens(self, name: str) -> bool:
         return name not in self.workers or self.workers[name].listens
+
+    def is_missed(self, name: str) -> bool:
+        """Whether the worker is silent for longer than the loss of one uplink would explain."""
+        if name in self.workers and len(self.workers[name].uplinks) > 1:
+            return self.silences.has_failed_to_turn(name, self.round_trips.get(name, 0.0))
+        return self.silences.is_quiet(name)
 
     def condition(self, name: str) -> str:
         """Why a worker that is not up takes no tasks."""

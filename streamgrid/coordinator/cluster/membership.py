@@ -14,7 +14,7 @@ from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.job.job_record import WorkerRecord
 from streamgrid.coordinator.storage.job_store import JobStore
 from streamgrid.coordinator.storage.sqlite import StoreError
-from streamgrid.errors import RequestError
+from streamgrid.errors import RequestError, RevokedError
 from streamgrid.logging_setup import log
 from streamgrid.pipeline import allowlist
 from streamgrid.protocol.job_spec import NAME, NAME_RULE
@@ -170,7 +170,7 @@ class Membership:
 
     def _check_claim(self, name: str, guest: Guest) -> None:
         if guest.id in self._cluster.revoked:
-            raise RequestError(f"worker token {guest.id} has been revoked")
+            raise RevokedError(f"worker token {guest.id} has been revoked")
         if guest.name not in ("", name):
             raise RequestError(f'this worker token is only for --name "{guest.name}"')
         earlier = self._cluster.workers.get(name)

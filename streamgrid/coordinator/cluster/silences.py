@@ -7,8 +7,9 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-_QUIET, _TOGETHER = 1.75, 3.0
+_QUIET, _TIME_TO_TURN, _TOGETHER = 1.75, 2.5, 3.0
 """These are in heartbeats."""
+_ROUND_TRIPS_TO_JOIN = 3
 _TIME_TO_RETURN = 10.0
 """When an outage ends, the workers that it cut off come back within about this many seconds."""
 _PATIENCE = 5
@@ -45,6 +46,11 @@ class Silences:
     def is_quiet(self, name: str) -> bool:
         """Whether the worker has missed a heartbeat."""
         return self._length(name) >= _QUIET * self._heartbeat
+
+    def has_failed_to_turn(self, name: str, round_trip: float) -> bool:
+        """Whether the worker has had time to notice a dead uplink, and to join by another."""
+        needed = _TIME_TO_TURN * self._heartbeat + _ROUND_TRIPS_TO_JOIN * round_trip
+        return self._length(name) >= needed
 
     def has_timed_out(self, name: str) -> bool:
         return self._length(name) >= self._timeout

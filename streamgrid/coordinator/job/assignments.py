@@ -13,7 +13,7 @@ from streamgrid.coordinator.job.endless_jobs import (
 from streamgrid.coordinator.job.job_record import JobRecord, Placement
 from streamgrid.coordinator.job.migration import Migrator
 from streamgrid.coordinator.job.relays import Relays
-from streamgrid.protocol.assignments import Assignment, Order, Peer
+from streamgrid.protocol.assignments import HANDOVER, Assignment, Order, Peer
 from streamgrid.protocol.status import TaskState
 
 
@@ -56,6 +56,8 @@ def orders_by_worker(
         outputs = (each for each in consumers[name] if each in live)
         found = {each: relays.of(each, name, live[each].worker, here) for each in inputs}
         found |= {each: relays.of(name, each, here, live[each].worker) for each in outputs}
+        if (move := job.migration) and move.task == name:
+            found[HANDOVER] = relays.of_handover()
         return {each: chosen for each, chosen in found.items() if chosen}
 
     def arriving_beside(name: str) -> dict[str, Peer]:

@@ -66,6 +66,13 @@ class Failover:
             self._failure = Ending(JobState.FAILED, deadlock, permanent=True)
         return self._failure
 
+    def find_detour(self) -> bool:
+        """Gives relays to a hand-over that could not connect, if nothing else is wrong."""
+        move = self._record.migration
+        assert move
+        source, target = move.source.worker, move.target.worker
+        return self._detector.is_well(source) and self._relays.wall_off(source, target)
+
     def rescue(self, trouble: str, now: float) -> bool:
         """Restarts a migration's stranded task on its target, if that is allowed and called for."""
         record, move = self._record, self._record.migration

@@ -61,10 +61,7 @@ class FailureDetector:
             each: self._about_the_present.get(each, now) for each in complaints if each[1] in well
         }
         silent = (other for report in well.values() for other in report.silent if other in running)
-        workers = (running[other].worker for other in silent)
-        unheard = (
-            each for each in workers if self.is_quiet(each) and self._has_no_other_line(each)
-        )
+        unheard = filter(self._cluster.is_missed, (running[other].worker for other in silent))
         self._vanished = dict.fromkeys(unheard, "has gone silent") | {
             running[other].worker: "has dropped its connections"
             for (_, other), since in self._about_the_absent.items()
@@ -108,6 +105,12 @@ class FailureDetector:
         is_heard = worker not in self._vanished and any(self._hearing(name))
         return not (is_heard or silences.is_shared(worker))
 
+    def is_well(self, worker: str) -> bool:
+        """Whether each task on the worker reports, and finds nothing wrong with its streams."""
+        tasks = (name for name, at in self._record.live_tasks().items() if at.worker == worker)
+        reports = map(self._witnesses.get, tasks)
+        return all(each and not (each.disconnected or each.silent) for each in reports)
+
     def is_stalled(self, name: str, now: float) -> bool:
         return name in self._progress and now - self._progress[name][1] >= _PERSISTENT
 
@@ -121,11 +124,6 @@ class FailureDetector:
                 if any(each.producer == producer and not each.connections for each in inputs):
                     return f'a connection from task "{producer}" to "{consumer}": {cause}'
         return None
-
-    def _has_no_other_line(self, worker: str) -> bool:
-        """A worker with several uplinks is given its whole timeout to turn to another."""
-        known = self._cluster.workers.get(worker)
-        return known is None or len(known.uplinks) < 2
 
     def _hearing(self, name: str) -> Iterator[str]:
         """The neighbours that find nothing wrong with their stream with a running task."""

@@ -264,8 +264,11 @@ class Job:
         return [Save(self.checkpoints.latest if is_new else None), *self._sends()]
 
     def _migrate(self, now: float) -> None:
-        stranded = self.migrator.step(now)
-        if stranded and (self._ending or not self._failover.rescue(stranded, now)):
+        if not (stranded := self.migrator.step(now)):
+            return
+        if not self._ending and self._failover.find_detour():
+            self.migrator.retry(f"{stranded}; trying again through relays", now)
+        elif self._ending or not self._failover.rescue(stranded, now):
             self.migrator.abort(stranded, now)
 
     def _refuse_overwriting_an_input(self) -> None:

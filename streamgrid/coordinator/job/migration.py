@@ -189,7 +189,7 @@ class Migrator:
         """Goes as far as the reports allow.
 
         If the task is stranded on a worker that cannot be reached, returns the cause. The caller
-        must then restart the task on the target, or else `abort`.
+        must then `retry` by another way, restart the task on the target, or else `abort`.
         """
         if (move := self._record.migration) is None:
             return None
@@ -218,6 +218,10 @@ class Migrator:
                     self._placer.avoid(move.target.worker, now)
                 self.abort(reason, now)
         return None
+
+    def retry(self, error: str, now: float) -> None:
+        """Ends this try. Its request stays first in the queue."""
+        self._end(now, error=error)
 
     def abort(self, error: str, now: float) -> None:
         task = self._end(now, error=error).task

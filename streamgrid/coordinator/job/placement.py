@@ -278,7 +278,7 @@ class Placer:
         )
 
     def _gap(self, name: str, worker: str, *, may_relay: bool = True) -> _Gap | None:
-        """What keeps the task from working on `worker`. A hand-over passes through no relay."""
+        """What keeps the task from working on `worker`. A hand-over may use any relay."""
         cluster, tasks, specs = self._cluster, self._record.tasks, self._record.spec.tasks
         if cluster.listens(worker):
             return None
@@ -288,7 +288,7 @@ class Placer:
         for other, via in (own | streams).items():
             places = list(self._whereabouts(other)) if tasks[other].live else []
             if places and worker not in places and not any(map(cluster.listens, places)):
-                labels = {} if via is None and may_relay and other != name else via
+                labels = {} if via is None and (may_relay or other == name) else via
                 if labels is None or not cluster.relays(labels):
                     return _Gap(places[0], labels)
         return None

@@ -1,8 +1,8 @@
 """Which relays each stream may pass through, and the tickets that let it. No I/O.
 
 A stream has relays if it has `via` labels, if neither of its workers listens, or if they turn out
-to be walled off from each other. The choice is part of the job's record, so a restarted coordinator
-goes on with it before any worker has rejoined.
+to be walled off from each other. A hand-over has relays in the last two cases. The choice is part
+of the job's record, so a restarted coordinator goes on with it before any worker has rejoined.
 """
 
 import hmac
@@ -123,8 +123,11 @@ class Relays:
 
     def step(self, now: float) -> None:
         record, self._now = self._record, now
+        move = record.migration
+        moving = {move.source.worker, move.target.worker} if move else set()
         for link, choice in self._choices.items():
-            if link.walled and choice.works(None):
+            # An old connection that works is of no use to a hand-over, which has to dial.
+            if link.walled and choice.works(None) and {link.source, link.target} != moving:
                 self._walls.remove(link.source, link.target)
         self._walls.observe()
         if self._surveyed != self._revisions:
@@ -139,6 +142,18 @@ class Relays:
         """The relays that a stream has between these workers."""
         link = self._link(producer, consumer, source, target)
         return tuple(self._choices[link].relays) if link in self._choices else ()
+
+    def of_handover(self) -> tuple[str, ...]:
+        link = self._handover_link()
+        return tuple(self._choices[link].relays) if link in self._choices else ()
+
+    def wall_off(self, source: str, target: str) -> bool:
+        """Has two workers meet at relays from now on, unless they do so already or none can."""
+        link = RelayedLink(source, target, (), walled=True)
+        if self._link_between(source, target, None) or not _candidates(self._cluster, link):
+            return False
+        self._walls.add(source, target)
+        return True
 
     def in_use(self) -> set[str]:
         return {name for _, relays in self._record.relays for name in relays}
@@ -190,6 +205,20 @@ class Relays:
 
     def _link(self, producer: str, consumer: str, source: str, target: str) -> RelayedLink | None:
         via = self._record.spec.tasks[consumer].via.get(producer)
+        return self._link_between(source, target, via)
+
+    def _handover_link(self) -> RelayedLink | None:
+        move = self._record.migration
+        if not move or move.committed:
+            return None
+        ends = move.source, move.target
+        if any(self._cluster.incarnation(each.worker) != each.incarnation for each in ends):
+            return None
+        return self._link_between(move.source.worker, move.target.worker, None)
+
+    def _link_between(
+        self, source: str, target: str, via: Mapping[str, str] | None
+    ) -> RelayedLink | None:
         if self._walls.is_between(source, target):
             return RelayedLink(source, target, _sorted(via), walled=True)
         return _relayed_link(self._cluster, via, source, target)
@@ -197,13 +226,19 @@ class Relays:
     def _survey(self) -> None:
         """Finds the links that need relays. A successor needs its own while it prepares."""
         stored, earlier, self._choices = dict(self._record.relays), self._choices, {}
+
+        def keep(link: RelayedLink) -> _Choice:
+            if link not in self._choices:
+                fresh = _Choice(link, list(stored.get(link, ())), self._now)
+                self._choices[link] = earlier.get(link, fresh)
+                self._choices[link].streams = []
+            return self._choices[link]
+
         for producer, source, consumer, target in self._streams():
             if link := self._link(producer, consumer, source.worker, target.worker):
-                if link not in self._choices:
-                    fresh = _Choice(link, list(stored.get(link, ())), self._now)
-                    self._choices[link] = earlier.get(link, fresh)
-                    self._choices[link].streams = []
-                self._choices[link].streams.append((source.epoch, consumer))
+                keep(link).streams.append((source.epoch, consumer))
+        if link := self._handover_link():
+            keep(link)
 
     def _streams(self) -> Iterator[tuple[str, Placement, str, Placement]]:
         record, incarnation = self._record, self._cluster.incarnation

@@ -24,6 +24,9 @@ class Walls:
     def is_between(self, *workers: str) -> bool:
         return frozenset(workers) in self.pairs
 
+    def add(self, *workers: str) -> None:
+        self.pairs |= {frozenset(workers)}
+
     def remove(self, *workers: str) -> None:
         self.pairs -= {frozenset(workers)}
 

@@ -88,9 +88,11 @@ class BondMachine:
         return wake_at
 
     def is_silent(self, now: float) -> bool:
-        """Whether nothing arrives on any connection, although an answer is long overdue."""
-        heard_at = max((each.read_at for each in self._inbound.values()), default=now)
-        return any(subflow.is_unanswered(heard_at, now) for subflow in self._inbound)
+        """Whether every connection has been asked, and the answer on each is long overdue."""
+        if not self._inbound:
+            return False
+        heard_at = max(each.read_at for each in self._inbound.values())
+        return all(subflow.is_unanswered(heard_at, now) for subflow in self._inbound)
 
     def is_redundant(self, path: BondedPath) -> bool:
         return any(other.stands_in_for(path) for other in self.paths.values())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from streamgrid.concurrency import Backoff
 from streamgrid.errors import ConnectError, UnreachableError
+from streamgrid.protocol.messages import Joined
 from streamgrid.protocol.paths import Uplink
 from streamgrid.transport.control_connection import ControlConnection, dial_coordinator
 from streamgrid.transport.coordinator_race import dial_by_devices, discard
@@ -21,8 +22,10 @@ from streamgrid.worker.monthly_traffic import TrafficCount
 from streamgrid.worker.uplinks.availability import Uplinks
 from streamgrid.worker.uplinks.line_checks import LineChecks
 
-TICKS = 30
-"""How often the connection is looked at, in the time after which a silent worker is lost."""
+TICKS = 5
+"""How often the connection is looked at in each heartbeat."""
+_UNACKNOWLEDGED, _UNANSWERED, _UNUSABLE = 1.25, 2.0, 3.0
+"""These are in heartbeats. The coordinator's kernel acknowledges even while its process is busy."""
 
 
 class Plan(NamedTuple):
@@ -51,11 +54,12 @@ class Watch:
         self._counts = counts
         own = next((each for each in usable if each.device == self._device), None)
         self._unusable = 0 if own else self._unusable + 1
-        if self._unusable > TICKS / 2:
+        if self._unusable > _UNUSABLE * TICKS:
             raise ConnectError(f"uplink {self._device} can no longer be used")
         if own is None:
             return Plan(_tiers(usable), is_urgent=True)
-        if max(self._idle) >= TICKS / 3:
+        outward, inward = self._idle
+        if outward >= _UNACKNOWLEDGED * TICKS or inward >= _UNANSWERED * TICKS:
             others = _tiers([each for each in usable if each is not own])
             return Plan((*others, (own.device,)), is_urgent=True)
         return Plan(_tiers([each for each in usable if each.cost < own.cost]), is_urgent=False)
@@ -82,14 +86,13 @@ class CoordinatorDialler:
         raise UnreachableError(f"cannot reach the coordinator at {self._address}: no uplink is up")
 
     async def replacement(
-        self, current: ControlConnection, serve: Coroutine[Any, Any, NoReturn], timeout: float
+        self, current: ControlConnection, serve: Coroutine[Any, Any, NoReturn], joined: Joined
     ) -> ControlConnection:
         """Runs `serve` until there is a better connection.
 
         Meanwhile it counts the connection's traffic, and checks the lines of the other uplinks.
-        `timeout` is the silence after which the coordinator loses a worker.
         """
-        device = current.device
+        device, timeout, tick = current.device, joined.timeout, joined.heartbeat / TICKS
         assert device
         watch, counted, plan = Watch(device), (0, 0), Plan((), is_urgent=False)
         serving = asyncio.create_task(serve)
@@ -98,7 +101,7 @@ class CoordinatorDialler:
             self._uplinks.check_routes_to(current.remote_host)
             while True:
                 await asyncio.wait(
-                    [serving, attempt], timeout=timeout / TICKS, return_when=asyncio.FIRST_COMPLETED
+                    [serving, attempt], timeout=tick, return_when=asyncio.FIRST_COMPLETED
                 )
                 if serving.done():
                     serving.result()

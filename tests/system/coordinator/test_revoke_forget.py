@@ -17,8 +17,6 @@ from tests.testbed.cluster import (
     scrambled_stream,
 )
 
-REFUSED = "not connected to the coordinator; retrying"
-
 
 async def start_guest(bed, name, guest):
     file = bed.write(f"{guest.id}.token", certificates.worker_token(bed.token, guest))
@@ -43,9 +41,11 @@ async def test_the_tasks_of_a_revoked_guest_restart_elsewhere_and_it_stays_out(m
     status = await bed.until(job, lambda status: status.tasks["scramble"].worker == "r2")
     assert "has had its token revoked" in status.recoveries[0].reason
     refusal = f"worker token {token.id} has been revoked"
-    await guest.logged(REFUSED, cause=refusal)
+    assert await guest.exited() == 2, "systemd does not restart it after this status"
+    assert guest.events[-1]["text"].startswith(refusal)
 
     await restart_coordinator(bed)
+    await bed.spawn("worker", "--name=r1", f"--token-file={bed.folder / token.id}.token")
     await bed.coordinator.logged("refused a peer", cause=refusal)
     assert re.search(r"r1 +revoked", (await cli("workers", env=bed.env)).out)
     assert (await bed.client.forget("r1")).token is None

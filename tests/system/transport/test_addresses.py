@@ -95,7 +95,8 @@ async def test_a_worker_behind_nat_streams_hands_over_and_is_probed(tmp_path):
             await bed.client.migrate(job, task, worker)
         for worker in ("r2", "r1", "r2"):
             await bed.client.migrate(job, "scramble", worker)
-        assert not relays_used(await finish_unharmed(bed, job))
+        status = await finish_unharmed(bed, job)
+        assert (relays_used(status), status.warnings) == (set(), [])
         probed = [link for link in await bed.client.links() if link.source == "a"]
         assert [(link.error, bool(link.probe_bytes)) for link in probed] == [(None, True)] * 2
 
@@ -109,3 +110,18 @@ async def test_two_sites_behind_nat_meet_at_a_relay(tmp_path):
         job = await bed.submit(tasks)
         await until_it_flows(bed, job)
         assert relays_used(await finish_unharmed(bed, job)) == {"r1"}
+
+
+async def test_a_task_moves_between_two_sites_behind_nat(tmp_path):
+    async with KernelBed(tmp_path, {"a": {}, "b": {}, "r1": RELAY, "r2": RELAY}) as bed:
+        await put_behind_nat(bed, "r1", "r2")
+        tasks = paced_stream(tmp_path)
+        tasks["relay"] |= {"worker": "a", "labels": {}}
+        job = await bed.submit(tasks, scheduler="static")
+        await until_it_flows(bed, job)
+        for worker in ("r2", "r1", "r2"):
+            await bed.client.migrate(job, "scramble", worker)
+        (tmp_path / "stop").touch()
+        assert_intact(status := await bed.client.wait(job))
+        [first] = status.aborted_migrations
+        assert (status.restarts, first.error.endswith("through relays")) == (0, True)

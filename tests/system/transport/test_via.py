@@ -226,6 +226,33 @@ async def test_a_wrong_address_is_reported_and_waited_for(make_bed, write, sourc
     assert (shown.code, (await bed.client.status("copy")).restarts) == (1, 0)
 
 
+@pytest.mark.parametrize("wrong", ["a", "b"])
+async def test_a_wrong_address_is_reported_though_the_stream_works(make_bed, tmp_path, cli, wrong):
+    bed = await make_bed(*{"a", "b"} - {wrong})
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        await bed.start_worker(wrong, f"--advertise={Address.of(deaf)}")
+        job = await bed.submit(stream(tmp_path / "stop", via=None))
+        [warning] = (await bed.until(job, lambda status: status.warnings)).warnings
+        assert f'cannot reach worker "{wrong}" at {Address.of(deaf)}: connection refused' in warning
+        (tmp_path / "stop").touch()
+        assert (await bed.client.wait(job)).warnings == [warning]
+    assert (await cli("workers", env=bed.env)).err == f"warning: {warning}\n"
+
+
+async def test_a_task_moves_between_two_workers_that_do_not_listen(make_bed, tmp_path):
+    bed, stop = await make_bed(shut_in=["r1", "r2"]), tmp_path / "stop"
+    tasks = scrambled_stream(stop)
+    tasks["relay"] = {"uses": "relay", "inputs": ["source"], "worker": "b"}
+    job = await bed.submit(tasks, scheduler="static")
+    await bed.until(job, lambda status: status.tasks["sink"].bytes_in)
+    for worker in ("r2", "r1", "r2"):
+        await bed.client.migrate(job, "scramble", worker)
+    stop.touch()
+    assert_intact(status := await bed.client.wait(job))
+    assert (status.restarts, status.aborted_migrations) == (0, [])
+
+
 async def test_a_receiver_is_reached_at_whichever_of_its_addresses_answers(make_bed, source, out):
     bed = await make_bed("a", shut_in=["a"])
     with socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as free:

@@ -52,10 +52,10 @@ def tls_of(file):
     return Tls(certificates.issue(file.read_text(), Role.WORKER))
 
 
-async def refusal(bed, name, file):
+async def refusal(bed, name, file, code=1):
     flags = f"--token-file={file}", f"--state-dir={bed.folder / 'refused'}"
     worker = await bed.spawn("worker", "--name", name, *flags)
-    assert await worker.exited() == 1
+    assert await worker.exited() == code
     return worker.events[-1]["text"]
 
 
@@ -207,7 +207,8 @@ async def test_a_worker_token_that_is_cut_short_is_named_as_one(cli, write):
 
 async def test_a_revoked_token_is_refused(make_bed):
     bed = await make_bed("a", revoked=["one"])
-    assert "worker token one has been revoked" in await refusal(bed, "r1", token_file(bed, "one"))
+    said = await refusal(bed, "r1", token_file(bed, "one"), code=2)
+    assert "worker token one has been revoked" in said
 
 
 @pytest.mark.slow
@@ -225,7 +226,7 @@ async def test_a_revoked_guest_is_cut_off_from_a_task_that_is_pinned_to_it(make_
     status = await bed.until(job, lambda status: "r1" in (status.waiting_for or ""))
     assert status.restarts
     assert "has had its token revoked" in status.recoveries[0].reason
-    await guest.stop()
+    assert await guest.exited() == 2
     await bed.start_worker("r1", f"--token-file={token_file(bed, 'two', 'r1')}")
     (bed.folder / "stop").touch()
     assert_intact(await bed.client.wait(job))

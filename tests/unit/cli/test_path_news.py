@@ -34,7 +34,7 @@ def said(capsys):
         channels = [ChannelStatus("s", to, True, 1, 0, 0, paths=paths) for to in "tu"]
         for _ in range(seconds):
             now += 1
-            summary = "id", "copy", JobState.RUNNING, None, None, 0.0, now, False, {}
+            summary = "id", "copy", JobState.RUNNING, None, None, 0.0, now, False, {}, None
             follower._show(JobStatus(*summary, "static", tasks, channels, [], []))
         return [line.removeprefix("from a to b, ") for line in capsys.readouterr().err.splitlines()]
 

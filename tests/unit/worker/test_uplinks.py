@@ -182,12 +182,11 @@ def test_an_uplinks_limits_hold_over_all_processes(tmp_path, monkeypatch):
 @pytest.mark.parametrize("silent", ["outward", "inward"])
 def test_control_leaves_an_uplink_that_is_silent_either_way(silent):
     watch, usable = Watch("fibre"), [FIBRE, DISH, LTE]
-    plans = [
-        watch.tick((n, 0) if silent == "inward" else (0, n), usable) for n in range(TICKS // 2)
-    ]
-    assert plans[TICKS // 4] == Plan((), is_urgent=False)
+    plans = [watch.tick((n, 0) if silent == "inward" else (0, n), usable) for n in range(3 * TICKS)]
+    assert plans[TICKS] == Plan((), is_urgent=False)
+    assert plans[round(1.5 * TICKS)].is_urgent == (silent == "outward")
     assert plans[-1] == Plan((("dish",), ("lte",), ("fibre",)), is_urgent=True)
-    assert watch.tick((TICKS, TICKS), usable) == Plan((), is_urgent=False)
+    assert watch.tick((100, 100), usable) == Plan((), is_urgent=False)
 
 
 def test_control_returns_to_a_cheaper_uplink_and_never_stays_on_a_spent_one():
@@ -195,4 +194,4 @@ def test_control_returns_to_a_cheaper_uplink_and_never_stays_on_a_spent_one():
     assert watch.tick((1, 1), [FIBRE, DISH, LTE]) == Plan((("fibre", "dish"),), is_urgent=False)
     assert watch.tick((2, 2), [DISH]) == Plan((("dish",),), is_urgent=True)
     with pytest.raises(ConnectError, match="lte can no longer be used"):
-        [watch.tick((n, n), []) for n in range(TICKS)]
+        [watch.tick((n, n), []) for n in range(3 * TICKS)]

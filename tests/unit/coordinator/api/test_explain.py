@@ -23,6 +23,7 @@ from streamgrid.protocol.status import (
     UplinkState,
     UplinkStatus,
 )
+from streamgrid.protocol.status_text import remark
 from tests.testbed.kernel import why_unavailable
 from tests.unit.coordinator.job.story import Story
 from tests.unit.measurement.test_bottleneck import task
@@ -165,3 +166,11 @@ def test_the_commands_that_a_namespace_allows_do_their_job():
     env = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
     shown = subprocess.check_output(["unshare", "-Urn", "sh", "-ec", script], env=env, text=True)
     assert (shown.count("congctl cubic"), shown.split()[-1]) == (2, str(64 * 2**20))
+
+
+def test_a_list_of_jobs_flags_a_silent_command():
+    story = stream()
+    assert not remark(job_summary(story.job, story.now))
+    story.report("b", "t", Phase.RUNNING, command_silence=7.2)
+    flag = remark(job_summary(story.job, story.now))
+    assert flag == 'the command of task "t" has been silent for 7 s'

@@ -236,6 +236,8 @@ def test_a_task_that_still_flows_is_not_rolled_back_to_move_it(story):
     story.step(after=3)
     story.report("r1", "relay", Phase.RUNNING, counters=Counters(1))
     crash(story, "r2", fault=Fault.STRANDED)
+    assert not request.settled, "it is tried through relays"
+    crash(story, "r2", fault=Fault.STRANDED)
     assert (request.error, story.job.record.attempt) == ("boom", 0)
 
 

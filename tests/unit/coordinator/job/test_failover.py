@@ -9,7 +9,7 @@ from streamgrid.protocol.checkpoints import CheckpointAck
 from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import ChannelStatus, Counters
-from tests.unit.coordinator.job.story import CHAIN, Story
+from tests.unit.coordinator.job.story import CHAIN, LOOK, Story
 
 BRANCH = {
     "feed": TaskSpec("mine:feed", b"", worker="a"),
@@ -184,12 +184,14 @@ def test_a_task_that_nobody_hears_restarts_elsewhere_within_two_heartbeats():
     assert story.where("relay") == "r2"
 
 
-def test_a_worker_with_another_uplink_is_given_time_to_turn_to_it():
+@pytest.mark.parametrize(("round_trip", "seconds"), [(0.0, 2.5), (0.5, 4.0)])
+def test_a_worker_with_another_uplink_is_given_time_to_turn_to_it(round_trip, seconds):
     story = Story().start()
     story.cluster.workers["r1"].uplinks = Uplink("fibre"), Uplink("lte")
-    story.listen(5, deaf_to=["r1"], silent=("relay",))
+    story.cluster.round_trips["r1"] = round_trip
+    story.listen(seconds - LOOK, deaf_to=["r1"], silent=("relay",))
     assert story.job.record.attempt == 0
-    story.listen(1, deaf_to=["r1"], silent=("relay",))
+    story.listen(LOOK, deaf_to=["r1"], silent=("relay",))
     assert story.job.record.attempt == 1
 
 

@@ -8,7 +8,7 @@ from streamgrid.coordinator.job.relays import MAX_RELAYS, PATIENCE, relays_betwe
 from streamgrid.errors import RequestError
 from streamgrid.forecasting import Forecast
 from streamgrid.measurement.scheduler_views import LinkView
-from streamgrid.protocol.assignments import JobCleared, Phase
+from streamgrid.protocol.assignments import HANDOVER, Fault, JobCleared, Phase
 from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.status import JobState, PathState, PathStatus, Traffic
 from tests.unit.coordinator.job.story import CHAIN, Story
@@ -294,3 +294,33 @@ def test_a_wall_stands_until_the_direct_path_works():
     assert chosen(story) == {"r1", "r2"}
     report_paths(story, ACTIVE, r1=STANDBY)
     assert chosen(story) == set()
+
+
+def handover_relays(story):
+    old, new = (story.order(each, "relay").relays.get(HANDOVER, ()) for each in ("r1", "r2"))
+    assert old == new
+    return set(old)
+
+
+def test_a_hand_over_between_workers_that_do_not_listen_has_relays_until_it_is_committed():
+    story = Story()
+    for name in ("r1", "r2"):
+        join(story, name, listens=False)
+    story.start().move_until(Phase.PREPARED)
+    assert handover_relays(story) == story.job.relays.in_use() == {"a", "b"}
+    story.report("r2", "relay", Phase.RESTORED)
+    assert not story.job.relays.in_use()
+
+
+def test_a_hand_over_that_cannot_connect_is_tried_through_relays_even_if_its_task_is_idle():
+    story = Story().start()
+    story.checkpoint(1)
+    request = story.job.migrate("relay", "r2")
+    story.listen(5)
+    assert not handover_relays(story)
+    story.report("r2", "relay", Phase.FAILED, error="no way", fault=Fault.STRANDED)
+    assert handover_relays(story) == {"a", "b"}
+    assert [ticket.ends for ticket in story.told["a"].tickets] == [{"r1": (), "r2": ()}]
+    story.report("r2", "relay", Phase.RESTORED)
+    story.report("r2", "relay", Phase.RUNNING, pause=0.1)
+    assert (request.migration.target, story.job.record.attempt) == ("r2", 0)

@@ -6,6 +6,7 @@ import pytest
 
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.frames import Frame, Kind, Receipt
+from streamgrid.protocol.paths import Path
 from streamgrid.transport.multipath.machine import SILENCE
 from tests.unit.transport.multipath.scripted_network import CAPACITY, Network
 
@@ -167,3 +168,26 @@ def test_a_frame_that_no_bond_would_send_is_refused(net, frame, complaint):
     subflow = net.connect("fibre").forth.subflow
     with pytest.raises(ProtocolError, match=complaint):
         net.far.machine.receive(subflow, frame, net.now)
+
+
+@pytest.mark.parametrize("size", [0, 10**7])
+def test_a_bond_is_silent_only_once_all_of_its_connections_are(net, size):
+    fibre, dish = net.connect("fibre"), net.connect("dish", rate=1e5, delay=0.3)
+    machine = net.near.machine
+    net.near.write(size)
+    net.run(2.0)
+    fibre.silence()
+    net.run_until(lambda: machine.is_silent(net.now) or net.now > 8.0)
+    assert not machine.is_silent(net.now)
+    dish.silence()
+    net.run_until(lambda: machine.is_silent(net.now), within=SILENCE)
+
+
+@pytest.mark.parametrize("size", [0, 10**7])
+def test_a_peer_that_vanishes_from_every_path_is_soon_found_silent(net, size):
+    wires = net.connect("fibre"), net.connect_by(Path(relay="r1"))
+    net.near.write(size)
+    net.run(2.0)
+    for wire in wires:
+        wire.silence()
+    net.run_until(lambda: net.near.machine.is_silent(net.now), within=2.5)
