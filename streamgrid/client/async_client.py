@@ -15,8 +15,9 @@ from streamgrid.client import validation
 from streamgrid.client.connection import CoordinatorSession, R
 from streamgrid.client.validation import StrPath
 from streamgrid.errors import ConfigError, RequestError
-from streamgrid.protocol import messages as m
+from streamgrid.protocol import client_messages as m
 from streamgrid.protocol import value_codec
+from streamgrid.protocol.messages import Message
 from streamgrid.protocol.status import (
     Decision,
     Explanation,
@@ -228,7 +229,7 @@ class AsyncClient:
         return replace(status, tasks=tasks)
 
 
-async def ask(client: AsyncClient, request: m.Message, expected: type[R]) -> R:
+async def ask(client: AsyncClient, request: Message, expected: type[R]) -> R:
     """Makes a request that only our own commands need, and that the public methods leave out."""
     return await client._session.ask(request, expected)
 

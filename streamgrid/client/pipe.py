@@ -16,6 +16,7 @@ from streamgrid.client.async_client import AsyncClient, ask, report_outages
 from streamgrid.errors import ConfigError, ConnectError, RequestError, suggest
 from streamgrid.files.permissions import parse_mode
 from streamgrid.protocol import value_codec
+from streamgrid.protocol.client_messages import JobReply, Submit
 from streamgrid.protocol.job_spec import (
     NAME,
     NAME_RULE,
@@ -24,7 +25,6 @@ from streamgrid.protocol.job_spec import (
     SchedulerSpec,
     TaskSpec,
 )
-from streamgrid.protocol.messages import JobReply, Submit
 from streamgrid.protocol.status import JobStatus, WorkerState, WorkerStatus
 from streamgrid.spooling.endpoints.command import Command
 from streamgrid.spooling.spool import DEFAULT_CAPACITY, LEAST_CAPACITY

@@ -30,6 +30,7 @@ from streamgrid.forecasting import registry as forecasters
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.protocol import messages as m
 from streamgrid.protocol.assignments import JobCleared, RunnerReport
+from streamgrid.protocol.client_messages import DrainWorker
 from streamgrid.state_dir import hold_state_dir
 from streamgrid.transport.control_connection import ControlConnection, answer_hello
 from streamgrid.transport.net import accept
@@ -212,7 +213,7 @@ class Coordinator:
 
     async def _drain(self, worker: str) -> None:
         with suppress(StreamgridError):  # what has to stay will wait for the worker to return
-            await self._handlers.answer(m.DrainWorker(worker))
+            await self._handlers.answer(DrainWorker(worker))
         self.membership.send(worker, m.Drained())
 
     async def _hear(self, worker: str, message: m.Message) -> None:

@@ -22,7 +22,7 @@ from streamgrid.coordinator.storage.version_2 import upgraded_checkpoint
 from streamgrid.errors import RequestError, suggest
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.pipeline.bundle import Bundle
-from streamgrid.protocol.messages import Submit
+from streamgrid.protocol.client_messages import Submit
 from streamgrid.protocol.status import JobState, JobStatus, JobSummary
 
 

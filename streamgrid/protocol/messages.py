@@ -1,4 +1,7 @@
-"""Every control message, and their encoding: msgpack maps whose `type` key names the class."""
+"""The messages among daemons and runners, and the encoding of these and of `client_messages`.
+
+Each is a msgpack map whose `type` key names the class.
+"""
 
 from functools import reduce
 from operator import or_
@@ -9,32 +12,17 @@ from msgspec import Struct
 
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.assignments import Assignment, JobCleared, RunnerReport
-from streamgrid.protocol.job_spec import JobSpec
+from streamgrid.protocol.client_messages import ClientMessage
 from streamgrid.protocol.paths import Path as NetworkPath
 from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import (
-    Decision,
-    Explanation,
-    Fit,
-    ForgottenWorker,
-    JobStatus,
-    JobSummary,
-    LinkStatus,
     LogLine,
-    Migration,
-    Quantity,
-    Revocation,
-    Sample,
-    TaskOutline,
     Traffic,
     UplinkStatus,
-    WorkerStatus,
 )
 
 MAX_MESSAGE = 64 * 2**20
 MAX_SAMPLED_RECORDS = 100
-MAX_WORKERS_TO_MEASURE = 16
-LOG_PAGE = 1000
 MAX_LINE = 2000
 """The most characters in a line of a job's log."""
 
@@ -334,180 +322,14 @@ class StateFollows(_Message, frozen=True):
     parked_for: float
 
 
-# From a client, each with one answer: Refused, or else the message beneath it.
-
-
-class Submit(_Message, frozen=True):
-    id: str
-    """The client chooses the id, so that a repeated request starts no second job."""
-    spec: JobSpec
-    bundle: bytes | None = None
-    start_within: float | None = None
-    resume: str | None = None
-    drop_state: tuple[str, ...] = ()
-    disposable: bool = False
-    """The cluster goes when the job does, so nothing is to be kept for resuming it."""
-
-
-class GetJob(_Message, frozen=True):
-    job: str
-    wait: float = 0.0
-    """How long to hold the answer back for the job to end."""
-
-
-class Cancel(_Message, frozen=True):
-    job: str
-    discard: bool = False
-    """Even an endless job ends at once, without delivering what it has taken."""
-
-
-class StopJob(_Message, frozen=True):
-    job: str
-    now: bool = False
-    """The job stops at its latest checkpoint, without making another."""
-
-
-class JobReply(_Message, frozen=True):
-    status: JobStatus
-
-
-class CheckFit(_Message, frozen=True):
-    spec: JobSpec
-
-
-class FitReply(_Message, frozen=True):
-    tasks: dict[str, Fit]
-
-
-class ListJobs(_Message, frozen=True):
-    limit: int
-    kept: bool = False
-    """Lists the ended jobs that keep a checkpoint or files, however old, and no others."""
-
-
-class JobsReply(_Message, frozen=True):
-    jobs: list[JobSummary]
-
-
-class ListWorkers(_Message, frozen=True):
-    pass
-
-
-class WorkersReply(_Message, frozen=True):
-    workers: list[WorkerStatus]
-
-
-class ListLinks(_Message, frozen=True):
-    measure: bool = False
-
-
-class LinksReply(_Message, frozen=True):
-    links: list[LinkStatus]
-
-
-class GetHistory(_Message, frozen=True):
-    quantity: Quantity
-    last: float | None = None
-    """How many seconds to go back."""
-
-
-class HistoryReply(_Message, frozen=True):
-    samples: list[Sample]
-    now: float
-    course: tuple[float, ...] = ()
-    """The forecast of a bandwidth or a load for each second from `now`. `error` is its error."""
-    error: float | None = None
-
-
-class Explain(_Message, frozen=True):
-    job: str
-
-
-class ExplanationReply(_Message, frozen=True):
-    explanation: Explanation
-
-
-class GetOutline(_Message, frozen=True):
-    job: str
-
-
-class OutlineReply(_Message, frozen=True):
-    tasks: dict[str, TaskOutline]
-
-
-class GetLog(_Message, frozen=True):
-    job: str
-    after: int | None
-    """The cursor of the last answer. Without one, the answer has the last `tail` lines, or all."""
-    tail: int | None = None
-
-
-class LogReply(_Message, frozen=True):
-    job: str
-    lines: list[LogLine]
-    """There are at most LOG_PAGE lines."""
-    cursor: int
-    ended_for: float | None
-
-
-class Tap(_Message, frozen=True):
-    job: str
-    task: str
-    count: int
-    seconds: float
-
-
-class TapReply(_Message, frozen=True):
-    records: list[str] | None
-    """None if the task has ended."""
-
-
-class ListDecisions(_Message, frozen=True):
-    job: str
-    limit: int
-    stays: int | None = None
-    """The most decisions to stay that are listed, since a steady job makes them without end."""
-
-
-class DecisionsReply(_Message, frozen=True):
-    decisions: list[Decision]
-
-
-class Migrate(_Message, frozen=True):
-    job: str
-    task: str
-    worker: str
-
-
-class DrainWorker(_Message, frozen=True):
-    worker: str
-    undo: bool = False
-
-
-class MovesReply(_Message, frozen=True):
-    migrations: list[Migration]
-
-
-class Revoke(_Message, frozen=True):
-    id_or_name: str
-
-
-class RevokeReply(_Message, frozen=True):
-    revocation: Revocation
-
-
-class ForgetWorker(_Message, frozen=True):
-    worker: str
-
-
-class ForgetReply(_Message, frozen=True):
-    worker: ForgottenWorker
-
-
-Message = _Message | Assignment | RunnerReport | JobCleared
+Message = _Message | ClientMessage | Assignment | RunnerReport | JobCleared
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
-    reduce(or_, _Message.__subclasses__(), Assignment | RunnerReport | JobCleared)
+    reduce(
+        or_,
+        [*_Message.__subclasses__(), *ClientMessage.__subclasses__()],
+        Assignment | RunnerReport | JobCleared,
+    )
 )
 
 

@@ -16,6 +16,7 @@ from streamgrid import tasks
 from streamgrid.errors import ConfigError, ProtocolError
 from streamgrid.pipeline import admission, loader
 from streamgrid.protocol import messages, relaying, value_codec
+from streamgrid.protocol.client_messages import Submit
 from streamgrid.protocol.frames import (
     HEADER,
     MAX_PAYLOAD,
@@ -108,7 +109,7 @@ def pipelines_hold(data):
                 return
             raise
     admission.admit("id", spec, None)
-    assert messages.decode(messages.encode(messages.Submit("id", spec))).spec == spec
+    assert messages.decode(messages.encode(Submit("id", spec))).spec == spec
     schedulers.create(spec.scheduler)
     for task in spec.tasks.values():
         assert isinstance(value_codec.decode(task.options), dict)

@@ -53,7 +53,7 @@ def _ask_cluster(remote: Remote, pipeline: "Pipeline", *, insist: bool) -> "dict
     With `insist`, a coordinator that the user has named must answer.
     """
     from streamgrid.client.async_client import ask
-    from streamgrid.protocol.messages import CheckFit, FitReply
+    from streamgrid.protocol.client_messages import CheckFit, FitReply
     from streamgrid.transport.net.addresses import given_coordinator
     from streamgrid.transport.security.tokens import own_token_file
 

@@ -99,7 +99,7 @@ def links(
 async def _export(client: "AsyncClient", folder: Path, last: float | None) -> Path:
     from streamgrid.client.async_client import ask
     from streamgrid.emulation.history_export import export
-    from streamgrid.protocol.messages import GetHistory, HistoryReply
+    from streamgrid.protocol.client_messages import GetHistory, HistoryReply
     from streamgrid.protocol.status import Quantity
 
     history = {}

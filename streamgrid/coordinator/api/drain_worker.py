@@ -6,7 +6,7 @@ from streamgrid.coordinator.job.machine import Job
 from streamgrid.coordinator.job_driver import Services
 from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.errors import RequestError, suggest
-from streamgrid.protocol.messages import DrainWorker
+from streamgrid.protocol.client_messages import DrainWorker
 from streamgrid.protocol.status import Migration, WorkerState
 
 

@@ -17,7 +17,8 @@ from streamgrid.errors import RequestError
 from streamgrid.measurement.bottleneck import find_limits
 from streamgrid.pipeline import admission
 from streamgrid.pipeline.bundle import Bundle
-from streamgrid.protocol import messages as m
+from streamgrid.protocol import client_messages as m
+from streamgrid.protocol.messages import Message, unexpected
 from streamgrid.protocol.status import Explanation, LinkStatus, Migration, WorkerStatus
 
 _TIME_TO_SHOW, _POLL = 4.0, 0.2
@@ -35,7 +36,7 @@ class RequestHandlers:
         self._removals = removals
         self._services = services
 
-    async def answer(self, request: m.Message) -> m.Message:
+    async def answer(self, request: Message) -> Message:
         history = self._services.history
         match request:
             case m.Submit():
@@ -89,7 +90,7 @@ class RequestHandlers:
                 return await self._log(request)
             case m.Tap():
                 return m.TapReply(await self.taps.take(await self._jobs.find(request.job), request))
-        raise m.unexpected(request)
+        raise unexpected(request)
 
     def _is_over(self, job: Job) -> bool:
         return job.record.id not in self._jobs.active

@@ -14,6 +14,7 @@ from streamgrid.concurrency import Signal
 from streamgrid.coordinator.job.machine import Job
 from streamgrid.errors import RequestError, suggest
 from streamgrid.pipeline.allowlist import runs_code
+from streamgrid.protocol.client_messages import Tap
 from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.protocol.messages import (
     MAX_SAMPLED_RECORDS,
@@ -21,7 +22,6 @@ from streamgrid.protocol.messages import (
     RecordsSampled,
     Redact,
     SampleRecords,
-    Tap,
 )
 from streamgrid.protocol.status import TaskState
 from streamgrid.tasks import BUILTINS

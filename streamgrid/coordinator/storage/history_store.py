@@ -14,7 +14,8 @@ import msgspec
 from streamgrid.coordinator.storage.sqlite import DamagedError, Database, Statement, StoreError
 from streamgrid.logging_setup import log
 from streamgrid.measurement.links_and_loads import MeasurementService
-from streamgrid.protocol.messages import LOG_PAGE, MAX_LINE, HistoryReply
+from streamgrid.protocol.client_messages import LOG_PAGE, HistoryReply
+from streamgrid.protocol.messages import MAX_LINE
 from streamgrid.protocol.status import THINNING, Decision, LogLine, Quantity, Sample
 
 MAX_AGE = 30 * 86400

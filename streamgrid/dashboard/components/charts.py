@@ -9,7 +9,7 @@ from typing import Any
 from nicegui import ui
 
 from streamgrid.dashboard.components.widgets import ACCENT
-from streamgrid.protocol.messages import HistoryReply
+from streamgrid.protocol.client_messages import HistoryReply
 from streamgrid.protocol.status import THINNING, Sample
 
 SPANS = {120: "2 min", 600: "10 min", 3600: "1 h", 0: "All"}

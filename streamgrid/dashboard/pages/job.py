@@ -18,7 +18,7 @@ from streamgrid.dashboard.components.job_graph import graph_of, members_of
 from streamgrid.dashboard.components.widgets import Cell, Text
 from streamgrid.dashboard.pages.page_frame import Fallback, Page
 from streamgrid.errors import StreamgridError, printable
-from streamgrid.protocol import messages as m
+from streamgrid.protocol import client_messages as m
 from streamgrid.protocol import path_text, status_text
 from streamgrid.protocol.status import (
     MAX_SINKS_APART,

@@ -14,7 +14,7 @@ from streamgrid.dashboard.components.widgets import Cell, Text
 from streamgrid.dashboard.pages.page_frame import NO_WORKER, Page
 from streamgrid.errors import listing
 from streamgrid.protocol import status_text
-from streamgrid.protocol.messages import MAX_WORKERS_TO_MEASURE, GetHistory, HistoryReply
+from streamgrid.protocol.client_messages import MAX_WORKERS_TO_MEASURE, GetHistory, HistoryReply
 from streamgrid.protocol.status import LinkStatus, Quantity, WorkerState, WorkerStatus
 from streamgrid.units import format_duration, format_rate
 

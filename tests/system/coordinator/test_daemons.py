@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from streamgrid import AsyncClient, ConnectError, RequestError, new_token
-from streamgrid.protocol.messages import Hello, JoinBond, ListWorkers
+from streamgrid.protocol.client_messages import ListWorkers
+from streamgrid.protocol.messages import Hello, JoinBond
 from streamgrid.protocol.paths import Path
 from streamgrid.protocol.preamble import DAEMON
 from streamgrid.transport.control_connection import ControlConnection

@@ -16,7 +16,7 @@ from playwright.async_api import expect
 from streamgrid import ConfigError
 from streamgrid.client.async_client import ask
 from streamgrid.coordinator.storage.history_store import HistoryStore
-from streamgrid.protocol.messages import GetHistory, HistoryReply
+from streamgrid.protocol.client_messages import GetHistory, HistoryReply
 from streamgrid.protocol.status import Decision, Quantity
 from streamgrid.transport.net.addresses import Address
 from tests.system.dashboard.browsing import HTML, box, button, in_a_browser

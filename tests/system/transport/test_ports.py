@@ -13,6 +13,7 @@ import pytest
 
 from streamgrid import AsyncClient, ConnectError
 from streamgrid.protocol import VERSION, messages
+from streamgrid.protocol.client_messages import Submit
 from streamgrid.protocol.frames import HEADER, MAX_PAYLOAD, Kind
 from streamgrid.protocol.job_spec import JobSpec, SchedulerSpec, TaskSpec
 from streamgrid.protocol.paths import Path
@@ -115,7 +116,7 @@ async def send_bad_messages(bed, tls):
         return prefixed(msgpack.packb({"type": "Hello", "protocol": version, "unknown": [{}]}))
 
     spec = JobSpec("loop", {"t": TaskSpec("relay", b"", ("t",))}, SchedulerSpec("static", b""))
-    submit = prefixed(messages.encode(messages.Submit("id", spec)))
+    submit = prefixed(messages.encode(Submit("id", spec)))
     for data, reason in [
         (hello(VERSION + 1), f"protocol {VERSION}, and its peer {VERSION + 1}"),
         (hello(VERSION) + prefixed(GARBAGE), "cannot decode a message"),

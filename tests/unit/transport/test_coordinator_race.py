@@ -8,7 +8,7 @@ import pytest
 from streamgrid.client import connection
 from streamgrid.client.connection import CoordinatorSession
 from streamgrid.errors import ConnectError, RejectedError, UnreachableError
-from streamgrid.protocol.messages import ListWorkers, WorkersReply
+from streamgrid.protocol.client_messages import ListWorkers, WorkersReply
 from streamgrid.transport import coordinator_race
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.security.tokens import new_token
