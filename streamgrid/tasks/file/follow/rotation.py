@@ -103,14 +103,16 @@ class Survey:
         handles.keep(self.positions)
 
     def quiet_for(self, entry: Entry) -> float:
-        """The seconds since the file was last written to or rotated."""
-        watched = self._seen_for(entry.status.st_ino, *entry.stamp, entry.live)
-        return max(watched, time.time() - entry.status.st_ctime)
+        """The seconds for which surveys have seen the file neither written to nor rotated.
+
+        A file's times are no guide to that, since the clock that set them may be wrong or jump.
+        """
+        return self._seen_for(entry.status.st_ino, *entry.stamp, entry.live)
 
     def _seen_for(self, *key: int) -> float:
-        """The seconds since `key` was first asked about, if every survey since then has asked."""
-        now = time.monotonic()
-        return now - self.seen.setdefault(key, self._seen_before.get(key, now))
+        """The seconds from the first of an unbroken run of surveys that met `key` to this one."""
+        since = self.seen.setdefault(key, self._seen_before.get(key, time.monotonic()))
+        return max(0.0, self.made - since)
 
     def _discover(self, discover: Callable[[Sequence[Position]], Discovery]) -> dict[str, Entry]:
         """Files that are merely out of sight must not be forgotten, or they would be read again."""

@@ -5,12 +5,14 @@ import lzma
 import os
 import random
 import shutil
+import time
 from copy import deepcopy
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from streamgrid.tasks.file.follow import open_handles, rotation
+from streamgrid.tasks.file.follow import follower, open_handles, rotation
 from streamgrid.tasks.file.follow.file_bytes import OpenFile
 from streamgrid.tasks.file.follow.positions import Entry
 from tests.unit.tasks.file.follow.logs import (
@@ -535,3 +537,55 @@ async def test_a_file_that_is_being_shredded_is_not_read(follow, log, monkeypatc
     await tail.look()
     [warning] = tail.warnings
     assert warning.startswith(f"gap: a:{plain} holds random bytes")
+
+
+@pytest.fixture(params=[3600, -3600], ids=["ahead", "behind"])
+def wrong_clock(request, monkeypatch):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + request.param)
+
+
+async def test_a_wrong_clock_neither_cuts_nor_holds_a_line(follow, log, wrong_clock, grace_passes):
+    add(log, "be")
+    tail = await follow()
+    with log.open("a") as writer:
+        rename(log)
+        await tail.look()
+        writer.write("gun\nlast")
+    await tail.look()
+    assert tail.lines == ["begun"]
+    grace_passes()
+    await tail.until(lambda: len(tail.lines) == 2)
+    assert (tail.lines, tail.warnings) == (["begun", "last"], [])
+
+
+async def test_a_wrong_clock_does_not_make_a_copy_a_new_file(follow, log, wrong_clock):
+    add(log, "one\n")
+    tail = await follow()
+    shutil.copy(log, f"{log}.1")
+    await tail.look()
+    os.truncate(log, 0)
+    add(log, "and two\n")
+    await tail.look()
+    assert (tail.lines, tail.warnings) == (["one", "and two"], [])
+
+
+async def test_time_in_which_it_is_held_up_is_not_quiet(follow, log, monkeypatch):
+    monkeypatch.setattr(follower, "GRACE", 5)
+    tail = await follow()
+    emit, real = tail.emit, time.monotonic
+
+    async def emit_slowly(batch):
+        tail.emit = emit
+        add(f"{log}.1", "gun\n")
+        monkeypatch.setattr(rotation, "time", Mock(monotonic=lambda: real() + 6))
+        await emit(batch)
+
+    add(log, "zero\n")
+    await tail.look()
+    await tail.kill()
+    tail.emit = emit_slowly
+    add(log, "one\nbe")
+    rename(log)
+    await tail.look()
+    assert tail.lines == ["zero", "one", "begun"]
