@@ -47,7 +47,7 @@ class RunningRecordContext(RunningContext):
         return result
 
     def reject(self, record: Any, reason: str) -> Coroutine[Any, Any, None]:
-        return self._expect_awaited(self._reject(record, reason))
+        return self._pacer.calls.watch(self._reject(record, reason))
 
     async def reject_all(self, bad: Sequence[Reject]) -> None:
         if not bad:
@@ -191,7 +191,7 @@ class RunningRecordContext(RunningContext):
             sent_for += TICK_EVERY if self._bytes_out else 0.0
             if sent_for >= LIVE_AFTER and not self._will_end:
                 self._say_live()
-            if self._wiring.ticks and not (self._emits or self._overdrawn):
+            if self._wiring.ticks and not (self._pacer.emits or self._pacer.is_overdrawn):
                 self.tick(Tick(0, TICK_EVERY, time.time()))
 
 

@@ -1,15 +1,13 @@
 """The context that a running task holds: its input, its output and its safe points.
 
 The context decides nothing about checkpoints or moves. It tells the instance's machine what the
-task does, and reads from the machine whether the task may go on.
+task does, and its `Pacer` reads from the machine whether the task may go on.
 """
 
 import asyncio
 import os
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from inspect import CORO_CREATED, getcoroutinestate
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -32,7 +30,7 @@ from streamgrid.runner.context import batch_framing
 from streamgrid.runner.context.inputs import InputGate
 from streamgrid.runner.context.outages import Outages
 from streamgrid.runner.context.output_routing import Router, Shipment
-from streamgrid.runner.context.safepoints import SafePoints
+from streamgrid.runner.context.pacing import Pacer, current_strand
 from streamgrid.runner.context.tap import RecordTap
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance.channels import Channels
@@ -45,7 +43,6 @@ OVERDRAFT = 8 * 2**20
 """How far past its windows a task may emit on the way to a safe point, when it is to be saved."""
 MAX_TEMPORARY_FILES = 1000
 _KEPT_WARNINGS, _MAX_WARNING = 10, 1000
-_TIME_SLICE = 0.005
 _STRAY_EMIT = "a subtask was still emitting after the task returned; await it before returning"
 
 
@@ -76,11 +73,13 @@ class RunningContext(SpoolContext):
         self.lineage: int | None = None if has_inputs else 0
         self.stop_reason = None
         self.saved_state: dict[str, Any] = {}
-        self.waiting, self.blocked = Stopwatch(), Stopwatch()
+        self._router = Router(channels.outputs, wiring)
+        self._pacer = Pacer(machine, channels, self._router, changed, tell)
+        self.waiting, self.blocked = Stopwatch(), self._pacer.blocked
         self.temporary_files: list[str] = []
         self.secrets = list(machine.order.secrets.values())
         self.tap = RecordTap(self.secrets)
-        self.outages = Outages(self.secrets, self._wait_while_held)
+        self.outages = Outages(self.secrets, self._pacer.wait_while_held)
         self.command_silence = 0.0
         self.endless = False
         self._machine = machine
@@ -88,24 +87,16 @@ class RunningContext(SpoolContext):
         self._changed = changed
         self._tell = tell
         self._find_spool_server = find_spool_server
-        self._safe_points = SafePoints()
         self._checkpoint_hooks: list[Callable[[], Awaitable[object]]] = []
         self._commit_hooks: list[Callable[[dict[str, Any]], Awaitable[object]]] = []
         self._returned = self._is_interrupted = self._has_spool_server = False
         self._wiring = wiring
         self._inputs = InputGate(self._channels.inputs, wiring.lineages)
-        self._router = Router(self._channels.outputs, wiring)
         self._is_sink = has_inputs and not has_consumers
-        self._resumed = self._overdrawn = False
-        self._guards_first_emit = False
-        self._main: asyncio.Task[Any] | None = None
-        self._emits = self._unsaveable_blocks = self._input_waits = 0
-        self._emit_calls: list[Coroutine[Any, Any, None]] = []
-        self._forgotten_call: str | None = None
-        self._last_safe = time.monotonic()
+        self._resumed = self._guards_first_emit = False
+        self._input_waits = 0
         self._bytes_out = 0
         self._other_counts = Counters()
-        self._slice_ends = 0.0
 
     # For the runtime.
 
@@ -116,14 +107,11 @@ class RunningContext(SpoolContext):
         )
 
     def view(self) -> ev.TaskView:
-        """Being held up by a consumer is not the task's doing, and is no time spent unsafe."""
-        safe = self._safe_points.safe
-        is_excused = safe or self._emits or not self._main
         return ev.TaskView(
-            safe=safe,
-            unsafe_for=0.0 if is_excused else time.monotonic() - self._last_safe,
+            safe=self._pacer.safe,
+            unsafe_for=self._pacer.unsafe_for,
             wants_input=self._input_waits > 0,
-            unsaveable=self._unsaveable_blocks > 0,
+            unsaveable=self._pacer.unsaveable_blocks > 0,
             returned=self._returned,
             counters=self.counters,
             save_every=self.save_every,
@@ -133,7 +121,7 @@ class RunningContext(SpoolContext):
 
     def encode_state(self) -> EncodedState:
         """Also ends the task's time slice, so that its checkpoint hooks can begin soon."""
-        self._slice_ends = 0.0
+        self._pacer.end_time_slice()
         return EncodedState(self.saved_state)
 
     def restore(self, state: dict[str, Any], counters: Counters) -> None:
@@ -143,7 +131,7 @@ class RunningContext(SpoolContext):
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T | None:
         """Holds back even a parked task's result or exception, since a move may yet undo it."""
-        self._main, self._last_safe = asyncio.current_task(), time.monotonic()
+        self._pacer.begin()
         may_restart = self._machine.order.spec.checkpoint
         self._guards_first_emit = may_restart and bool(self._channels.inputs)
         if self.access != OPEN:  # a job that resumes may have new consumers
@@ -153,25 +141,25 @@ class RunningContext(SpoolContext):
         except asyncio.CancelledError:
             if self.stop_reason or not self._is_interrupted:
                 raise
-            _current_strand().uncancel()
+            current_strand().uncancel()
             return None
         finally:
             self._returned = True
             self._tell(ev.CoroutineEnded())
-            await self._wait_while_held()
-        await self._refuse_forgotten_emits()
-        if self._emits:
+            await self._pacer.wait_while_held()
+        await self._pacer.calls.refuse()
+        if self._pacer.emits:
             raise TaskError(_STRAY_EMIT)
         return result
 
     def interrupt(self) -> None:
         """Cancels a source's coroutine, which then counts as having returned."""
-        if self._main and not self._returned:
+        if self._pacer.main and not self._returned:
             self._is_interrupted = True
-            self._main.cancel()
+            self._pacer.main.cancel()
 
     def shut(self, reason: StopReason) -> None:
-        self.stop_reason = reason
+        self.stop_reason, self._pacer.is_shut = reason, True
 
     async def make_durable(self) -> None:
         for hook in self._checkpoint_hooks:
@@ -203,33 +191,26 @@ class RunningContext(SpoolContext):
         return self._resumed
 
     def emit(self, batch: Batch | Records) -> Coroutine[Any, Any, None]:
-        return self._expect_awaited(self._emit(batch))
+        return self._pacer.calls.watch(self._emit(batch))
 
     async def safe_point(self) -> None:
-        await self._wait_safely(None)
+        await self._pacer.wait_safely(None)
 
     async def wait(self, awaitable: Awaitable[T]) -> T:
-        result: T = await self._wait_safely(awaitable)
+        result: T = await self._pacer.wait_safely(awaitable)
         return result
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
         return await self.outages.retry(attempt, self.deadline)
 
-    @contextmanager
-    def unsaveable(self) -> Iterator[None]:
-        self._safe_points.begin_hold()
-        self._unsaveable_blocks += 1
-        try:
-            yield
-        finally:
-            self._unsaveable_blocks -= 1
-            self._safe_points.end_hold()
+    def unsaveable(self) -> AbstractContextManager[None]:
+        return self._pacer.unsaveable()
 
     async def ready_to_commit(self) -> None:
         if not self._channels.inputs_ended:
             raise TaskError("it called ctx.ready_to_commit() before the end of its input")
         self._tell(ev.ReadyToCommit())
-        await self._wait_safely(self._changed.until(lambda: self._machine.order.may_commit))
+        await self._pacer.wait_safely(self._changed.until(lambda: self._machine.order.may_commit))
         # What follows may close the very files that a hook is still syncing.
         await self._changed.until(lambda: not self._machine.runs_hooks)
 
@@ -336,43 +317,9 @@ class RunningContext(SpoolContext):
 
     async def _send(self, shipment: Shipment) -> None:
         lineage = self.lineage
-        self._emits += 1
-        self._safe_points.begin_hold()
-        try:
-            await self._share_the_loop()
-            if not self._may_emit():
-                with self.blocked:
-                    await self._changed.until(self._may_emit)
-                self._last_safe = time.monotonic()
-        finally:
-            self._safe_points.end_hold()
-            self._emits -= 1
-        if self.stop_reason:
-            raise asyncio.CancelledError
-        self._overdrawn = self._machine.wants_safe_point and not self._router.has_room()
+        await self._pacer.wait_to_emit(OVERDRAFT)
         self._bytes_out += shipment.size
         self._router.send(shipment, lineage)
-
-    def _expect_awaited(self, call: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
-        self._emit_calls = [*self._unstarted_emits(), call]
-        return call
-
-    def _unstarted_emits(self) -> list[Coroutine[Any, Any, None]]:
-        return [call for call in self._emit_calls if getcoroutinestate(call) == CORO_CREATED]
-
-    async def _refuse_forgotten_emits(self) -> None:
-        """Python would only warn, and the job would succeed without the data.
-
-        The error is raised at every later wait too, so a task cannot get past it by catching it.
-        """
-        if self._unstarted_emits():
-            await asyncio.sleep(0)  # one that was given to a subtask starts now
-            for forgotten in self._unstarted_emits():
-                name = getattr(forgotten, "__name__", "").lstrip("_")
-                self._forgotten_call = self._forgotten_call or f"ctx.{name}"
-                forgotten.close()
-        if call := self._forgotten_call:
-            raise TaskError(f"it calls {call}() without awaiting it; write `await {call}(...)`")
 
     # Taking input.
 
@@ -389,7 +336,7 @@ class RunningContext(SpoolContext):
         event = None
         while event is None and not self._channels.inputs_ended:
             if self._has_input():
-                await self._wait_safely(None, for_input=True)
+                await self._pacer.wait_safely(None, for_input=True)
             else:
                 await self._await_input()
             if isinstance(taken := self._inputs.take(), Access):
@@ -398,7 +345,7 @@ class RunningContext(SpoolContext):
                 event = taken
             if not isinstance(event, bytes | Records):
                 self._changed.notify()
-        self._safe_points.batch_taken(_current_strand())  # what follows the end is unsaved work too
+        self._pacer.batch_taken()  # what follows the end is unsaved work too
         if event is None:
             raise StopAsyncIteration
         if self.tap.wanted and self._is_sink and isinstance(event, bytes | Records):
@@ -414,84 +361,12 @@ class RunningContext(SpoolContext):
         self._input_waits += 1
         try:
             with self.waiting:
-                await self._wait_safely(self._changed.until(self._has_input), for_input=True)
+                await self._pacer.wait_safely(self._changed.until(self._has_input), for_input=True)
         finally:
             self._input_waits -= 1
 
-    # Waiting.
-
-    async def _wait_safely(self, awaitable: Awaitable[Any] | None, for_input: bool = False) -> Any:
-        try:
-            await self._refuse_forgotten_emits()
-        except BaseException:
-            _abandon(awaitable)
-            raise
-        strand = _current_strand()
-        self._safe_points.begin_wait(strand, leading=for_input or strand is self._main)
-        try:
-            if self._machine.watches_task:
-                self._tell(ev.TaskWaits())
-            self._channels.check_inputs()
-            if self._overdrawn or self._machine.drain.frozen:
-                await self._hold_back(awaitable)
-            result = None if awaitable is None else await awaitable
-            await self._share_the_loop()
-            return result
-        finally:
-            try:
-                await self._wait_while_held()
-            finally:
-                if self._safe_points.safe:
-                    self._last_safe = time.monotonic()
-                self._safe_points.end_wait()
-
-    async def _hold_back(self, postponed: Awaitable[Any] | None) -> None:
-        """An overdraft is repaid where the task can be saved, or each save would add to it."""
-        try:
-            await self._wait_while_held()
-            with self.blocked:
-                await self._changed.until(lambda: self.stop_reason or self._router.has_room())
-        except asyncio.CancelledError:
-            _abandon(postponed)
-            raise
-        self._overdrawn = False
-
-    async def _wait_while_held(self) -> None:
-        """Defers even a timeout of the task's own: acting on one would repeat after the move."""
-        cancelled = False
-        while self._machine.held and not self.stop_reason:
-            try:
-                await self._changed.until(lambda: self.stop_reason or not self._machine.held)
-            except asyncio.CancelledError:
-                cancelled = True
-        if cancelled or self.stop_reason:
-            raise asyncio.CancelledError
-
     def _has_input(self) -> bool:
         return self._inputs.ready or self._channels.inputs_ended or self.stop_reason is not None
-
-    def _may_emit(self) -> bool:
-        if self.stop_reason or self._machine.held:
-            return self.stop_reason is not None
-        return self._router.has_room(OVERDRAFT if self._machine.wants_safe_point else 0)
-
-    async def _share_the_loop(self) -> None:
-        """A task that never has to wait would otherwise starve acks, timers and other tasks."""
-        if time.monotonic() >= self._slice_ends:
-            await asyncio.sleep(0)
-            self._slice_ends = time.monotonic() + _TIME_SLICE
-
-
-def _abandon(awaitable: Awaitable[Any] | None) -> None:
-    """Closes a coroutine that will never be awaited now, so that Python does not warn of it."""
-    if isinstance(awaitable, Coroutine):
-        awaitable.close()
-
-
-def _current_strand() -> asyncio.Task[Any]:
-    strand = asyncio.current_task()
-    assert strand
-    return strand
 
 
 class InputIterator(Input):
