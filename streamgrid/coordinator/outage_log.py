@@ -36,7 +36,7 @@ class OutageLog:
                 yield f'worker "{at.worker}"', "the coordinator does not hear it"
             elif report := job.report_of(name):
                 if report.outage:
-                    yield f'the server of task "{name}"', report.outage
+                    yield f'the {report.outage_of} of task "{name}"', report.outage
                 silent = dict.fromkeys((*report.silent, *report.disconnected), "nothing arrives")
                 for other, cause in (silent | report.connection_errors).items():
                     one, two = sorted((name, other))

@@ -7,8 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from streamgrid.errors import cause_of
+
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EPERM}
 """The errors of a file system that cannot sync, or of a folder that may not be read."""
+
+
+class SyncError(OSError):
+    """A sync has failed. The kernel may have dropped the data, so a second sync proves nothing."""
 
 
 @contextmanager
@@ -23,11 +29,14 @@ def ignoring(*codes: int) -> Iterator[None]:
 
 def sync_file(descriptor: int) -> None:
     """On macOS a plain fsync leaves the data in the drive's cache, which a power cut empties."""
-    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
-        with ignoring(*_UNSUPPORTED, errno.ENOTTY):  # as on a network share
-            fcntl.fcntl(descriptor, full_sync)
-            return
-    os.fsync(descriptor)
+    try:
+        if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+            with ignoring(*_UNSUPPORTED, errno.ENOTTY):  # as on a network share
+                fcntl.fcntl(descriptor, full_sync)
+                return
+        os.fsync(descriptor)
+    except OSError as error:
+        raise SyncError(error.errno, cause_of(error)) from None
 
 
 def sync_folder(folder: Path) -> None:

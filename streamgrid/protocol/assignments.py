@@ -212,7 +212,9 @@ class InstanceReport(Struct, frozen=True):
     pause: float | None = None
     note: str | None = None
     outage: str | None = None
-    """Why the task is waiting for its server."""
+    """Why the task is waiting for its server or its disk."""
+    outage_of: str = "server"
+    """Which of those two it waits for."""
     command_silence: float = 0.0
     """The seconds for which the task's command has been silent, once that is worth telling."""
     result: bytes | None = None

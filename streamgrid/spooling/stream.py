@@ -10,7 +10,6 @@ A source that can be resumed outlives a power cut, so its task is sent only what
 A further thread does that, and each sync covers all that came during the one before.
 """
 
-import errno
 import threading
 import time
 from collections import deque
@@ -21,6 +20,7 @@ import msgspec
 
 from streamgrid.errors import TaskError, cause_of
 from streamgrid.files.durability import make_lasting_folder
+from streamgrid.files.full_disk import needs_room
 from streamgrid.spooling.endpoints import Endpoint, spawn
 from streamgrid.spooling.protocol import BLOCK, OpenRequest, SpoolMessage, SpoolOp
 from streamgrid.spooling.spool import Spool
@@ -279,7 +279,7 @@ class SpooledStream:
                 self._spool.append(data)
                 return
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if not needs_room(error):
                     raise
                 if not self._is_disk_full:
                     self.warn("the disk under its spool has been full, which holds the job up")

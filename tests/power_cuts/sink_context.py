@@ -56,6 +56,9 @@ class SinkContext:
     async def wait(self, awaitable):
         return await awaitable
 
+    async def retry(self, attempt):
+        return await attempt()
+
     async def reject_all(self, rejects):
         assert not rejects
 

@@ -135,7 +135,7 @@ class Explainer:
         for name, task in self._tasks.items():
             report, subject = self._job.report_of(name), f'task "{name}" on {task.worker}'
             if report and report.outage:
-                stalls[name] = f"{subject} waits for its server: {report.outage}"
+                stalls[name] = f"{subject} waits for its {report.outage_of}: {report.outage}"
             elif report and report.command_silence:
                 silence = format_duration(round(report.command_silence))
                 stalls[name] = f"the command of {subject} has been silent for {silence}"
@@ -204,6 +204,8 @@ class Explainer:
 
     def _remedy_for_stall(self, name: str) -> str:
         report, group = self._job.report_of(name), self._job.record.spec.group_of(name)
+        if report and report.outage and report.outage_of == "disk":
+            return f'making room on the disk of "{group}"'
         if report and report.outage:
             return f'bringing back the server of "{group}", or correcting its address'
         return f'finding what the command of "{group}" is busy with'

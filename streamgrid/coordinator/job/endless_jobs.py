@@ -92,7 +92,9 @@ def _commits_unsaved(job: JobRecord, name: str) -> bool:
 
 def awaited_server(reports: Iterable[InstanceReport]) -> str | None:
     outages = (
-        f'the server of task "{each.task}" ({each.outage})' for each in reports if each.outage
+        f'the {each.outage_of} of task "{each.task}" ({each.outage})'
+        for each in reports
+        if each.outage
     )
     return next(outages, None)
 

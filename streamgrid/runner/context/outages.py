@@ -1,4 +1,4 @@
-"""A task's waits for a server that is down: the tries, their deadline, and what users are told."""
+"""A task's waits for its server or its disk: the tries, their deadline, and what users see."""
 
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from streamgrid.concurrency import Backoff
 from streamgrid.errors import DeadlineError, TransientError
+from streamgrid.files.full_disk import FullDiskError
 from streamgrid.pipeline.secrets import redact
 from streamgrid.units import format_duration
 
@@ -20,6 +21,8 @@ _MAX_CAUSE = 1000
 class Outage(NamedTuple):
     since: float
     cause: str
+    of: str
+    """What the task waits for: its "server" or its "disk"."""
 
     @property
     def seconds(self) -> float:
@@ -40,12 +43,13 @@ class Outages:
         outage = min(self._by_request.values(), default=None)
         return outage if outage and outage.seconds >= _BLIP else None
 
-    def note(self, request: object, cause: str) -> Outage:
+    def note(self, request: object, cause: str, of: str = "server") -> Outage:
         earlier = self._by_request.get(request)
         line = redact(cause, self._secrets).partition("\n")[0][:_MAX_CAUSE]
         outage = self._by_request[request] = Outage(
             earlier.since if earlier else time.monotonic(),
             line.encode(errors="backslashreplace").decode(),
+            of,
         )
         return outage
 
@@ -61,7 +65,8 @@ class Outages:
                 except DeadlineError:
                     raise
                 except TransientError as error:
-                    if self.note(request, str(error)).seconds >= deadline:
+                    of = "disk" if isinstance(error, FullDiskError) else "server"
+                    if self.note(request, str(error), of).seconds >= deadline:
                         waited = format_duration(deadline)
                         raise DeadlineError(f"after trying for {waited}: {error}") from None
                 await backoff.pause()

@@ -288,6 +288,7 @@ class Instance:
             pause=self._pause,
             note=self._note(task, outage) if is_running or is_finishing else None,
             outage=outage.cause if outage else None,
+            outage_of=outage.of if outage else "server",
             command_silence=self.ctx.command_silence,
             error=self._error,
             fault=self._fault,
@@ -314,7 +315,7 @@ class Instance:
             return broken
         if outage:
             waited = format_duration(round(outage.seconds))
-            return f"it has waited {waited} for its server: {outage.cause}"
+            return f"it has waited {waited} for its {outage.of}: {outage.cause}"
         if silence := self.ctx.command_silence:
             return f"its command has been silent for {format_duration(round(silence))}"
         if self.machine.order.spec.checkpoint and task.unsafe_for > _LONG_UNSAFE:

@@ -4,13 +4,14 @@ import asyncio
 import errno
 import fcntl
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar
 
 from streamgrid.api import Context, TaskError, TransientError
 from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.files.full_disk import FullDiskError, needs_room
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,12 +46,23 @@ class Disk(AbstractContextManager["Disk"]):
         self._thread.shutdown(wait=False)
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
-        except OSError as error:
-            # A path that once worked is no mistake: its disk may not be mounted yet after a reboot.
-            usual = StreamgridError if self._ctx.resumed or self.has_worked else TaskError
-            raise self.failure(cause_of(error), _KINDS.get(error.errno, usual)) from None
+        return await self._explained(self._start(function, *args, **kwargs))
+
+    async def call_with_room(
+        self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Waits while the disk is full. `function` must be able to go on from any such failure."""
+
+        async def attempt() -> asyncio.Future[T]:
+            outcome = self._start(function, *args, **kwargs)
+            try:
+                await outcome
+            except Exception as error:  # any other is raised below, where it is not tried again
+                if needs_room(error):
+                    raise self.failure(cause_of(error), FullDiskError) from None
+            return outcome
+
+        return await self._explained(await self._ctx.retry(attempt))
 
     def lock(self, descriptor: int, name: str) -> None:
         """Keeps other runners out of `name` until `descriptor` is closed. Raises TransientError."""
@@ -64,11 +76,25 @@ class Disk(AbstractContextManager["Disk"]):
     def failure(self, cause: str, kind: type[StreamgridError] = TaskError) -> StreamgridError:
         return kind(f"cannot {self._use} {self._ctx.worker}:{self._path}: {cause}")
 
+    def _start(
+        self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
+
+    async def _explained(self, outcome: Awaitable[T]) -> T:
+        try:
+            return await outcome
+        except OSError as error:
+            # A path that once worked is no mistake: its disk may not be mounted yet after a reboot.
+            usual = StreamgridError if self._ctx.resumed or self.has_worked else TaskError
+            raise self.failure(cause_of(error), _KINDS.get(error.errno, usual)) from None
+
 
 class FirstError:
     """Guards the writes to a file. After one has failed, every later one raises the same error.
 
     The call that met the error may have been cancelled, and the kernel does not report it twice.
+    A write that only needs room is the exception, since it is made again.
     """
 
     error: OSError | None = None
@@ -78,7 +104,7 @@ class FirstError:
             raise self.error
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and not needs_room(error):
             self.error = error
 
 

@@ -27,7 +27,7 @@ from streamgrid.api.decorator import with_hints
 from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import StreamgridError
-from streamgrid.files.durability import sync_folder
+from streamgrid.files.durability import SyncError, sync_folder
 from streamgrid.files.permissions import Access, Permissions, parse_mode
 from streamgrid.files.staging import StagingFile, move_unless_taken
 from streamgrid.records.formats.encoder import WriteOptions
@@ -54,6 +54,11 @@ class OutputFile:
 
     _target: Path
     _staged: StagingFile
+    _syncing: StagingFile
+    """A second descriptor. NFS may tell a write, and not the next sync, that earlier data is lost.
+
+    Linux reports such a loss once to each descriptor, so this one still hears of it.
+    """
 
     def __init__(
         self, disk: Disk, path: str, if_exists: IfExists, mode: int | None, saved: dict[str, Any]
@@ -63,7 +68,8 @@ class OutputFile:
         self._if_exists = if_exists
         self._mode = mode
         self._saved = saved
-        self._is_open = self._is_copying = False
+        self._opened: list[StagingFile] = []
+        self._is_copying = self._is_torn = False
         self._gathered = deque[bytes]()
         self._written = self._written_back = 0
         self._synced: int | None = None
@@ -91,18 +97,19 @@ class OutputFile:
         return False
 
     def open(self) -> None:
+        self._close_descriptors()  # those of a try that found the disk full
         if "length" in self._saved:
             self._resume(self._saved["length"])
         else:
             self._begin()
 
-    def copy_some_of_original(self) -> bool:
+    def gather_some_of_original(self) -> bool:
         """Appending starts from a copy, so that a failed job leaves the original as it was."""
         if self._is_copying:
             with self._target.open("rb") as original:
                 original.seek(self._written)
-                self.gather(block := original.read(_BLOCK))
-            self.flush()
+                if block := original.read(_BLOCK):
+                    self.gather(block)
             self._is_copying = bool(block)
         return self._is_copying
 
@@ -114,9 +121,16 @@ class OutputFile:
         return unwritten >= _BLOCK or len(self._gathered) >= _MAX_GATHERED
 
     def flush(self) -> None:
+        """If this fails, what was gathered stays so, and the next call writes all of it again."""
         with self._writes:
-            if blocks := [self._gathered.popleft() for _ in range(len(self._gathered))]:
+            if self._is_torn and not self._staged.rewind(self._written):
+                raise SyncError(errno.ENOSPC, "the disk was full, and has lost earlier writes")
+            if blocks := self._gathered.copy():
+                self._is_torn = True
                 self._written += self._staged.write(*blocks)
+                self._is_torn = False
+            for _ in blocks:
+                self._gathered.popleft()
         if self._written - self._written_back >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
             # This starts the disk on the new data, which leaves a sync little to wait for. It also
             # frees the pages that are written, so that a large copy does not empty the page cache.
@@ -126,7 +140,7 @@ class OutputFile:
     def sync(self) -> None:
         with self._writes:
             if (written := self._written) != self._synced:
-                self._staged.sync()
+                self._syncing.sync()
                 if self._synced is None:
                     sync_folder(self._target.parent)
                 self._synced = written
@@ -157,6 +171,8 @@ class OutputFile:
         return is_kept
 
     def publish(self) -> None:
+        if self.was_published():  # by a try that then found the disk full
+            return
         if version(self.staging_path.stat()) != self._saved["sealed"]:
             raise self._disk.failure(f"something else changed {self.staging_path.name}")
         if not (original := self._saved["original"]):
@@ -166,7 +182,6 @@ class OutputFile:
         replace = bool(original) or self._if_exists == "replace"
         if not self._staged.publish(self._target, replace=replace):
             raise self._disk.failure("something else created it meanwhile")
-        self.finish_publishing()
 
     def finish_publishing(self) -> None:
         sync_folder(self._target.parent)
@@ -185,10 +200,13 @@ class OutputFile:
                 self.staging_path.unlink()
 
     def close(self) -> None:
-        if self._is_open:
-            self._writes.error = OSError(errno.EBADF, "")
+        self._writes.error = OSError(errno.EBADF, "")
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
+        while self._opened:
             with suppress(OSError):  # on a full disk, closing fails too
-                os.close(self._staged.descriptor)
+                os.close(self._opened.pop().descriptor)
 
     def _back_up(self) -> None:
         """Moves the old file to the first free name that ends in a number."""
@@ -233,8 +251,11 @@ class OutputFile:
         self._written = self._written_back = length
 
     def _open_and_lock(self, *, create: bool) -> StagingFile:
-        self._staged, self._is_open = StagingFile(self.staging_path, create=create), True
+        self._staged = StagingFile(self.staging_path, create=create)
+        self._opened.append(self._staged)
         self._disk.lock(self._staged.descriptor, self.staging_path.name)
+        self._syncing = StagingFile(self.staging_path)
+        self._opened.append(self._syncing)
         return self._staged
 
 
@@ -300,7 +321,7 @@ async def write(
         await _open(disk, output)
 
         async def make_durable(output: OutputFile = output) -> None:
-            await disk.call(output.flush)
+            await disk.call_with_room(output.flush)
             await syncer.call(output.sync)
 
         ctx.on_checkpoint(make_durable)
@@ -311,7 +332,7 @@ async def write(
                 output.gather(await disk.call(encoder.continue_file))
         async for data in _data(ctx, encoder):
             if output.gather(data):
-                await disk.call(output.flush)
+                await disk.call_with_room(output.flush)
         await make_durable()
         await disk.call(output.seal)
         if encoder and encoder.records.has_outgrown_header:
@@ -323,17 +344,18 @@ async def write(
             await _open(disk, output)
             while (piece := await disk.call(next, pieces, None)) is not None:
                 output.gather(piece)
-                await disk.call(output.flush)
+                await disk.call_with_room(output.flush)
             await make_durable(output)
             await disk.call(output.seal)
             ctx.state.update(saved)
         await ctx.ready_to_commit()
         if not (keep_empty or ctx.state["length"]):
-            await disk.call(output.withhold)
+            await disk.call_with_room(output.withhold)
             return None
-        if not await disk.call(output.set_permissions, ctx.access):
+        if not await disk.call_with_room(output.set_permissions, ctx.access):
             ctx.warn(MODE_NOT_KEPT.format(f"{ctx.worker}:{path}"))
-        await disk.call(output.publish)
+        await disk.call_with_room(output.publish)
+        await disk.call(output.finish_publishing)
     return path
 
 
@@ -351,9 +373,9 @@ async def _located(
 
 
 async def _open(disk: Disk, output: OutputFile) -> None:
-    await disk.call(output.open)
-    while await disk.call(output.copy_some_of_original):
-        pass
+    await disk.call_with_room(output.open)
+    while await disk.call(output.gather_some_of_original):
+        await disk.call_with_room(output.flush)
 
 
 async def _data(ctx: RecordContext, encoder: FileEncoder | None) -> AsyncIterator[bytes]:

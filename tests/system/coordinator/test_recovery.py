@@ -213,9 +213,13 @@ async def test_a_full_disk_under_the_sink_holds_the_job_until_there_is_room(
     bed, job, _ = await slow_copy("a", "r1", "b", recovery=BRISK | {"restarts": 0})
     fill(filler)
     error = f"cannot write b:{out}/copy: no space left on device"
-    await bed.until(job, lambda status: error in (status.waiting_for or ""))
+    status = await bed.until(job, lambda status: status.waiting_for)
+    assert status.waiting_for == f'the disk of task "write" ({error})'
+    assert status.tasks["write"].note.endswith(f"for its disk: {error}")
+    lines = (await bed.client.why(job)).lines
+    assert f'stalled: task "write" on b waits for its disk: {error}' in lines
     filler.unlink()
-    assert (await assert_copied(bed, job, source, out)).recoveries[-1].checkpoint
+    assert not (await assert_copied(bed, job, source, out)).recoveries
 
 
 @pytest.mark.slow

@@ -46,7 +46,10 @@ class PartFile(TypedDict):
 
 
 class PendingFiles:
-    """`add` and `finish` only queue work for `flush`. The other methods block."""
+    """`add` and `finish` only queue work for `flush`. The other methods block.
+
+    One that has found the disk full may be called again, and goes on from where it failed.
+    """
 
     def __init__(self, disk: Disk, folder: str, name: str) -> None:
         self.staging, self.complete = Path(folder, f"{name}.part"), Path(folder, f"{name}.complete")
@@ -59,6 +62,11 @@ class PendingFiles:
         self._disk = disk
         self._lock: int | None = None
         self._queue = deque[tuple[int, bytes | None]]()
+        self._unwritten: dict[int, list[bytes]] = {}
+        self._finished = deque[int]()
+        """These two hold the work that `flush` has taken from the queue, until it is done."""
+        self._whole: dict[int, int] = {}
+        """The size that a file had before a write which has not succeeded."""
         self._added = self._written = 0
         self._unsynced: set[int] = set()
         self._writes = FirstError()
@@ -82,7 +90,8 @@ class PendingFiles:
             if not folder.is_dir():
                 raise self._disk.failure(f"the folder {folder} does not exist; create it")
             self.staging.mkdir(0o700, exist_ok=True)
-        self._lock_out_others()
+        if self._lock is None:
+            self._lock_out_others()
         sync_folder(folder)
         for hidden in filter(Path.is_dir, (self.staging, self.complete)):
             set_mode(hidden, 0o700)
@@ -110,21 +119,18 @@ class PendingFiles:
                         raise self._missing(path)
 
     def flush(self) -> None:
-        blocks: dict[int, list[bytes]] = {}
-        finished = []
         for id, data in [self._queue.popleft() for _ in range(len(self._queue))]:
-            blocks.setdefault(id, []).append(data or b"")
+            self._unwritten.setdefault(id, []).append(data or b"")
             if data is None:
-                finished.append(id)
+                self._finished.append(id)
         with self._writes:
-            if blocks:  # a program that clears away old files may have removed it
+            if self._unwritten:  # a program that clears away old files may have removed it
                 (self.staging / _IN_USE).touch(0o600)
-            for id, some in blocks.items():
-                with StagingFile(self.staging / str(id), create=True) as staged:
-                    self._written += staged.write(b"".join(some))
-            for id in finished:
-                self._move_to_complete(str(id))
-        self._unsynced.update(blocks)
+            for id in list(self._unwritten):
+                self._write(id)
+            while self._finished:
+                self._move_to_complete(str(self._finished[0]))
+                self._finished.popleft()
 
     def sync(self) -> None:
         self.flush()
@@ -148,6 +154,17 @@ class PendingFiles:
         if self._lock is not None:
             self.tidy()
             os.close(self._lock)
+
+    def _write(self, id: int) -> None:
+        with StagingFile(self.staging / str(id), create=True) as staged:
+            if id not in self._whole:
+                self._whole[id] = os.fstat(staged.descriptor).st_size
+            elif not staged.rewind(self._whole[id]):
+                raise self._missing(staged.path)
+            size = staged.write(b"".join(self._unwritten[id]))
+        del self._unwritten[id], self._whole[id]  # only now, since closing may fail on NFS
+        self._written += size
+        self._unsynced.add(id)
 
     def _move_to_complete(self, name: str) -> None:
         with self._tidying:

@@ -104,9 +104,10 @@ class Publisher:
             seq = max(seq, _highest(folder, before, after) + 1)
             self._known = {kind} if len(self._known) >= _MAX_KNOWN else self._known
             self._known.add(kind)
-        while not staged.publish(folder / numbered(before, seq, after)):
-            seq += 1
-        self.next_seq = seq + 1
+        self.next_seq = seq
+        while not staged.publish(folder / numbered(before, self.next_seq, after)):
+            self.next_seq += 1
+        self.next_seq += 1
         self._unsynced.add(folder)
 
     def _make_folders(self, names: list[str], access: Access) -> Path:

@@ -238,7 +238,7 @@ class RollingWriter:
             try:
                 ctx.temporary_file(pending.staging)
                 parts = policy.open.values(), policy.done.values()
-                await self._disk.call(pending.restore, *parts, is_new=self._is_new)
+                await self._disk.call_with_room(pending.restore, *parts, is_new=self._is_new)
                 self._disk.has_worked = self._publishing_disk.has_worked = True
                 ctx.on_checkpoint(self._make_durable)
                 ctx.on_commit(self._commit)
@@ -279,7 +279,7 @@ class RollingWriter:
                 policy.watermark = self._watermark.time
             policy.complete_due(now)
             if self._pending.is_full:
-                await self._disk.call(self._pending.flush)
+                await self._disk.call_with_room(self._pending.flush)
             if self._publishing.locked() and len(policy.done) > 2 * self._being_published:
                 await ctx.wait(self._publish(()))  # or else complete files could pile up for ever
         if rest := whole_lines(ctx.state, b"", last=True):
@@ -316,7 +316,7 @@ class RollingWriter:
             )
 
     async def _make_durable(self) -> None:
-        await self._disk.call(self._pending.sync)
+        await self._disk.call_with_room(self._pending.sync)
 
     async def _commit(self, saved: dict[str, Any]) -> None:
         await self._publish(saved["done"].values())
@@ -329,7 +329,9 @@ class RollingWriter:
             self._being_published = len(due)
             were_modes_kept = publisher.are_modes_kept
             for part in due:
-                await self._publishing_disk.call(publisher.publish, part, self._ctx.access)
+                await self._publishing_disk.call_with_room(
+                    publisher.publish, part, self._ctx.access
+                )
             if were_modes_kept and not publisher.are_modes_kept:
                 self._ctx.warn(MODE_NOT_KEPT.format(f"{self._ctx.worker}:{self._folder}"))
             await self._publishing_disk.call(publisher.sync_folders)
