@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from streamgrid.api.context import Batch, Context
 from streamgrid.api.decorator import Role
+from streamgrid.files.confinement import UNCONFINED, Confinement
 from streamgrid.files.permissions import Access
 from streamgrid.records.batch import Problems, Records, Reject
 from streamgrid.records.windowing.watermarks import Tick
@@ -36,6 +37,8 @@ class RecordContext(Context):
     """The fields that the task's consumers will look at."""
     private_folder: Path | None = None
     """The task may make this folder in the worker's state directory. None if there is no worker."""
+    confinement: Confinement = UNCONFINED
+    """The task opens through this whatever its options or its state name."""
 
     @abstractmethod
     async def emit(self, batch: Batch | Records) -> None: ...
