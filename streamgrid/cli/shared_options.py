@@ -13,6 +13,7 @@ from streamgrid.errors import ConfigError, StreamgridError, printable
 
 if TYPE_CHECKING:
     from streamgrid.client import AsyncClient
+    from streamgrid.protocol.rate_schedule import RateSchedule
 
 T = TypeVar("T")
 Callback = TypeVar("Callback", bound=Callable[..., Any])
@@ -140,6 +141,27 @@ def talks_to_coordinator(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def _max_rate(text: str) -> "RateSchedule":
+    from streamgrid.pipeline.job_limits import parse_max_rate
+
+    return parse_max_rate(text)
+
+
+def _max_time(text: str) -> float:
+    from streamgrid.pipeline.job_limits import parse_max_time
+
+    return parse_max_time(text)
+
+
+max_rate_option = click.option(
+    "--max-rate",
+    type=_max_rate,
+    metavar="RATE",
+    help="Send no faster than this, such as 20Mbit/s or '08:00,20Mbit/s 19:00,off'.",
+)
+max_time_option = click.option(
+    "--max-time", type=_max_time, metavar="DURATION", help="End after this long, such as 6h."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 scheduler_option = click.option(
     "--scheduler",

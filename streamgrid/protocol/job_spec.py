@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from streamgrid.protocol.rate_schedule import RateSchedule
+
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}")
 NAME_RULE = "up to 63 letters, digits, dots, dashes and underscores, with no dot or dash first"
 MAX_PARALLELISM = 256
@@ -108,6 +110,16 @@ class JobSpec(Struct, frozen=True):
     bundle: str | None = None
     """The digest of the user's modules and included files, if there are any."""
     recovery: RecoverySpec = RecoverySpec()
+    max_rate: RateSchedule | None = None
+    """The most that the job may send from each worker."""
+    max_time: float | None = None
+    """The seconds after its submission at which the job is ended."""
+
+    @property
+    def is_local_copy(self) -> bool:
+        """Whether the job is two tasks that are pinned to one worker."""
+        workers = [task.worker for task in self.tasks.values()]
+        return len(workers) == 2 and workers[0] is not None and workers[0] == workers[1]
 
     def group_of(self, task: str) -> str:
         """Returns the name in the pipeline, which a task's instances share."""

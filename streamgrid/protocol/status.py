@@ -181,6 +181,8 @@ class PathStatus(Struct, frozen=True):
     backup: bool = False
     metered: bool = False
     """This and `backup` say what an uplink at either end is. The coordinator fills them in."""
+    throttled: bool = False
+    """The path would take more, but the job's `max_rate` holds the stream back."""
 
 
 class ChannelStatus(Struct, frozen=True):
@@ -297,6 +299,8 @@ class JobStatus(JobSummary, frozen=True):
     """The job has a source with no end of its own, so cancelling it delivers what it has taken."""
     undelivered: bool = False
     """The job has ended without delivering what it had taken, and that is being kept."""
+    out_of_time: bool = False
+    """The job has reached its time limit, and is ending or has ended for that reason."""
 
 
 class Traffic(Struct, frozen=True):

@@ -34,6 +34,10 @@ def remark(job: JobSummary) -> str:
     return (job.error or waiting or job.note or "").partition("\n")[0]
 
 
+def describe_time_limit(max_time: float) -> str:
+    return f"it reached its time limit of {format_duration(max_time)}"
+
+
 def describe_kept(job: JobSummary) -> str:
     """Says what an ended job still takes up room with."""
     count = sum(map(len, job.kept_files.values()))
