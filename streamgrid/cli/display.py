@@ -25,6 +25,7 @@ from streamgrid.protocol.status_text import (
 from streamgrid.records.number_spelling import written
 from streamgrid.units import format_duration, format_size
 
+START_OVER = "to go on: run it again, with a longer --max-time if it has to start over"
 _LARGEST_NUMBER = 10**4300
 """Python neither writes nor reads a longer integer as JSON."""
 _MOST_DECIMAL_BITS = 2**18
@@ -90,6 +91,15 @@ def print_status(status: JobStatus) -> None:
         click.echo(printable(f"warning: {warning}"))
     if status.resumable:
         click.echo(how_to_resume(status))
+    elif advice := how_to_start_over(status):
+        click.echo(advice)
+
+
+def how_to_start_over(status: JobStatus) -> str | None:
+    """For a job that its time limit has ended, and that cannot be resumed."""
+    if not (status.out_of_time and status.state.ended):
+        return None
+    return START_OVER if status.state == "failed" else "to go on: start a new job"
 
 
 def how_to_resume(status: JobStatus) -> str:

@@ -103,6 +103,8 @@ class ProgressFollower:
         say(status_text.headline(status))
         if status.resumable:
             say(how_to_resume or display.how_to_resume(status))
+        elif advice := display.how_to_start_over(status):
+            say(advice)
         if not status.state.ended:
             say(f"timed out: the job is still {status.state}, and has been left to go on")
         if status.state is not JobState.SUCCEEDED:

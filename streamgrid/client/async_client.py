@@ -86,16 +86,21 @@ class AsyncClient:
         start_within: float | str | None = None,
         resume: str | None = None,
         drop_state: Collection[str] = (),
+        max_rate: float | str | None = None,
+        max_time: float | str | None = None,
     ) -> str:
         """Returns the new job's id.
 
         `variables` fill in `${NAME}`, ahead of the environment. A job that is still pending after
         `start_within` seconds fails. `resume` names a stopped or failed job whose state the new
-        one takes over, by task name, except that of the tasks in `drop_state`.
+        one takes over, by task name, except that of the tasks in `drop_state`. `max_rate` and
+        `max_time` are written as for the command, or are in bytes a second and seconds.
         """
         loaded = validation.load(pipeline, local=False, scheduler=scheduler, variables=variables)
         seconds = None if start_within is None else parse_duration(start_within)
-        return await submit_loaded(self, loaded, seconds, resume, drop_state)
+        return await submit_loaded(
+            self, loaded.limited(max_rate, max_time), seconds, resume, drop_state
+        )
 
     async def status(self, job: str) -> JobStatus:
         return await self._job(m.GetJob(job))

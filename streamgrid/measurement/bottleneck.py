@@ -37,6 +37,8 @@ class Activity(NamedTuple):
     """How many of the worker's `cores` are busy."""
     is_paused: bool
     """Whether the task is paused because its worker has used its monthly budget."""
+    throttled: Sequence[str] = ()
+    """The outputs that the job's `max_rate` holds back."""
 
     @property
     def is_silent(self) -> bool:
@@ -66,6 +68,7 @@ def find_limits(tasks: Mapping[str, Activity]) -> list[Finding]:
     heads = (name for name, task in tasks.items() if not any(p in tasks for p in task.inputs))
     found += filter(None, (_follow(tasks, head) for head in heads))
     found += (_link_or_cpu(tasks, p, c) for p, c in streams if _is_dead(tasks, p, c))
+    found += (Finding("link", c, p) for p, c in streams if c in tasks[p].throttled)
     found = [each for each in found if each.kind != "source" or _has_a_way_out(tasks, each.task)]
     found = [each for each in found if each.kind == "link" or not tasks[each.task].is_paused]
     return sorted(dict.fromkeys(found), key=lambda each: _URGENCY.index(each.kind))

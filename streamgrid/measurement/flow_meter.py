@@ -124,6 +124,9 @@ class Interval(NamedTuple):
     def backed_up(self, consumer: str) -> float:
         return self.rate(lambda reading: reading.stats.backed_up[consumer])
 
+    def is_throttled(self, consumer: str) -> bool:
+        return any(path.throttled for each in self for path in each.paths.get(consumer, ()))
+
     def shares(self, consumer: str) -> dict[str | None, float]:
         """How what was sent to a consumer was divided among relays. None is the direct link."""
         before, after = (_sent(reading.paths.get(consumer, ())) for reading in self)
@@ -311,6 +314,7 @@ class Meter:
                 and cover is not None
                 and _is_starved(interval, producer, silent=not rate)
                 and _is_backed_up(cover, consumer, silent=not rate)
+                and not cover.is_throttled(consumer)
             )
             flow = Flow(
                 self._job, producer, consumer, end.heard_at, interval.seconds, rate, limited

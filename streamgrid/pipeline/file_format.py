@@ -95,6 +95,10 @@ class PipelineModel(Section):
         default_factory=lambda: RecoveryModel.model_validate({}),
         description="Checkpoints and restarts",
     )
+    max_rate: str | float | None = Field(
+        None, description="The most to send from each worker, perhaps by the time of day"
+    )
+    max_time: Duration | None = Field(None, gt=0, description="End the job after this long")
     include: list[str] = Field(
         [], description="Files beside the pipeline to ship with it; globs and folders too"
     )

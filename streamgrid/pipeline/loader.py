@@ -17,6 +17,7 @@ from streamgrid.errors import ConfigError, OptionError, suggest
 from streamgrid.pipeline import admission, graph
 from streamgrid.pipeline.bundle import Bundle, included
 from streamgrid.pipeline.file_format import PipelineModel, PluginModel, TaskModel
+from streamgrid.pipeline.job_limits import with_limits
 from streamgrid.pipeline.path_options import Paths
 from streamgrid.pipeline.plan import checksum_verify, rejects
 from streamgrid.pipeline.plan.parallelism import expand
@@ -33,6 +34,7 @@ from streamgrid.protocol.job_spec import (
     TaskSpec,
     as_name,
 )
+from streamgrid.protocol.rate_schedule import RateSchedule
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Pipeline:
     spec: JobSpec
     bundle: Bundle | None
     folder: Path
+
+    def limited(
+        self, max_rate: RateSchedule | float | str | None, max_time: float | str | None
+    ) -> "Pipeline":
+        return Pipeline(with_limits(self.spec, max_rate, max_time), self.bundle, self.folder)
 
 
 def load(
@@ -86,6 +93,10 @@ def load(
     name = model.name or as_name(path.stem)
     recovery = RecoverySpec(**model.recovery.model_dump())
     spec = JobSpec(name, tasks, scheduler_spec, bundle.digest if bundle else None, recovery)
+    try:
+        spec = with_limits(spec, model.max_rate, model.max_time)
+    except ConfigError as error:
+        document.refuse(("max_rate",), f"max_rate: {error}")
     if problem := admission.flaw(spec):
         document.refuse(("tasks",), problem)
     return Pipeline(spec, bundle, folder)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from streamgrid.protocol.checkpoints import CheckpointAck, Round, TaskSnapshot
 from streamgrid.protocol.job_spec import RecoverySpec, TaskSpec
 from streamgrid.protocol.paths import Ticket, Uplink, Usage
+from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.protocol.status import ChannelStatus, Counters, PathStatus
 
 HANDOVER = ""
@@ -96,6 +97,9 @@ class Assignment(Struct, frozen=True, tag=True):
     """Those of the job's tickets in which this worker is the relay or an end."""
     uplinks: tuple[Uplink, ...] | None = None
     """The worker fills in its usable ones, for its runner. None if it has named none."""
+    max_rate: RateSchedule | None = None
+    is_local_copy: bool = False
+    """The job uses no network, so its `max_rate` holds for its stream within the runner."""
 
     def attempt_of(self, task: str) -> int:
         return self.attempts.get(task, 0)

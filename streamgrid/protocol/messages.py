@@ -15,6 +15,7 @@ from streamgrid.protocol.assignments import Assignment, JobCleared, RunnerReport
 from streamgrid.protocol.client_messages import ClientMessage
 from streamgrid.protocol.paths import Path as NetworkPath
 from streamgrid.protocol.paths import Uplink
+from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.protocol.status import (
     LogLine,
     Traffic,
@@ -234,6 +235,8 @@ class RunnerSetup(_Message, frozen=True):
     rate_limit_file: str = ""
     restricted: bool = False
     """The worker has --allow."""
+    max_rate: RateSchedule | None = None
+    """The job's own limit."""
 
     def folder_of(self, task: str) -> Path:
         return Path(self.spools, f"{self.job}.{task}")

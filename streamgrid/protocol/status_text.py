@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, tzinfo
 
 from streamgrid.errors import listing
+from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.protocol.status import (
     Candidate,
     Decision,
@@ -32,6 +33,11 @@ def remark(job: JobSummary) -> str:
     """Says in one line what is wrong with the job, if anything is."""
     waiting = f"waiting for {job.waiting_for}" if job.waiting_for else ""
     return (job.error or waiting or job.note or "").partition("\n")[0]
+
+
+def describe_max_rate(schedule: RateSchedule | None, now: float) -> str:
+    rate = schedule.rate_at(now) if schedule else None
+    return f"the job's --max-rate of {format_rate(rate)}" if rate else "the job's --max-rate"
 
 
 def describe_time_limit(max_time: float) -> str:

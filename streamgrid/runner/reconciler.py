@@ -32,13 +32,13 @@ from streamgrid.runner.instance.failures import SickWorkerError
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.transport.channel.flow_control import DEFAULT_CAP
 from streamgrid.transport.control_connection import ControlConnection
-from streamgrid.transport.multipath.bond import Bond
+from streamgrid.transport.multipath.bond import Bond, LocalBond
 from streamgrid.transport.multipath.bonds import Bonds
 from streamgrid.transport.net import dial
 from streamgrid.transport.net.accept import PendingHandshakes
 from streamgrid.transport.net.connection import Connection, LocalConnection
 from streamgrid.transport.net.devices import device_of
-from streamgrid.transport.net.rate_limit import RateLimiter
+from streamgrid.transport.net.rate_limit import JobLimit, RateLimiter
 from streamgrid.transport.security.tls import Tls
 
 REPORT_EVERY = 0.2
@@ -54,7 +54,9 @@ class Runner:
         self._tls = Tls(setup.credentials)
         self._handshakes = PendingHandshakes()
         self._cpu = CpuClock()
-        self._limiter = RateLimiter(Path(setup.rate_limit_file))
+        file = Path(setup.rate_limit_file) if setup.rate_limit_file else None
+        job_limit = JobLimit(setup.max_rate, file, setup.job) if setup.max_rate else None
+        self._limiter = RateLimiter(file, job_limit)
         self._instances: dict[int, Instance] = {}
         self._retired: list[int] = []
         self._spool_servers: dict[str, str | None] = {}
@@ -160,10 +162,15 @@ class Runner:
     async def _dial(self, epoch: int, peer: Peer) -> Connection:
         setup = self._setup
         if peer.worker == setup.worker and peer.index % setup.lanes == setup.lane:
-            near, far = LocalConnection.pair()
+            near, far = self._local_pair()
             self._background.spawn(self._route(far))
             return near
         return await self._bonds.open(self._dialler(epoch, peer))
+
+    def _local_pair(self) -> tuple[Connection, Connection]:
+        if self._limiter.job_limit and self._assignment.is_local_copy:
+            return LocalBond.pair(DEFAULT_CAP, self._limiter.job_limit)
+        return LocalConnection.pair()
 
     def _dialler(self, epoch: int, peer: Peer) -> PeerDialler:
         return PeerDialler(
@@ -194,7 +201,7 @@ class Runner:
         ):
             connection.abort()
             return
-        if isinstance(connection, Bond):
+        if isinstance(connection, Bond) and not isinstance(connection, LocalBond):
             dialler = self._dialler(addressee(purpose), Peer(epoch=caller(purpose)))
             self._bonds.dial_too(connection, dialler, at_once=self._assignment.uplinks is not None)
         if isinstance(purpose, Attach):

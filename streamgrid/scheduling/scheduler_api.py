@@ -63,6 +63,8 @@ class TaskView(Struct, frozen=True, kw_only=True, gc=False):
     """None unless the task is a source that reports its progress."""
     usage: Usage | None = None
     """None for the task's first moments on each worker."""
+    throttled: dict[str, float] = {}
+    """The flow to each consumer whose stream the job's `max_rate` holds back."""
 
 
 class WorkerView(Struct, frozen=True, kw_only=True, gc=False):

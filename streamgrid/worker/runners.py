@@ -9,6 +9,7 @@ import socket
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -35,6 +36,7 @@ from streamgrid.protocol.messages import (
 )
 from streamgrid.protocol.preamble import route_to
 from streamgrid.transport.control_connection import ControlConnection
+from streamgrid.transport.net import rate_limit
 from streamgrid.transport.net.fd_passing import SocketSender
 from streamgrid.worker.bundles import BundleCache
 from streamgrid.worker.inbound_port import Handler
@@ -89,6 +91,7 @@ class RunnerSupervisor:
         self.attempt, self._lane = slot
         self.restarting: set[int] = set()
         """The epochs of instances whose tasks are restarting, and which may not have ended."""
+        self._max_rate = assignment.max_rate
         self._on_retirement = on_retirement
         self._services = services
         self._log = log.bind(job=self.job)
@@ -141,8 +144,11 @@ class RunnerSupervisor:
     async def _supervise(self, wait_for_turn: Callable[[], Awaitable[None]]) -> None:
         await wait_for_turn()
         setup = replace(self._services.setup, job=self.job, attempt=self.attempt, lane=self._lane)
+        setup = replace(setup, max_rate=self._max_rate)
         try:
             async with AsyncExitStack() as stack:
+                if self._max_rate and setup.rate_limit_file:
+                    rate_limit.add_job(Path(setup.rate_limit_file), self.job)
                 if digest := self.assignment.bundle:
                     code = await stack.enter_async_context(self._services.bundles.use(digest))
                     setup = replace(setup, code=str(code))
@@ -281,5 +287,8 @@ class RunnerPool:
             await supervisor.run(lambda: self._changed.until(earlier_attempts_are_gone))
         finally:
             self._alive.remove(supervisor)
+            file = self._services.setup.rate_limit_file
+            if file and all(each.job != supervisor.job for each in self._alive):
+                rate_limit.remove_job(Path(file), supervisor.job)
             log.info("runner stopped", job=supervisor.job)
             self._changed.notify()

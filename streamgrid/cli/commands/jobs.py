@@ -12,6 +12,8 @@ from streamgrid.cli.shared_options import (
     Remote,
     drop_state_option,
     json_option,
+    max_rate_option,
+    max_time_option,
     say,
     scheduler_option,
     talks_to_coordinator,
@@ -21,6 +23,7 @@ from streamgrid.units import format_duration, parse_duration
 
 if TYPE_CHECKING:
     from streamgrid.client import AsyncClient
+    from streamgrid.protocol.rate_schedule import RateSchedule
     from streamgrid.protocol.status import JobStatus, JobSummary
 
 _TIME_TO_FAIL = 0.5
@@ -35,6 +38,8 @@ _timeout_option = partial(click.option, "--timeout", type=parse_duration, metava
 @_timeout_option(help="Fail the job if it has not started by then. With --wait, also stop waiting.")
 @click.option("--resume", metavar="JOB", help="Go on from a stopped or failed job's checkpoint.")
 @drop_state_option
+@max_rate_option
+@max_time_option
 @json_option
 @talks_to_coordinator
 def submit(
@@ -45,6 +50,8 @@ def submit(
     timeout: float | None,
     resume: str | None,
     drop_state: tuple[str, ...],
+    max_rate: "RateSchedule | None",
+    max_time: float | None,
     as_json: bool,
 ) -> None:
     """Start a pipeline on the cluster, and print the job's id."""
@@ -55,6 +62,7 @@ def submit(
     from streamgrid.protocol.status import LINKS_TO_BE_MEASURED, TASKS_TO_START
 
     pipeline = validation.load(file, local=False, scheduler=scheduler)
+    pipeline = pipeline.limited(max_rate, max_time)
     for warning in checkpoint_warnings.warnings(pipeline.spec):
         say(f"warning: {warning}")
 

@@ -43,7 +43,7 @@ class Explainer:
             lines += self._scheduling(decision)
         if remedies := self._remedies(findings[0] if findings else None, stalls):
             lines.append(f"would help: {'; or '.join(remedies)}")
-        if findings and findings[0].kind == "link":
+        if findings and findings[0].kind == "link" and not self._is_throttled(findings[0]):
             lines += self._paths_of(findings[0]).commands()
         if not summary.state.ended and (problem := self._job.checkpoints.problem(self._now)):
             lines.append(f"checkpoints are held up: {problem}")
@@ -106,6 +106,9 @@ class Explainer:
         if paused := self._paused_end(finding):
             cause = f"{self._tasks[paused].worker} has used its monthly budget"
             return f"{link}. The stream {stream} is paused, since {cause}"
+        if self._is_throttled(finding):
+            cap = status_text.describe_max_rate(self._job.record.spec.max_rate, self._now)
+            return f"{cap} on {limit.source}. The stream {stream} carries {format_rate(limit.flow)}"
         if not limit.flow:
             return f"{link}. Nothing arrives {stream}, though there is data to send"
         pair = limit.source or "", limit.worker
@@ -123,6 +126,9 @@ class Explainer:
             if (report := self._job.report_of(end)) and other in report.connection_errors:
                 return report.connection_errors[other]
         return None
+
+    def _is_throttled(self, link: Finding) -> bool:
+        return not link.broken and link.task in self._tasks[link.producer].throttled
 
     def _paused_end(self, link: Finding) -> str | None:
         return next((end for end in (link.task, link.producer) if self._tasks[end].is_paused), None)
@@ -151,7 +157,7 @@ class Explainer:
             for producer in task.inputs
             if producer in self._tasks and (producer, consumer) != (limit.producer, limit.task)
         ]
-        if limit.kind == "link" and not self._paused_end(limit):
+        if limit.kind == "link" and not (self._paused_end(limit) or self._is_throttled(limit)):
             paths = self._paths_of(limit)
             yield from (f"cause: {cause}" for cause in paths.causes())
             yield from paths.listing()
@@ -245,6 +251,8 @@ class Explainer:
             larger = f"a larger --monthly-budget on {self._tasks[paused].worker}"
             way_out = self._way_out([paused], "with budget left")
             return f"{larger}; or {way_out}" if way_out else larger
+        if self._is_throttled(finding):
+            return "a higher --max-rate for the job; no move and no other path would help"
         if capped := self._capped_end(finding):
             worker, cap = capped
             return f"a higher --max-rate on {worker}, which is capped at {format_rate(cap)}"

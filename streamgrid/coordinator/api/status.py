@@ -28,6 +28,7 @@ from streamgrid.protocol.status import (
     TaskState,
     TaskStatus,
 )
+from streamgrid.protocol.status_text import describe_max_rate
 from streamgrid.records.windowing.watermarks import lateness_option
 from streamgrid.units import format_duration
 
@@ -98,6 +99,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
         ],
         endless=bool(endless_sources(record)),
         undelivered=is_kept(record),
+        out_of_time=record.out_of_time and record.outcome is not JobState.SUCCEEDED,
     )
 
 
@@ -145,6 +147,8 @@ def _note(job: Job, name: str, now: float) -> str | None:
         return "waiting for the other tasks before it commits"
     if report.phase is Phase.STARTING and name in job.checkpoints.snapshots:
         return "restoring its saved state"
+    if not report.note and job.throttled_outputs(name):
+        return f"held back by {describe_max_rate(job.record.spec.max_rate, now)}"
     return report.note
 
 

@@ -183,6 +183,7 @@ class JobRecord(Struct, frozen=True, dict=True):
     """The links whose streams may pass through relays, each with those that it has."""
     path_totals: Mapping[str, Mapping[str, Sequence[PathTotal]]] = {}
     """What has gone by each path, by producer and then by consumer."""
+    out_of_time: bool = False
 
     revision = 0  # counts changes in memory; it has no annotation, so it is not a stored field
 
@@ -348,6 +349,9 @@ class JobRecord(Struct, frozen=True, dict=True):
 
     def start(self) -> None:
         self._change(state=JobState.RUNNING)
+
+    def run_out_of_time(self) -> None:
+        self._change(out_of_time=True)
 
     def begin_drain(self, outcome: JobState, error: str | None = None) -> None:
         self._change(drain=DrainRecord(outcome, error))

@@ -37,6 +37,7 @@ from streamgrid.coordinator.job.job_record import (
 from streamgrid.coordinator.job.migration import MigrationRequest, Migrator
 from streamgrid.coordinator.job.placement import Placer
 from streamgrid.coordinator.job.relays import Links, Relays
+from streamgrid.coordinator.job.time_limit import TimeLimit
 from streamgrid.errors import RequestError
 from streamgrid.protocol.assignments import (
     Assignment,
@@ -46,12 +47,15 @@ from streamgrid.protocol.assignments import (
     RunnerReport,
 )
 from streamgrid.protocol.status import LINKS_TO_BE_MEASURED, TASKS_TO_START, JobState, TaskState
+from streamgrid.protocol.status_text import describe_time_limit
 from streamgrid.scheduling.invocation import Advice
 from streamgrid.units import format_duration
 
 CLEANUP_TIMEOUT = 10.0
 _TIME_TO_COMMIT = 10.0
 """How long a stop waits for tasks to act on its checkpoint."""
+_TIME_TO_WIND_UP = 10.0
+"""How long a job may run past its time limit, to be saved or to finish publishing."""
 
 
 class Save(NamedTuple):
@@ -102,8 +106,10 @@ class Job:
         self.draining = Draining(
             record, self.checkpoints, self._failover, self.placer, safe_point_timeout
         )
+        self._time_limit = TimeLimit(record)
         self._advice = Advice()
         self._stopping: StopRequest | None = None
+        self._timed_stop: StopRequest | None = None
         self._ending: Ending | None = None
         self._told: dict[str, Assignment | None] = {}
         """What each worker was last sent. None if it may have missed that."""
@@ -190,6 +196,15 @@ class Job:
         evicted = (name for name in self.placer.evictions() if self.migrator.can_move(name, now))
         return [*self.placer.startable(now), *filter(self.placer.candidates, evicted)]
 
+    def throttled_outputs(self, name: str) -> dict[str, float]:
+        """The flow of each of a task's streams that the job's `max_rate` holds back."""
+        report = self.report_of(name)
+        return {
+            consumer: sum(path.flow for path in paths)
+            for consumer, paths in (report.paths.items() if report else ())
+            if any(path.throttled for path in paths) and consumer in self.record.tasks
+        }
+
     def waiting_for(self, now: float) -> str | None:
         record = self.record
         if record.outcome:
@@ -238,6 +253,8 @@ class Job:
                 self._ending = self._failover.step(now)
             if not self._ending:
                 self._advance(now)
+            if not (self._ending or record.drain):
+                self._keep_time_limit(now)
             if self._ending and not self._drain_first(self._ending, now):
                 self._end(self._ending, now)
         if record.outcome and not record.state.ended:
@@ -245,17 +262,18 @@ class Job:
             if not self._uncleared or now >= self._cleanup_deadline:
                 record.end(now)
         self.relays.step(now)
-        return self._instructions()
+        return self._instructions(now)
 
     def _start_timers(self, now: float) -> None:
         """Stored times are by an earlier coordinator's clock, which may be hours from ours."""
         self._first_step_at, streaks = now, self.record.streaks
         self.record.set_streaks([replace(each, since=now, restart_at=now) for each in streaks])
 
-    def _instructions(self) -> list[Save | Send]:
+    def _instructions(self, now: float) -> list[Save | Send]:
         """Assignments follow from the record, the rounds, a move's phase and the workers."""
         record, rounds = self.record, [region.round for region in self.checkpoints.regions]
-        decisions = record.revision, rounds, self.migrator.is_preparing, self.cluster.revision
+        revisions = record.revision, self.cluster.revision, self._time_limit.saving_period(now)
+        decisions = revisions, rounds, self.migrator.is_preparing
         if decisions == self._saved_decisions and all(self._told.values()):
             return []
         self._saved_decisions = decisions
@@ -351,6 +369,30 @@ class Job:
                 f"it did not start within {waited}: it was waiting for {self.waiting_for(now)}"
             )
 
+    def _keep_time_limit(self, now: float) -> None:
+        """Stops the job if it could be resumed, or else drains it if it is endless, or fails it."""
+        record = self.record
+        if not self._time_limit.is_reached(self.reports.values(), now):
+            return
+        record.run_out_of_time()
+        is_overdue = self._time_limit.overrun(now) >= _TIME_TO_WIND_UP
+        if self._is_worth_stopping():
+            self._timed_stop = self._timed_stop or self.stop()
+            if is_overdue or self._timed_stop.error:
+                self.stop(at_once=True)
+        elif endless_sources(record):
+            self.cancel()
+        elif is_overdue or not all(task.may_commit for task in record.tasks.values() if task.live):
+            self._ending = Ending(JobState.FAILED)
+
+    def _is_worth_stopping(self) -> bool:
+        record = self.record
+        left = (task for name, task in record.spec.tasks.items() if record.tasks[name].live)
+        if record.disposable or not all(task.resumable for task in left):
+            return False
+        is_unsaveable = any(region.unsaveable for region in self.checkpoints.regions)
+        return self._can_be_resumed(from_start=not is_unsaveable)
+
     def _drain_first(self, ending: Ending, now: float) -> bool:
         """A job that has failed, and that no other could go on from, delivers what it can."""
         record = self.record
@@ -375,6 +417,8 @@ class Job:
             outcome, error = drain.outcome, drain.error
         else:
             resumable = self._is_worth_keeping(ending)
+        if record.out_of_time and record.spec.max_time and outcome is not JobState.SUCCEEDED:
+            error = error or describe_time_limit(record.spec.max_time)
         record.decide_outcome(outcome, error, resumable=resumable, keeps_files=keeps_files)
         self.migrator.abandon(f"the job has ended: {outcome}", now)
         self.checkpoints.abandon(record.tasks, now)
@@ -418,6 +462,8 @@ class Job:
                     attempts,
                     resumable=is_resumable,
                     tickets=tickets.get(worker, ()),
+                    max_rate=record.spec.max_rate,
+                    is_local_copy=record.spec.is_local_copy,
                 )
             if assignment != self._told.get(worker):
                 self._told[worker] = assignment

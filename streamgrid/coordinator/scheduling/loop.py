@@ -111,6 +111,7 @@ class SchedulingLoop:
                 measurements.cores.get(at.worker, 1),
                 measurements.load(at.worker, now) or 0.0,
                 report.paused,
+                tuple(job.throttled_outputs(name)),
             )
             for name, at in job.record.live_tasks().items()
             if at.worker in job.cluster.connected
@@ -142,6 +143,7 @@ class SchedulingLoop:
             bytes_in=task.counters.bytes_in,
             bytes_out=task.counters.bytes_out,
             bytes_left=max(0, progress.total - progress.done) if progress else None,
+            throttled=job.throttled_outputs(name),
             usage=self.meter.usage.get(name) if report and report.stats else None,
         )
 

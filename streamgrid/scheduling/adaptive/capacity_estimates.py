@@ -111,7 +111,12 @@ class ThroughputModel:
             time = usage.busy_per_byte
         inputs = [producer for producer in task.inputs if producer in self.placement]
         ratio = usage.ratio if task.inputs else 1.0
-        return FluidTask(inputs, ratio, usage.cpu_per_byte, 0.0 if computing else time, task.shares)
+        throttled = (  # the job's own limit goes with the task to any worker, as its time does
+            ratio * self.view.tasks[consumer].shares.get(name, 1.0) / max(flow, 1.0)
+            for consumer, flow in task.throttled.items()
+        )
+        time = max([0.0 if computing else time, *throttled])
+        return FluidTask(inputs, ratio, usage.cpu_per_byte, time, task.shares)
 
     def _is_computing(self, worker: str, cpu: float, busy: float) -> bool:
         return cpu >= busy * (_STARVED if self._spare_cores(worker) < _NONE_TO_SPARE else COMPUTING)

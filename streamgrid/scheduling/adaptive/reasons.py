@@ -49,6 +49,8 @@ def _name(resource: Resource | None, model: ThroughputModel) -> str:
             return f"the link from {source} to {target}"
         case ("cpu", worker, _):
             return f"the CPU of {worker}"
+        case ("task", name, _) if model.view.tasks[name].throttled:
+            return "the job's --max-rate"
         case ("task", name, _):
             task = model.view.tasks[name]
             role = "source" if not task.inputs else "task" if task.outputs else "sink"

@@ -4,20 +4,22 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from msgspec.structs import replace
 
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.frames import MAX_PAYLOAD, Frame, FrameAssembler, Kind
-from streamgrid.protocol.paths import Uplink
+from streamgrid.protocol.paths import Path, Uplink
 from streamgrid.protocol.status import PathState, PathStatus
 from streamgrid.transport.multipath.machine import SILENCE, BondMachine
 from streamgrid.transport.multipath.path import MAX_CONNECTIONS, PathKey
 from streamgrid.transport.multipath.subflow import Subflow
-from streamgrid.transport.net.connection import Connection, Listener
+from streamgrid.transport.net.connection import Connection, Listener, LocalConnection
 from streamgrid.transport.net.devices import ADDRESS_LOST
+from streamgrid.transport.net.rate_limit import JobLimit
 
 PATIENCE = 30.0
 """For how long a bond waits with no connection. One that has a listener waits for ever."""
@@ -50,6 +52,7 @@ class Bond(Connection):
         self._timer_at = math.inf
         self._polled_at = self._alone_since = time.monotonic()
         self._is_flushing = False
+        self._next_portion_at = 0.0
 
     @property
     def is_connected(self) -> bool:
@@ -84,6 +87,8 @@ class Bond(Connection):
                 shown.append(path.status(now))
             elif path.bytes_sent:
                 shown.append(replace(path.status(now), state=PathState.CLOSED, error=None))
+        if self.machine.is_throttled(now):
+            return tuple(replace(each, throttled=each.state is PathState.ACTIVE) for each in shown)
         return tuple(shown)
 
     def add(self, connection: Connection, key: PathKey, accepted_on: Uplink | None) -> None:
@@ -91,6 +96,7 @@ class Bond(Connection):
         if self.lost:
             connection.abort()
             return
+        self.job_limit = connection.job_limit
         subflow = self.machine.add(key, accepted_on, connection.bytes_sent, time.monotonic())
         self._members[subflow] = member = _Member(self, connection, subflow)
         if self.quota is None:
@@ -171,7 +177,7 @@ class Bond(Connection):
         now, machine, members = time.monotonic(), self.machine, len(self._members)
         machine.make_room(self._unread_bytes, now)
         self._is_flushing = True
-        for subflow, frames in machine.transmit(now).items():
+        for subflow, frames in self._frames_due(now).items():
             if member := self._members.get(subflow):
                 member.connection.send(*frames)
                 subflow.writable = member.connection.writable
@@ -180,9 +186,20 @@ class Bond(Connection):
             self._flush()
             return
         self._wake_at(machine.wake_at, now)
+        if machine.awaits_allowance:
+            self._wake_at(self._next_portion_at, now)
         was_writable, self.writable = self.writable, machine.wants_more
         if self.writable and not was_writable:
             self._became_writable()
+
+    def _frames_due(self, now: float) -> dict[Subflow, list[Frame]]:
+        """Under a limit, each bond sends a portion and then waits, so a job's bonds take turns."""
+        if not (self.job_limit and (portion := self.job_limit.next_portion())):
+            return self.machine.transmit(now)
+        frames = self.machine.transmit(now, portion if now >= self._next_portion_at else 0)
+        if size := sum(map(_size_of_data, frames.values())):
+            self._next_portion_at = now + self.job_limit.note_sent(size)
+        return frames
 
     def _wake_at(self, when: float, now: float) -> None:
         if when < self._timer_at:
@@ -208,6 +225,26 @@ class Bond(Connection):
         if not self._listener and self.alone_for > PATIENCE:
             self._lose(self.trouble or "the connection was closed")
         self.on_review()
+
+
+class LocalBond(Bond):
+    """Joins two tasks of one runner, for a stream that is to be paced as it is on a network."""
+
+    @classmethod
+    def pair(cls, capacity: int, limit: JobLimit) -> tuple[Self, Self]:
+        near, far = cls(capacity, lambda _: None), cls(capacity, lambda _: None)
+        for bond, end in zip((near, far), LocalConnection.pair(), strict=True):
+            end.job_limit = limit
+            bond.add(end, PathKey(Path(), dialled_here=bond is near), None)
+        return near, far
+
+    def drop(self, subflow: Subflow, reason: str) -> None:
+        """It has only the one connection, and can get no other."""
+        self._lose(reason)
+
+
+def _size_of_data(frames: Iterable[Frame]) -> int:
+    return sum(frame.size for frame in frames if frame.kind is Kind.PIECE and frame.payload)
 
 
 @dataclass

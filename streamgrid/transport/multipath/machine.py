@@ -7,16 +7,18 @@ particular, and loses nothing while it has none.
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.frames import Frame, Kind, Receipt
 from streamgrid.protocol.paths import Uplink
+from streamgrid.transport.averages import DutyCycle
 from streamgrid.transport.multipath.path import MAX_CONNECTIONS, BondedPath, PathKey
 from streamgrid.transport.multipath.path_choice import PathChoice
 from streamgrid.transport.multipath.stream import Buffer, Piece, ReceiveStream, SendStream
-from streamgrid.transport.multipath.subflow import RECEIPT_DELAY, RECEIPT_FOR, Subflow
+from streamgrid.transport.multipath.subflow import MIN_PIECE, RECEIPT_DELAY, RECEIPT_FOR, Subflow
 
 SILENCE = 10.0
 """A connection that has brought nothing for this many seconds is given up."""
@@ -28,6 +30,7 @@ _TAKEOVER = 0.1
 """The seconds that pass before other paths step in for one that has stopped."""
 _FAR_FASTER = 5
 _MAX_PATHS = 64
+_MOSTLY = 0.5
 
 
 @dataclass
@@ -47,6 +50,9 @@ class BondMachine:
         """`capacity` is the most bytes to hold that are out of order or not yet taken."""
         self.paths: dict[PathKey, BondedPath] = {}
         self.outgoing, self.incoming = SendStream(), ReceiveStream()
+        self.awaits_allowance = False
+        """The latest `transmit` would have sent more, had it been allowed to."""
+        self._throttled = DutyCycle(memory=0.25)
         self._capacity = capacity
         self._inbound: dict[Subflow, _Inbound] = {}
         self._choice = PathChoice()
@@ -93,6 +99,10 @@ class BondMachine:
             return False
         heard_at = max(each.read_at for each in self._inbound.values())
         return all(subflow.is_unanswered(heard_at, now) for subflow in self._inbound)
+
+    def is_throttled(self, now: float) -> bool:
+        """Whether it has lately been the allowance that held the data back, and not the paths."""
+        return self._throttled.share(now) > _MOSTLY
 
     def is_redundant(self, path: BondedPath) -> bool:
         return any(other.stands_in_for(path) for other in self.paths.values())
@@ -184,15 +194,20 @@ class BondMachine:
 
     # Instructions.
 
-    def transmit(self, now: float) -> dict[Subflow, list[Frame]]:
+    def transmit(self, now: float, allowance: int | None = None) -> dict[Subflow, list[Frame]]:
+        """Sends about `allowance` bytes of the stream at most. Receipts and pings need none."""
         frames: dict[Subflow, list[Frame]] = {}
         for subflow, frame in self._control:
             frames.setdefault(subflow, []).append(frame)
         self._control.clear()
-        while chosen := self._next_piece():
-            subflow, piece = chosen
+        left = sys.maxsize if allowance is None else allowance
+        while (chosen := self._next_carrier()) and left > 0:
+            subflow, is_resend = chosen
+            piece = self._cut(subflow, min(subflow.piece_size, max(left, MIN_PIECE)), is_resend)
             subflow.send(piece, now)
             frames.setdefault(subflow, []).append(Frame(Kind.PIECE, piece.start, piece.data))
+            left -= len(piece.data)
+        self.awaits_allowance = chosen is not None
         self._note_fullness(now)
         for subflow, inbound in self._inbound.items():
             if inbound.tell_at <= now or (inbound.tell_at < math.inf and subflow in frames):
@@ -208,17 +223,20 @@ class BondMachine:
         for path in self._active:
             yield from path.senders
 
-    def _next_piece(self) -> tuple[Subflow, Piece] | None:
-        stream = self.outgoing
-        if stream.has_lost and (subflow := self._carrier_for_lost()):
-            piece = stream.cut_lost(subflow.piece_size)
-            self._inbound[subflow].path.bytes_resent += len(piece.data)
-        elif stream.has_new and (subflow := self._carrier_for_new()):
-            piece = stream.cut_new(subflow.piece_size)
-        else:
-            return None
-        self._inbound[subflow].path.bytes_sent += len(piece.data)
-        return subflow, piece
+    def _next_carrier(self) -> tuple[Subflow, bool] | None:
+        """Returns the connection for the next piece, and whether that piece is a lost one."""
+        if self.outgoing.has_lost and (subflow := self._carrier_for_lost()):
+            return subflow, True
+        if self.outgoing.has_new and (subflow := self._carrier_for_new()):
+            return subflow, False
+        return None
+
+    def _cut(self, subflow: Subflow, size: int, is_resend: bool) -> Piece:
+        piece = self.outgoing.cut_lost(size) if is_resend else self.outgoing.cut_new(size)
+        path = self._inbound[subflow].path
+        path.bytes_sent += len(piece.data)
+        path.bytes_resent += is_resend * len(piece.data)
+        return piece
 
     def _carrier_for_lost(self) -> Subflow | None:
         """A connection that is late might be given the very bytes that it is late with."""
@@ -246,7 +264,8 @@ class BondMachine:
         return sooner <= self.outgoing.backlog
 
     def _note_fullness(self, now: float) -> None:
-        self._choice.waiting.set(self.outgoing.has_new, now)
+        self._throttled.set(self.awaits_allowance, now)
+        self._choice.waiting.set(self.outgoing.has_new and not self.awaits_allowance, now)
         for path in self._active:
             free = [each for each in path.senders if each.has_room]
             path.full.set(2 * len(free) < path.width, now)

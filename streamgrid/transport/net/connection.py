@@ -12,6 +12,7 @@ from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import Message
 from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import PathStatus
+from streamgrid.transport.net.rate_limit import JobLimit
 from streamgrid.transport.net.tcp_health import TcpHealth
 
 _UNREAD_OVERHEAD = 128
@@ -44,6 +45,8 @@ class Connection(ABC):
         """The id of the far end's worker token, if the far end is a guest."""
         self.quota: int | None = None
         """How many more bytes a guest may send before its data is expected."""
+        self.job_limit: JobLimit | None = None
+        """The limit that a bond must keep to, if it uses this connection."""
         self.writable = True
         self.lost: str | None = None
         """Why the connection is of no more use."""

@@ -1,20 +1,22 @@
-"""Counts what a process exchanges with other hosts, and holds its worker and uplinks to a rate.
+"""Counts a process's traffic with other hosts, and holds workers, uplinks and jobs to a rate.
 
-A worker's processes share a mapped file for the worker, and one for each uplink. It has the rate,
-whether the budget is spent, and for each direction the time until which the rate is spoken for.
-They take no lock, which a stopped process could hold for ever. Two processes that collide let one
-portion through unpaid.
+A worker's processes share a mapped file for the worker, one for each uplink, and one for each job
+that has a limit. It has the rate, whether the budget is spent, and for each direction the time
+until which the rate is spoken for. They take no lock, which a stopped process could hold for ever.
+Two processes that collide let one portion through unpaid.
 """
 
 import mmap
 import socket
 import struct
 import time
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 from typing import Self
 
 from streamgrid.protocol.paths import WHOLE_WORKER, Usage
+from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.transport.net.devices import device_of
 
 _SENDING, _RECEIVING, _RATE, _SPENT = range(4)
@@ -28,6 +30,28 @@ _BURST = 0.05
 def reset(file: Path, rate: float | None, device: str = WHOLE_WORKER) -> None:
     """The daemon does this for the worker and for each uplink, before any limiter is made."""
     _file_of(device, file).write_bytes(_FIELDS.pack(0, 0, rate or 0, False))
+    if device == WHOLE_WORKER:
+        for stale in file.parent.glob(_file_of_job("*", file).name):
+            stale.unlink()
+
+
+def add_job(file: Path, job: str) -> None:
+    """The daemon does this before it starts each runner of a job that has a limit."""
+    with _file_of_job(job, file).open("ab") as opened:
+        opened.write(bytes(_FIELDS.size - opened.tell()))
+
+
+def remove_job(file: Path, job: str) -> None:
+    with suppress(OSError):  # what is left goes when the daemon next starts
+        _file_of_job(job, file).unlink()
+
+
+def _file_of_job(job: str, file: Path) -> Path:
+    return file.with_name(f"{file.name}-{job}")
+
+
+def _portion_for(rate: float) -> int | None:
+    return int(min(max(rate * _PORTION_TIME, _LEAST_PORTION), _MOST_PORTION)) if rate else None
 
 
 def _file_of(device: str, file: Path) -> Path:
@@ -58,10 +82,32 @@ class _Account:
         return max(0.0, until - now)
 
 
+class JobLimit:
+    """Holds what one job's runners send from this worker to the job's schedule.
+
+    Bonds obey it, and not their connections. Or else it would delay receipts and pings, and look
+    like a path that is full or dead.
+    """
+
+    def __init__(self, schedule: RateSchedule, file: Path | None, job: str) -> None:
+        self._schedule = schedule
+        self._account = _Account(WHOLE_WORKER, file and _file_of_job(job, file))
+
+    def next_portion(self) -> int | None:
+        """Returns the most bytes to send at once, if there is a limit at this time of day."""
+        rate = self._account.shared[_RATE] = self._schedule.rate_at(time.time()) or 0.0
+        return _portion_for(rate)
+
+    def note_sent(self, size: int) -> float:
+        """Returns the seconds to wait before sending more."""
+        return self._account.charge(_SENDING, size)
+
+
 class RateLimiter:
     """A process has one, and derives others that share its accounts. With no file, none limits."""
 
-    def __init__(self, file: Path | None = None) -> None:
+    def __init__(self, file: Path | None = None, job_limit: JobLimit | None = None) -> None:
+        self.job_limit = job_limit
         self._file = file
         self._accounts: dict[str, _Account] = {}
         self._charge_to(self._account(WHOLE_WORKER))
@@ -106,8 +152,7 @@ class RateLimiter:
     def _charge_to(self, *accounts: _Account) -> Self:
         self._charged = accounts
         rate = min(filter(None, (each.shared[_RATE] for each in accounts)), default=0)
-        portion = int(min(max(rate * _PORTION_TIME, _LEAST_PORTION), _MOST_PORTION))
-        self.portion = portion if rate else None
+        self.portion = _portion_for(rate)
         """The most bytes to pass at once, if there is a rate."""
         return self
 

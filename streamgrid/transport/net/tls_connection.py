@@ -40,6 +40,7 @@ class TlsConnection(Connection):
         self._corked = False
         self._tuner = Tuner(sock)
         self._limiter = limiter.of(sock)
+        self.job_limit = limiter.job_limit
         # This is called for every record, so the Python wrapper around it is skipped if it can be.
         self._read_record: Callable[[int, memoryview], int] = getattr(sock, "_sslobj", sock).read  # type: ignore[assignment]
         with suppress(OSError):  # a socket that is already dead fails the handshake instead

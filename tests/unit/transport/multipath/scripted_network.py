@@ -19,6 +19,8 @@ class End:
         self.machine = BondMachine(CAPACITY, 0.0)
         self.written, self.received = bytearray(), bytearray()
         self.is_taking = True
+        self.allowance = None
+        """The bytes that it may send in each step."""
 
     def write(self, size):
         data = Random(len(self.written)).randbytes(size)
@@ -121,7 +123,7 @@ class Network:
             machine = end.machine
             machine.make_room(0 if end.is_taking else len(end.received), self.now)
             silent = machine.tick(self.now) if machine.wake_at <= self.now else []
-            frames = machine.transmit(self.now)
+            frames = machine.transmit(self.now, end.allowance)
             for wire in list(self.wires):
                 inward, outward = wire.lanes if end is self.far else reversed(wire.lanes)
                 outward.put(frames.get(inward.subflow, ()), self.now)

@@ -134,3 +134,23 @@ def test_a_queue_that_others_keep_does_not_squeeze_the_stream_out(net):
     stream(net, 15, each_step=keep_a_window_queued)
     assert direct.path.delay.contended
     assert stream(net, 5, each_step=keep_a_window_queued) > RATE / 4
+
+
+def test_relays_are_tried_only_while_the_link_is_slower_than_the_allowance(net):
+    direct = net.connect_by(DIRECT, 2 * RATE, delay=0.04)
+    relayed = net.connect_by(via("r1"), 4 * RATE, delay=0.04)
+    net.near.allowance = 3000
+    stream(net, 2)
+    assert stream(net, 6) == pytest.approx(3000 / STEP, rel=0.1)
+    assert net.near.machine.is_throttled(net.now)
+    assert not relayed.path.bytes_sent
+    direct.forth.rate = RATE / 2
+    stream(net, 6)
+    assert stream(net, 3) > RATE
+
+
+def test_a_link_that_is_slower_than_the_allowance_is_not_called_throttled(net):
+    net.connect_by(DIRECT, RATE)
+    net.near.allowance = round(2 * RATE * STEP)
+    stream(net, 2)
+    assert not net.near.machine.is_throttled(net.now)
