@@ -1,8 +1,8 @@
 """A running task's view of the runtime.
 
-A task is saved only at a *safe point*: while it waits on `ctx.input`, or in `ctx.safe_point()`,
-`ctx.wait()` or `ctx.ready_to_commit()`. After a move or a crash it resumes from the top with
-`ctx.state` restored, so at a safe point everything that is still to do must be in `ctx.state`.
+A task is saved only at a *safe point*: while it waits on `ctx.input` or `ctx.replies`, or in
+`ctx.safe_point()`, `ctx.wait()` or `ctx.ready_to_commit()`. After a move or a crash it resumes from
+the top with `ctx.state` restored, so at a safe point that must hold all that is still to do.
 """
 
 from abc import ABC, abstractmethod
@@ -69,6 +69,23 @@ class Context(ABC):
         """Sends bytes or a list of records to every consumer, first waiting until all have room.
 
         The batch is sent whole or, if the call is cancelled, not at all. Not a safe point.
+        """
+
+    @abstractmethod
+    async def reply(self, data: bytes) -> None:
+        """Sends up to 16 MiB back to the task's one input, first waiting until that has room.
+
+        The producer must have no other consumer, and both tasks must be `movable=False`. No
+        checkpoint holds a reply, so it must be one that can be asked for again. Not a safe point.
+        """
+
+    @property
+    @abstractmethod
+    def replies(self) -> AsyncIterator[bytes]:
+        """What the task's one consumer passes to `reply`, until that consumer has finished.
+
+        Waiting here is a safe point. A task that emits without waiting for each reply must take
+        them in a subtask, or each of the two tasks may come to wait for the other.
         """
 
     @abstractmethod

@@ -77,6 +77,8 @@ class Order(Struct, frozen=True):
     """The worker has used its monthly budget."""
     superseded: bool = False
     """The task has moved. This instance is held until it has delivered its snapshot."""
+    duplex: tuple[str, ...] = ()
+    """The input and the output, at most one of each, whose streams may carry replies."""
 
 
 class Assignment(Struct, frozen=True, tag=True):

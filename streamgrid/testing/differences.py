@@ -33,6 +33,8 @@ class Outcome:
     """The entries of its rejects file: late records, and with `on_error: skip` bad ones."""
     late: int = 0
     """How many records came after a window of theirs had closed."""
+    replies: list[bytes] = field(default_factory=list)
+    """What it passed to `ctx.reply`. A crash takes back none of it."""
 
 
 def output_difference(got: Outcome, expected: Outcome) -> str | None:

@@ -78,6 +78,7 @@ class Trial:
         self._data = bytearray()
         self._records: list[Any] = []
         self._rejects: list[Any] = []
+        self._replies: list[bytes] = []
         self._unsaved: list[tuple[Frame, bool]] = []
         self._temporary_files: set[str] = set()
         self._instance: TrialInstance
@@ -109,6 +110,7 @@ class Trial:
             result=result,
             rejects=self._rejects,
             late=late,
+            replies=self._replies,
         )
 
     async def _see_it_through(self) -> None:
@@ -153,6 +155,7 @@ class Trial:
         try:
             await self._instance.retire(reason)
         finally:
+            self._replies += self._instance.replies
             self._temporary_files.update(self._instance.ctx.temporary_files)
 
     def _is_further(self, save: SavedTask) -> bool:

@@ -66,7 +66,8 @@ class TrialInstance:
         parks_at: Callable[[SavedTask], bool] | None,
         on_output: Callable[[Frame, bool], None],
     ) -> None:
-        spec = TaskSpec(case.name, b"", checkpoint=case.definition.checkpoint, wiring=case.wiring)
+        movable, checkpoint = case.definition.movable, case.definition.checkpoint
+        spec = TaskSpec(case.name, b"", movable=movable, checkpoint=checkpoint, wiring=case.wiring)
         # It may commit at once, since there is no other task to wait for.
         order = Order(case.name, 1, spec, {}, {}, {}, may_commit=True, deadline=DEADLINE)
         self._machine = Machine(order)
@@ -85,6 +86,10 @@ class TrialInstance:
         self._error: BaseException | None = None
         self._origin = origin
         self._coroutine = asyncio.create_task(self._live(case))
+
+    @property
+    def replies(self) -> list[bytes]:
+        return self._lists.replies
 
     async def settle(self) -> None:
         """Waits until the task has parked or returned, or raises what it failed with."""
@@ -185,6 +190,13 @@ class ListChannels(Channels):
         self.outputs = {"output": _ListSender(lambda frame: on_output(frame, False))}
         if rejects := case.wiring.rejects:
             self.outputs[rejects] = _ListSender(lambda frame: on_output(frame, True))
+        self.replies: list[bytes] = []
+        self._reply_sender = None
+        if len(self.inputs) == 1 and not case.definition.movable:
+            self._reply_sender = _ListSender(
+                lambda frame: self.replies.append(bytes(frame.payload))
+            )
+        self._name = case.name
         self._on_wait = on_wait
         self._deliveries = case.deliveries
         self._delivered = taken
@@ -194,6 +206,11 @@ class ListChannels(Channels):
     @property
     def taken(self) -> int:
         return self._delivered - self._waiting
+
+    def reply_receiver(self) -> NoReturn:
+        raise ConfigError(
+            f'task "{self._name}" needs its consumer for ctx.replies; run it in a job'
+        )
 
     def check_inputs(self) -> None:
         """The context calls this as each wait begins."""

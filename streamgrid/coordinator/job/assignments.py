@@ -66,6 +66,13 @@ def orders_by_worker(
             return {move.task: instance(move.task, move.target)}
         return {}
 
+    def is_duplex(producer: str, consumer: str) -> bool:
+        """No hand-over carries replies, and each reply has only one place to come from or go to."""
+        sender, taker = job.spec.tasks[producer], job.spec.tasks[consumer]
+        if sender.movable or taker.movable or len(taker.inputs) > 1:
+            return False
+        return [each for each in consumers[producer] if each != sender.wiring.rejects] == [consumer]
+
     def order(name: str, placement: Placement) -> Order:
         spec, task = job.spec.tasks[name], job.tasks[name]
         return Order(
@@ -85,6 +92,10 @@ def orders_by_worker(
             has_only_copy=name in carriers,
             is_ending=job.drain is not None,
             deadline=job.spec.recovery.deadline,
+            duplex=(
+                *(source for source in spec.inputs if is_duplex(source, name)),
+                *(consumer for consumer in consumers[name] if is_duplex(name, consumer)),
+            ),
         )
 
     def first_order(name: str, placement: Placement) -> Order:

@@ -38,6 +38,15 @@ def accept(batch: object) -> bytes | Records:
     )
 
 
+def accept_bytes(data: object, call: str, limit: int) -> bytes:
+    """Checks what a task has passed to `ctx.CALL()`, which sends it whole."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TaskError(f"ctx.{call}() takes bytes, not {type(data).__name__}")
+    if len(whole := bytes(data)) > limit:
+        raise TaskError(f"ctx.{call}() takes at most {limit} bytes at a time, not {len(whole)}")
+    return whole
+
+
 def pack(batch: bytes | Records, *, as_json: bool = False) -> list[Frame]:
     """The frames share nothing that the task could still change.
 

@@ -16,6 +16,7 @@ from streamgrid.runner.context.safepoints import SafePoints
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.machine import Machine
+from streamgrid.transport.channel.sender_receiver import ChannelSender
 
 _TIME_SLICE = 0.005
 
@@ -97,7 +98,34 @@ class Pacer:
             raise asyncio.CancelledError
         self.is_overdrawn = self._machine.wants_safe_point and not self._router.has_room()
 
-    async def wait_safely(self, awaitable: Awaitable[Any] | None, for_input: bool = False) -> Any:
+    async def wait_to_reply(self, sender: ChannelSender, overdraft: int) -> None:
+        """This is no safe point, but it keeps no other strand from being at one.
+
+        A task may go `overdraft` bytes past the window on its way to a barrier, since a producer
+        that has been saved for its job to stop takes no more replies.
+        """
+
+        def may_reply() -> bool:
+            if self.is_shut or self._machine.held:
+                return self.is_shut
+            return sender.has_room(overdraft if self._machine.barriers.pending else 0)
+
+        await self._share_the_loop()
+        await self._changed.until(may_reply)
+        if self.is_shut:
+            raise asyncio.CancelledError
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """A safe point that repays no overdraft: the consumer may be waiting for this strand."""
+        while True:
+            waiting = self._changed.until(lambda: self.is_shut or condition())
+            await self.wait_safely(waiting, repays=False)
+            if condition():  # another strand may have been quicker
+                return
+
+    async def wait_safely(
+        self, awaitable: Awaitable[Any] | None, for_input: bool = False, repays: bool = True
+    ) -> Any:
         try:
             await self.calls.refuse()
         except BaseException:
@@ -109,7 +137,7 @@ class Pacer:
             if self._machine.watches_task:
                 self._tell(ev.TaskWaits())
             self._channels.check_inputs()
-            if self.is_overdrawn or self._machine.drain.frozen:
+            if repays and (self.is_overdrawn or self._machine.drain.frozen):
                 await self._hold_back(awaitable)
             result = None if awaitable is None else await awaitable
             await self._share_the_loop()

@@ -6,7 +6,7 @@ task does, and its `Pacer` reads from the machine whether the task may go on.
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -22,7 +22,7 @@ from streamgrid.concurrency import Signal, Stopwatch
 from streamgrid.files.permissions import OPEN, Access
 from streamgrid.pipeline.secrets import redact
 from streamgrid.protocol.assignments import Order
-from streamgrid.protocol.frames import Frame, Kind
+from streamgrid.protocol.frames import MAX_PAYLOAD, Frame, Kind
 from streamgrid.protocol.status import Counters, Progress
 from streamgrid.records.batch import Records
 from streamgrid.records.windowing.watermarks import Tick
@@ -44,6 +44,7 @@ OVERDRAFT = 8 * 2**20
 MAX_TEMPORARY_FILES = 1000
 _KEPT_WARNINGS, _MAX_WARNING = 10, 1000
 _STRAY_EMIT = "a subtask was still emitting after the task returned; await it before returning"
+_STRAY_REPLY = "a subtask was still replying after the task returned; await it before returning"
 
 
 class RunningContext(SpoolContext):
@@ -193,6 +194,13 @@ class RunningContext(SpoolContext):
     def emit(self, batch: Batch | Records) -> Coroutine[Any, Any, None]:
         return self._pacer.calls.watch(self._emit(batch))
 
+    def reply(self, data: bytes) -> Coroutine[Any, Any, None]:
+        return self._pacer.calls.watch(self._reply(data))
+
+    @property
+    def replies(self) -> AsyncIterator[bytes]:
+        return InputIterator(self._next_reply, "replies")
+
     async def safe_point(self) -> None:
         await self._pacer.wait_safely(None)
 
@@ -321,6 +329,23 @@ class RunningContext(SpoolContext):
         self._bytes_out += shipment.size
         self._router.send(shipment, lineage)
 
+    # Replies.
+
+    async def _reply(self, data: bytes) -> None:
+        payload = batch_framing.accept_bytes(data, "reply", MAX_PAYLOAD)
+        sender = self._channels.reply_sender()
+        await self._pacer.wait_to_reply(sender, OVERDRAFT)
+        if self._returned:
+            self.fail(TaskError(_STRAY_REPLY))
+        sender.put(Frame(Kind.BYTES, payload=payload))
+
+    async def _next_reply(self) -> bytes:
+        receiver = self._channels.reply_receiver()
+        await self._pacer.wait_until(lambda: receiver.inbox or receiver.released)
+        if not receiver.inbox:
+            raise StopAsyncIteration
+        return bytes(receiver.take().payload)
+
     # Taking input.
 
     async def _next_batch(self) -> Any:
@@ -370,12 +395,13 @@ class RunningContext(SpoolContext):
 
 
 class InputIterator(Input):
-    def __init__(self, next_batch: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, next_batch: Callable[[], Awaitable[Any]], name: str = "input") -> None:
         self.origin = self.instance = ""
         self._next_batch = next_batch
+        self._name = name
 
     def __iter__(self) -> NoReturn:
-        raise TypeError("write `async for batch in ctx.input`")
+        raise TypeError(f"write `async for batch in ctx.{self._name}`")
 
     def __anext__(self) -> Awaitable[Any]:
         return self._next_batch()

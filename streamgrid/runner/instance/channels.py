@@ -17,7 +17,7 @@ from functools import partial
 import msgspec
 
 from streamgrid.concurrency import BackgroundTasks, Backoff, Signal
-from streamgrid.errors import ConnectError, ProtocolError, UnreachableError
+from streamgrid.errors import ConnectError, ProtocolError, TaskError, UnreachableError
 from streamgrid.protocol.assignments import Order, Peer
 from streamgrid.protocol.checkpoints import Round
 from streamgrid.protocol.frames import Frame, Kind
@@ -62,6 +62,17 @@ class Channels:
             for name in order.outputs
         }
         self._ends: dict[str, ChannelEnd] = {**self.inputs, **self.outputs}
+        self._reply_sender: ChannelSender | None = None
+        self._reply_receiver: ChannelReceiver | None = None
+        for name in order.duplex:
+            if name in self.inputs:
+                self.inputs[name].reverse = self._reply_sender = ChannelSender(
+                    SendWindow(setup.max_window), changed.notify, partial(broken, name)
+                )
+            else:
+                self.outputs[name].reverse = self._reply_receiver = ChannelReceiver(
+                    self._on_reply, partial(broken, name), setup.max_window
+                )
         self._order = order
         self.rendezvous = Rendezvous(setup, order.epoch, dial, changed)
         self._changed = changed
@@ -88,6 +99,9 @@ class Channels:
 
     @property
     def delivered(self) -> bool:
+        """A producer whose stream has ended has returned, and wants no more replies."""
+        if self._reply_sender and self._reply_sender.outbox.held and not self.inputs_ended:
+            return False
         return not any(sender.outbox.held for sender in self.outputs.values())
 
     @property
@@ -147,6 +161,26 @@ class Channels:
         }
         return {name: each for name, each in paths.items() if each}
 
+    def reply_sender(self) -> ChannelSender:
+        if self._reply_sender is None:
+            raise TaskError(
+                "it calls ctx.reply(), for which it needs exactly one input, from a task that has "
+                "no other consumer, and both tasks need movable=False"
+            )
+        for receiver in self.inputs.values():
+            receiver.open_reverse()
+        return self._reply_sender
+
+    def reply_receiver(self) -> ChannelReceiver:
+        if self._reply_receiver is None:
+            raise TaskError(
+                "it reads ctx.replies, for which it needs exactly one consumer, which has no other "
+                "input, and both tasks need movable=False"
+            )
+        for sender in self.outputs.values():
+            sender.open_reverse()
+        return self._reply_receiver
+
     async def prepare(self, peers: Iterable[Peer]) -> None:
         """Connects to `peers` ahead of a move. These connections fence nothing until `open`."""
 
@@ -204,6 +238,7 @@ class Channels:
 
     def discard_input(self, discards: bool) -> None:
         self._discards_input = discards
+        self._discard_replies()
         asyncio.get_running_loop().call_soon(self.check_inputs)
 
     def broadcast(self, frame: Frame) -> None:
@@ -227,6 +262,15 @@ class Channels:
         if head and receiver.connected and (head.kind in _MARKERS or self._discards_input):
             self.check_inputs()
         self._changed.notify()
+
+    def _on_reply(self) -> None:
+        self._discard_replies()
+        self._changed.notify()
+
+    def _discard_replies(self) -> None:
+        """A consumer that waited to reply to a task that has returned would take no more input."""
+        while self._discards_input and self._reply_receiver and self._reply_receiver.inbox:
+            self._reply_receiver.take()
 
     def _next_marker(self) -> ev.Event | None:
         if self._discards_input:

@@ -4,12 +4,15 @@ On every new connection the consumer says where it is and the producer goes on f
 start and a migration of either end are the same step. The consumer also says how much it will
 hold, and fails a stream that brings more. Between two runners the connection is a bond, which
 rides out the failures of the network by itself.
+
+Replies are a second channel, which runs the other way on the same connection. A producer and a
+consumer send different kinds of frame, so a frame's kind says which of the two it belongs to.
 """
 
 import asyncio
 import time
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -40,6 +43,9 @@ class ChannelEnd(Listener):
         """The peer has finished, so this end needs no more connections."""
         self.trouble: str | None = None
         """Why the last connection was lost, or the present one is interrupted."""
+        self.reverse: ChannelEnd | None = None
+        """This side's end of the channel for replies, if there may be any."""
+        self._is_reverse_open = False
         self._on_change = on_change
         self._on_error = on_error
         self._earlier_bytes = 0
@@ -72,12 +78,21 @@ class ChannelEnd(Listener):
         self.connection, self.peer_epoch = connection, peer_epoch
         self.trouble = connection.trouble or self.trouble
         self._greet(connection)
+        self._bind_reverse()
         connection.expect_data()
         connection.listen(self)
+
+    def open_reverse(self) -> None:
+        """The channel for replies sends nothing, not even a greeting, until either side uses it."""
+        if not self._is_reverse_open:
+            self._is_reverse_open = True
+            self._bind_reverse()
 
     def release(self) -> None:
         self.released = True
         self._unbind()
+        if self.reverse:
+            self.reverse.release()
 
     def frame_received(self, frame: Frame) -> None:
         assert self.connection
@@ -102,6 +117,9 @@ class ChannelEnd(Listener):
 
     def connection_writable(self) -> None:
         self._flush_soon()
+        if self.reverse and self.reverse.connection:
+            self.reverse.connection.writable = True
+            self.reverse.connection_writable()
 
     def connection_lost(self, reason: str) -> None:
         self.trouble = reason
@@ -112,7 +130,19 @@ class ChannelEnd(Listener):
             self._earlier_bytes, self._last_paths = self.bytes_received, self.connection.paths()
             self.connection.abort()
         self.connection, self.connected, self._is_greeted = None, False, False
+        if self.reverse and self.reverse.connection:
+            self.reverse._unbind()
         self._on_change()
+
+    def _bind_reverse(self) -> None:
+        if self.reverse and self._is_reverse_open and self.connection:
+            self.reverse.bind(_SharedConnection(self, self.connection), self.peer_epoch)
+
+    def _pass_to_reverse(self, frame: Frame) -> None:
+        assert self.reverse
+        self.open_reverse()
+        if self.reverse.connection:
+            self.reverse.frame_received(frame)
 
     def _flush_soon(self) -> None:
         """Whatever else comes up in this turn of the loop goes out in the same write."""
@@ -131,6 +161,27 @@ class ChannelEnd(Listener):
     def _handle(self, connection: Connection, frame: Frame) -> None: ...
     @abstractmethod
     def _flush(self, connection: Connection) -> None: ...
+
+
+class _SharedConnection(Connection):
+    """A channel's connection, as its replies use it. They take turns with the channel to write."""
+
+    def __init__(self, owner: ChannelEnd, connection: Connection) -> None:
+        super().__init__()
+        self._owner = owner
+        self._connection = connection
+
+    @property
+    def horizon(self) -> float:
+        return self._connection.horizon
+
+    def _transmit(self, frames: Sequence[Frame]) -> None:
+        self._connection.send(*frames)
+        self.writable = self._connection.writable
+
+    def _hang_up(self) -> None:
+        if self.lost and self._owner.connection is self._connection:
+            self._owner.connection_lost(self.lost)
 
 
 class ChannelSender(ChannelEnd):
@@ -199,6 +250,8 @@ class ChannelSender(ChannelEnd):
             if self.outbox.held < held or not self.has_room():
                 self.backed_up.set(not self.has_room())
             self._flush_soon()
+        elif self.reverse and frame.kind in (Kind.READY, Kind.BYTES):
+            self._pass_to_reverse(frame)
         else:
             raise ProtocolError(f"a producer got an unexpected {frame.kind.name} frame")
 
@@ -255,6 +308,8 @@ class ChannelReceiver(ChannelEnd):
                 raise ProtocolError(f"its producer overran the window of {self._window} bytes")
             self.inbox.receive(frame)
             self.input_ready.set(True)
+        elif self.reverse and frame.kind in (Kind.RESUME, Kind.ACK):
+            self._pass_to_reverse(frame)
         elif frame.kind is not Kind.READY:
             raise ProtocolError(f"a consumer got an unexpected {frame.kind.name} frame")
 
