@@ -3,6 +3,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from streamgrid.client.validation import load
+from streamgrid.errors import ConfigError
 from streamgrid.pipeline.job_limits import parse_max_rate, parse_max_time
 
 
@@ -74,3 +76,13 @@ def test_a_time_limit_is_a_duration_above_zero():
     assert parse_max_time("6h") == 6 * 3600
     with pytest.raises(ValueError, match="more than 0"):
         parse_max_time("0s")
+
+
+def test_a_pipeline_file_has_both_limits_and_flags_override_them(write):
+    keys = {"tasks": {"t": {"uses": "stdin"}, "u": {"uses": "stdout", "inputs": ["t"]}}}
+    loaded = load(write("p.yaml", keys | {"max_rate": "1MB/s", "max_time": "1h"}), local=True)
+    assert (loaded.spec.max_rate.rate_at(0), loaded.spec.max_time) == (1e6, 3600)
+    spec = loaded.limited("off", None).spec
+    assert (spec.max_rate.rate_at(0), spec.max_time) == (None, 3600)
+    with pytest.raises(ConfigError, match=r"p.yaml:\d+: max_rate: 'fast' is not a rate"):
+        load(write("p.yaml", keys | {"max_rate": "fast"}), local=True)
