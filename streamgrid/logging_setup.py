@@ -31,6 +31,14 @@ def redirected(sink: Sink) -> Iterator[None]:
         _sink.reset(earlier)
 
 
+def show_trouble(source: str, output: Callable[[str], None], event: Mapping[str, Any]) -> None:
+    """A sink for a daemon within a command, which shows only what tasks print, and crashes."""
+    if "line" in event:
+        output(f"[{source}] {event['line']}")
+    elif "exception" in event:
+        output(f"[{source}] {event['event']}: {event['exception']}")
+
+
 def log_crash(error: BaseException) -> None:
     log.error("internal error", exc_info=error)
 

@@ -239,6 +239,10 @@ async def ask(client: AsyncClient, request: Message, expected: type[R]) -> R:
     return await client._session.ask(request, expected)
 
 
+def session_of(client: AsyncClient) -> CoordinatorSession:
+    return client._session
+
+
 def report_outages(client: AsyncClient, output: Callable[[str], None]) -> None:
     """From now on, `output` gets one line each time that the client waits for the coordinator."""
     client._session.on_loss = output

@@ -2,12 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from streamgrid.concurrency import Backoff
 from streamgrid.errors import ConnectError, RejectedError, RequestError
 from streamgrid.protocol import messages
+from streamgrid.protocol.client_messages import Submit
+from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.protocol.messages import Message, Refused
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.coordinator_race import dial_by_any_route
@@ -29,15 +32,28 @@ class CoordinatorSession:
         """Is told once of each outage that a request waits out."""
         self.is_expected = False
         """Whether a request waits for the coordinator, as it does once that has answered."""
-        self._address = address
+        self.address, self.token = address, token
         self._tls = Tls(certificates.issue(token, Role.CLIENT))
         self._reconnect_for = reconnect_for
         self._idle: list[tuple[ControlConnection, float]] = []
         """Each with the time until which it may be kept."""
         self._is_lost = False
+        self._ledgers: list[dict[str, JobSpec]] = []
+
+    @contextmanager
+    def noting_submissions(self) -> Iterator[dict[str, JobSpec]]:
+        """Yields the jobs that are submitted within the block, by id, each before it is sent."""
+        self._ledgers.append(ledger := dict[str, JobSpec]())
+        try:
+            yield ledger
+        finally:
+            self._ledgers = [each for each in self._ledgers if each is not ledger]
 
     async def ask(self, request: Message, expected: type[R]) -> R:
         """Retries while a coordinator that is expected is given time to come back."""
+        if isinstance(request, Submit):
+            for ledger in self._ledgers:
+                ledger[request.id] = request.spec
         backoff, give_up_at = Backoff(0.02, 1.0), None
         while True:
             try:
@@ -74,7 +90,7 @@ class CoordinatorSession:
             connection.abort()
             if isinstance(error, ConnectError):
                 await self.close()  # on a dead line, each idle connection would take as long
-                raise ConnectError(f"lost the coordinator at {self._address}: {error}") from None
+                raise ConnectError(f"lost the coordinator at {self.address}: {error}") from None
             raise
         if len(self._idle) < _MAX_IDLE and time.monotonic() < keep_until:
             self._idle.append((connection, keep_until))
@@ -83,6 +99,6 @@ class CoordinatorSession:
         return reply
 
     async def _dial(self) -> tuple[ControlConnection, float]:
-        connection = await dial_by_any_route(self._address, self._tls)
+        connection = await dial_by_any_route(self.address, self._tls)
         self.is_expected = True
         return connection, time.monotonic() + _KEEP_DETOUR if connection.device else math.inf

@@ -4,16 +4,16 @@ import asyncio
 import os
 import secrets
 import shutil
-import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from streamgrid.client import stdio
 from streamgrid.client.async_client import AsyncClient, ask, report_outages
-from streamgrid.errors import ConfigError, ConnectError, RequestError, suggest
+from streamgrid.client.end_workers import await_worker, own_worker
+from streamgrid.errors import ConfigError, ConnectError, RequestError
 from streamgrid.files.permissions import parse_mode
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.client_messages import JobReply, Submit
@@ -25,13 +25,13 @@ from streamgrid.protocol.job_spec import (
     SchedulerSpec,
     TaskSpec,
 )
+from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.protocol.status import JobStatus, WorkerState, WorkerStatus
 from streamgrid.spooling.endpoints.command import Command
 from streamgrid.spooling.spool import DEFAULT_CAPACITY, LEAST_CAPACITY
 
 _START_WITHIN = 30.0
 _TIME_TO_CANCEL = 5.0
-_LOOK_EVERY = 0.25
 _RECOVERY = RecoverySpec(restarts=100, deadline=24 * 3600.0)
 """A pipe cannot be resumed, so it gives up late."""
 
@@ -39,7 +39,7 @@ _RECOVERY = RecoverySpec(restarts=100, deadline=24 * 3600.0)
 class PipeOptions(NamedTuple):
     """The flags of `pipe`."""
 
-    source: str
+    source: str | None
     target: str
     via: dict[str, str] | None
     source_command: str | None
@@ -49,6 +49,8 @@ class PipeOptions(NamedTuple):
     spool: int | None
     name: str | None
     mode: str | None
+    max_rate: RateSchedule | None = None
+    max_time: float | None = None
 
 
 @asynccontextmanager
@@ -58,13 +60,21 @@ async def piping(
     """Yields the job's id. An exception that leaves the block cancels the job."""
     spec, job, line = _spec(pipe), secrets.token_hex(6), pipe.source_command
     report_outages(client, output)
-    _check_relays(pipe, await _await_ends(client, pipe, output), output)
+    for name in filter(None, (pipe.source, pipe.target)):
+        await await_worker(client, name, output)
+    if pipe.via:
+        _check_relays(pipe.via, await client.workers(), output)
     source = (
         None
         if line is None
         else Command(_shell_command(line), title="the source command", may_prompt=True)
     )
-    with stdio.attached(spec, output, source) as spec:
+    async with AsyncExitStack() as stack:
+        if pipe.source is None:
+            own = await stack.enter_async_context(own_worker(client, ["stdin"], output))
+            pinned = replace(spec.tasks["source"], worker=own.name)
+            spec = replace(spec, tasks=spec.tasks | {"source": pinned})
+        spec = stack.enter_context(stdio.attached(spec, output, source))
         try:
             await ask(client, Submit(job, spec, start_within=_START_WITHIN), JobReply)
             yield job
@@ -97,7 +107,7 @@ def _shell_command(line: str) -> list[str]:
 
 
 def _spec(pipe: PipeOptions) -> JobSpec:
-    def pinned(uses: str, worker: str, inputs: tuple[str, ...], **options: Any) -> TaskSpec:
+    def pinned(uses: str, worker: str | None, inputs: tuple[str, ...], **options: Any) -> TaskSpec:
         return TaskSpec(
             uses, value_codec.encode(options), inputs, worker=worker, movable=False, resumable=False
         )
@@ -123,34 +133,15 @@ def _spec(pipe: PipeOptions) -> JobSpec:
     if pipe.via is not None:
         sink = replace(sink, via={"source": pipe.via})
     tasks = {"source": pinned("stdin", pipe.source, (), spool=spool), "sink": sink}
+    scheduler = SchedulerSpec("adaptive", value_codec.encode({}))
     return JobSpec(
-        name, tasks, SchedulerSpec("adaptive", value_codec.encode({})), recovery=_RECOVERY
+        name, tasks, scheduler, recovery=_RECOVERY, max_rate=pipe.max_rate, max_time=pipe.max_time
     )
 
 
-async def _await_ends(
-    client: AsyncClient, pipe: PipeOptions, output: Callable[[str], None]
-) -> list[WorkerStatus]:
-    """A name that the coordinator does not know may be misspelt, or its worker may be starting."""
-    give_up_at, said = time.monotonic() + _START_WITHIN, None
-    while True:
-        workers = await client.workers()
-        names = [worker.name for worker in workers]
-        name = next((each for each in (pipe.source, pipe.target) if each not in names), None)
-        if name is None:
-            return workers
-        if time.monotonic() >= give_up_at:
-            raise RequestError(f'there is no worker "{name}"; {suggest(name, names)}')
-        if name != said:
-            hint = f"; {suggest(name, names)}" if names else ""
-            output(f'waiting for worker "{name}", which has never joined{hint}')
-            said = name
-        await asyncio.sleep(_LOOK_EVERY)
-
-
 def _check_relays(
-    pipe: PipeOptions, workers: list[WorkerStatus], output: Callable[[str], None]
+    via: dict[str, str], workers: list[WorkerStatus], output: Callable[[str], None]
 ) -> None:
     up = (worker for worker in workers if worker.state is WorkerState.UP)
-    if pipe.via and not any(pipe.via.items() <= worker.labels.items() for worker in up):
+    if not any(via.items() <= worker.labels.items() for worker in up):
         output("warning: no worker that is up has the --via labels, so there is no relay for now")

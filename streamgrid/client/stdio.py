@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from streamgrid.errors import ConfigError
 from streamgrid.protocol.job_spec import STDIO, JobSpec
+from streamgrid.protocol.worker_names import is_temporary
 from streamgrid.spooling.endpoints import Endpoint, Stdio
 from streamgrid.spooling.server import SpoolServer
 
@@ -29,6 +30,8 @@ def attached(
                 server = stack.enter_context(
                     SpoolServer(_always(endpoint), output, _interruption_check())
                 )
+                if is_temporary(task.worker or ""):
+                    server.unlink()
                 tasks[name] = replace(task, spool_server=server.address)
         yield replace(spec, tasks=tasks)
 

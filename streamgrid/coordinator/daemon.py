@@ -17,14 +17,16 @@ from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.cluster.guest_access import GuestAccess
 from streamgrid.coordinator.cluster.membership import Membership
 from streamgrid.coordinator.cluster.packages import PackageInventory
+from streamgrid.coordinator.cluster.temporary_workers import TemporaryWorkers
 from streamgrid.coordinator.config import CoordinatorConfig
 from streamgrid.coordinator.job_driver import Services
 from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.coordinator.scheduling.probes import LinkMonitor
 from streamgrid.coordinator.storage.checkpoint_server import CheckpointServer
-from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
+from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore, MemoryCheckpointStore
 from streamgrid.coordinator.storage.history_store import History, HistoryStore
 from streamgrid.coordinator.storage.job_store import JobStore
+from streamgrid.coordinator.storage.sqlite import IN_MEMORY
 from streamgrid.errors import ConnectError, RequestError, RevokedError, StreamgridError
 from streamgrid.forecasting import registry as forecasters
 from streamgrid.logging_setup import log, log_crash
@@ -92,24 +94,28 @@ class Coordinator:
             checkpoint_store, self._jobs.active_jobs, cluster.revoked, self._background
         )
         removals = Removals(self.membership, self._checkpoint_server, self._jobs, services)
+        self._temporary = TemporaryWorkers(cluster, active, removals.forget, clock)
         self._handlers = RequestHandlers(self._jobs, self._inventory, removals, services)
 
     @classmethod
     @asynccontextmanager
     async def serving(
-        cls, config: CoordinatorConfig, state_dir: Path, token: str
+        cls, config: CoordinatorConfig, state_dir: Path | None, token: str
     ) -> AsyncIterator[Self]:
-        """Serves for the length of the block. Jobs outlive it, for the next coordinator."""
+        """Serves for the length of the block. Jobs outlive it, if there is a `state_dir`."""
         tls, clock = Tls(certificates.issue(token, Role.COORDINATOR)), _steady_clock()
         async with AsyncExitStack() as stack:
             port = stack.enter_context(listen(Address.parse(config.listen)))
-            stack.enter_context(hold_state_dir(state_dir, CHECKPOINTS))
-            store = JobStore(state_dir / DATABASE, config.keep_jobs, clock)
-            history_store = HistoryStore(state_dir / HISTORY)
+            if state_dir:
+                stack.enter_context(hold_state_dir(state_dir, CHECKPOINTS))
+                jobs, history = state_dir / DATABASE, state_dir / HISTORY
+                checkpoint_store = CheckpointStore(state_dir / CHECKPOINTS)
+            else:
+                jobs, history, checkpoint_store = IN_MEMORY, IN_MEMORY, MemoryCheckpointStore()
+            store, history_store = JobStore(jobs, config.keep_jobs, clock), HistoryStore(history)
             for database in (store, history_store):
                 await database.open()
                 stack.push_async_callback(database.close)
-            checkpoint_store = CheckpointStore(state_dir / CHECKPOINTS)
             cluster = Cluster(await store.workers(), certificates.ticket_key(token))
             for revoked in (*config.revoked, *await store.revoked_tokens()):
                 cluster.revoke(revoked)
@@ -122,6 +128,7 @@ class Coordinator:
             self._background.spawn(self._history.keep())
             self._background.spawn(self.membership.watch())
             self._background.spawn(self._inventory.keep())
+            self._background.spawn(self._temporary.watch())
             if config.metrics:
                 from streamgrid.coordinator.metrics import CoordinatorMetrics
                 from streamgrid.transport import metrics_server
@@ -153,6 +160,7 @@ class Coordinator:
 
     def _on_departure(self, worker: str) -> None:
         self._monitor.on_disconnect(worker)
+        self._temporary.on_departure(worker)
         self._jobs.poke()
 
     def _accept(self, connection: ControlConnection) -> None:

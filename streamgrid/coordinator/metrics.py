@@ -19,6 +19,7 @@ from streamgrid.protocol.status import (
     TaskState,
     WorkerState,
 )
+from streamgrid.protocol.worker_names import is_temporary
 from streamgrid.transport.metrics_server import counter, gauge
 
 _ENDED_JOBS = 100
@@ -53,16 +54,16 @@ class CoordinatorMetrics:
 
     def _workers(self) -> Iterator[Metric]:
         cluster, now = self._services.cluster, self._services.clock()
-        measurements, names = self._services.monitor.measurements, cluster.workers
+        measurements = self._services.monitor.measurements
+        names = [name for name in cluster.workers if not is_temporary(name)]
         states = (
             (name, each, cluster.state(name) is each) for name in names for each in WorkerState
         )
         yield gauge("worker_state", "1 for the state that a worker is in.", "worker state", states)
         loads = ((name, measurements.load(name, now)) for name in names)
         yield gauge("worker_busy_cores", "Its cores that are busy with anything.", "worker", loads)
-        yield gauge(
-            "worker_cores", "The cores that it may use.", "worker", measurements.cores.items()
-        )
+        cores = ((name, measurements.cores.get(name)) for name in names)
+        yield gauge("worker_cores", "The cores that it may use.", "worker", cores)
 
     def _events(self) -> Iterator[Metric]:
         events = self._services.history.events

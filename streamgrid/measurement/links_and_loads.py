@@ -13,6 +13,7 @@ from streamgrid.measurement.forecaster_fallback import Series
 from streamgrid.measurement.scheduler_views import Flow, Link, LinkView
 from streamgrid.protocol.messages import Probed, WorkerLoad
 from streamgrid.protocol.status import Quantity, Sample
+from streamgrid.protocol.worker_names import is_temporary
 
 _PRESENT = 1.0
 """For how long a flow counts as being on the link, and the time that one sample covers."""
@@ -251,6 +252,8 @@ class MeasurementService:
             self._save(Quantity("round_trip", *link), Sample(now, seconds))
 
     def _save(self, quantity: Quantity, sample: Sample) -> None:
+        if is_temporary(quantity.source) or is_temporary(quantity.target):
+            return
         if pause := _SAVE_EVERY[quantity.kind]:
             if sample.time < self._saved_at.get(quantity, -math.inf) + pause:
                 return

@@ -38,6 +38,7 @@ class SpoolServer:
         self._key = secrets.token_hex(16)
         self._stream: SpooledStream | None = None
         self._client: socket.socket | None = None
+        self._handle: int | None = None
         self._admitting = threading.Lock()
         self._folder = tempfile.mkdtemp(prefix="streamgrid-")
         self._listener = socket.socket(socket.AF_UNIX)
@@ -58,7 +59,16 @@ class SpoolServer:
         spawn(self._accept)
         return self
 
+    def unlink(self) -> None:
+        """On Linux, leaves no file even after a kill. Only this user can then connect."""
+        if hasattr(os, "O_PATH") and os.path.isdir(descriptors := f"/proc/{os.getpid()}/fd"):
+            self._handle = os.open(self._listener.getsockname(), os.O_PATH)
+            self.address = f"{self._key}@{descriptors}/{self._handle}"
+            shutil.rmtree(self._folder)
+
     def __exit__(self, *_: object) -> None:
+        if self._handle is not None:
+            os.close(self._handle)
         shutil.rmtree(self._folder, ignore_errors=True)
         _hang_up(self._listener)
         self._listener.close()

@@ -21,7 +21,6 @@ class BundleCache:
 
     def __init__(self, directory: Path, send: Callable[[Message], None]) -> None:
         shutil.rmtree(directory, ignore_errors=True)
-        directory.mkdir()
         self._directory = directory
         self._send = send
         self._unpacked: dict[str, Path] = {}  # least recently used first
@@ -63,6 +62,7 @@ class BundleCache:
             bundle = Bundle(self._arrived.pop(digest))
             if bundle.digest != digest:
                 raise ProtocolError("the job's modules do not match their hash")
+            self._directory.mkdir(exist_ok=True)
             directory = Path(tempfile.mkdtemp(prefix=f"{digest[:12]}-", dir=self._directory))
             await asyncio.to_thread(bundle.unpack, directory)
             self._unpacked[digest] = directory

@@ -64,6 +64,7 @@ class Worker:
     _spool_servers: SpoolServers
     _counter: TrafficCount
     _limiter: RateLimiter
+    _pidfiles: Pidfiles
     _probes: ProbeService
     _relaying: RelayDuties
     _runners: RunnerPool
@@ -113,20 +114,25 @@ class Worker:
                 self._counter.save()
         log.info("stopped")
 
-    async def _set_up(self, resources: AsyncExitStack) -> None:
+    async def _open_state(self, resources: AsyncExitStack) -> None:
         config, state_dir = self._config, self._state_dir
         resources.enter_context(hold_state_dir(state_dir, "code", "runners"))
         for folder in (state_dir / _SPOOLS).glob("*"):
             spool_files.files_in(folder)  # a job that met a newer format would fail, and remove it
-        self._bundles = BundleCache(state_dir / "code", self._send)
-        pidfiles = Pidfiles(state_dir / "runners")
-        self._spool_servers = SpoolServers(pidfiles, self._background)
+        self._pidfiles = Pidfiles(state_dir / "runners")
         self._counter = TrafficCount(state_dir / "traffic.json", config)
-        await pidfiles.end_survivors()
+        await self._pidfiles.end_survivors()
         rate_limit.reset(state_dir / _RATE_LIMIT_FILE, config.max_rate)
         for uplink in config.uplinks:
             rate_limit.reset(state_dir / _RATE_LIMIT_FILE, uplink.max_rate, uplink.device)
-        self._limiter = limiter = RateLimiter(state_dir / _RATE_LIMIT_FILE)
+        self._limiter = RateLimiter(state_dir / _RATE_LIMIT_FILE)
+
+    async def _set_up(self, resources: AsyncExitStack) -> None:
+        await self._open_state(resources)
+        config, state_dir = self._config, self._state_dir
+        pidfiles, limiter = self._pidfiles, self._limiter
+        self._bundles = BundleCache(state_dir / "code", self._send)
+        self._spool_servers = SpoolServers(pidfiles, self._background)
         self._uplinks = Uplinks(config, self._counter, limiter, self._follow_uplinks)
         self._probes = ProbeService(
             config.name,
@@ -251,6 +257,7 @@ class Worker:
         if not isinstance(answer, m.Joined):
             raise m.unexpected(answer)
         self._coordinator, self._has_joined = connection, True
+        self._changed.notify()
         self._bundles.ask_again()
         self._reported_traffic = None
         self._report_traffic()
@@ -265,30 +272,31 @@ class Worker:
     ) -> NoReturn:
         with connection.heartbeats(joined.heartbeat), connection.watching_address():
             while True:
-                match await connection.receive(patience):
-                    case Assignment() as assignment:
-                        self._assign(assignment)
-                    case m.BundleData() as bundle:
-                        self._bundles.receive(bundle)
-                    case m.FindPackages(number, names):
-                        connection.send(m.FoundPackages(number, requirements.installed(names)))
-                    case m.RollCall() as call:
-                        connection.send(call)
-                    case m.Drained():
-                        self._drained = True
-                        self._changed.notify()
-                    case m.SampleRecords() as sampling if not self._runners.request_samples(
-                        sampling
-                    ):
-                        self._send(m.RecordsSampled(sampling.number, []))
-                    case m.Redact() as request:
-                        self._redact(request)
-                    case m.ExpectProbe() as notice:
-                        self._probes.expect(notice)
-                    case m.CheckAddress() as check:
-                        self._background.spawn(self._probes.check_address(check))
-                    case m.Probe() as probe:
-                        self._background.spawn(self._probes.probe(probe))
+                self._obey(await connection.receive(patience))
+
+    def _obey(self, message: m.Message) -> None:
+        match message:
+            case Assignment() as assignment:
+                self._assign(assignment)
+            case m.BundleData() as bundle:
+                self._bundles.receive(bundle)
+            case m.FindPackages(number, names):
+                self._send(m.FoundPackages(number, requirements.installed(names)))
+            case m.RollCall() as call:
+                self._send(call)
+            case m.Drained():
+                self._drained = True
+                self._changed.notify()
+            case m.SampleRecords() as sampling if not self._runners.request_samples(sampling):
+                self._send(m.RecordsSampled(sampling.number, []))
+            case m.Redact() as request:
+                self._redact(request)
+            case m.ExpectProbe() as notice:
+                self._probes.expect(notice)
+            case m.CheckAddress() as check:
+                self._background.spawn(self._probes.check_address(check))
+            case m.Probe() as probe:
+                self._background.spawn(self._probes.probe(probe))
 
     def _send(self, message: m.Message) -> None:
         if self._coordinator:

@@ -41,7 +41,7 @@ class _Stored(Struct, frozen=True):
 
 
 class TrafficCount:
-    def __init__(self, file: Path, config: WorkerConfig) -> None:
+    def __init__(self, file: Path | None, config: WorkerConfig) -> None:
         self._file = file
         self._saved = self._total = self._read()
         self._limits = {WHOLE_WORKER: (config.max_rate, config.monthly_budget)} | {
@@ -79,7 +79,7 @@ class TrafficCount:
 
     def save(self) -> None:
         """This call blocks. No job depends on the file, so a failing disk costs only the count."""
-        if (total := self._total) is self._saved:
+        if (total := self._total) is self._saved or not self._file:
             return
         try:
             replace_file(self._file, msgspec.json.encode(total))
@@ -99,7 +99,8 @@ class TrafficCount:
     def _read(self) -> _Stored:
         try:
             with suppress(FileNotFoundError):
-                return read_versioned(self._file, _Stored, _VERSION)
+                if self._file:
+                    return read_versioned(self._file, _Stored, _VERSION)
         except (OSError, msgspec.DecodeError) as error:
             raise StreamgridError(
                 f"cannot read {self._file}: {cause_of(error)}; remove it to count from 0"

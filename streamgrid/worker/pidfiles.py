@@ -26,12 +26,17 @@ class Pidfiles:
     On Linux that time shifts when the clock is set, so the file also holds the time since boot.
     """
 
-    def __init__(self, directory: Path) -> None:
-        directory.mkdir(exist_ok=True)
+    def __init__(self, directory: Path | None) -> None:
+        """With no `directory`, as for a worker that has no successor, nothing is listed."""
+        if directory:
+            directory.mkdir(exist_ok=True)
         self._directory = directory
 
     @contextmanager
     def recording(self, pid: int) -> Iterator[None]:
+        if not self._directory:
+            yield
+            return
         entry = self._directory / (_identity(pid) or str(pid))
         with suppress(OSError):  # a full disk need not stop the job
             entry.write_text(_start_since_boot(pid))
@@ -42,7 +47,7 @@ class Pidfiles:
                 entry.unlink()
 
     async def end_survivors(self) -> None:
-        for entry in list(self._directory.iterdir()):
+        for entry in list(self._directory.iterdir() if self._directory else ()):
             pid = entry.name.partition("-")[0]
             if pid.isdigit() and _is_running(int(pid), entry):
                 log.warning("ending a runner that an earlier daemon left", pid=int(pid))

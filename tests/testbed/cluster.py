@@ -198,6 +198,11 @@ class Bed:
         """Holds coordinator/ and workers/NAME/."""
         return self.folder / "state" / "streamgrid"
 
+    @property
+    def scratch(self) -> Path:
+        """The TMPDIR of each pipe."""
+        return Path(self._scratch.name)
+
     async def __aenter__(self) -> Self:
         shutil.copy(Path(__file__).with_name("workloads.py"), self.folder)
         try:
@@ -252,9 +257,12 @@ class Bed:
         await worker.logged("joined")
         return worker
 
-    async def start_pipe(self, *arguments: object, stdin: Any = subprocess.DEVNULL) -> "Pipe":
-        """Starts `streamgrid pipe` from worker "a" to worker "b", as the job "pipe"."""
-        command = *STREAMGRID, "pipe", "--name=pipe", "--from=a", "--to=b", *map(str, arguments)
+    async def start_pipe(
+        self, *arguments: object, stdin: Any = subprocess.DEVNULL, source: str | None = "a"
+    ) -> "Pipe":
+        """Starts `streamgrid pipe` on the host of worker "a" to worker "b", as the job "pipe"."""
+        ends = ["--to=b", f"--from={source}"] if source else ["--to=b"]
+        command = *STREAMGRID, "pipe", "--name=pipe", *ends, *map(str, arguments)
         self._pipes.append(
             await asyncio.create_subprocess_exec(
                 *self._launcher("a"),

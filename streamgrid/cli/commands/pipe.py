@@ -10,6 +10,8 @@ from streamgrid.cli.shared_options import (
     FAILED,
     Remote,
     json_option,
+    max_rate_option,
+    max_time_option,
     parse_label,
     say,
     talks_to_coordinator,
@@ -20,10 +22,17 @@ if TYPE_CHECKING:
     from streamgrid.client import AsyncClient
     from streamgrid.protocol.status import JobStatus
 
+_STOPPED = "the pipe was stopped before its end"
+
 
 @click.command(options_metavar="[OPTIONS] [--", context_settings={"allow_interspersed_args": False})
-@click.option("--from", "source", metavar="WORKER", required=True, help="The one on this machine.")
 @click.option("--to", "target", metavar="WORKER", required=True, help="The one at the far end.")
+@click.option(
+    "--from",
+    "source",
+    metavar="WORKER",
+    help="The one on this machine.  [default: a temporary one]",
+)
 @click.option(
     "--via",
     metavar="KEY=VALUE",
@@ -52,6 +61,8 @@ if TYPE_CHECKING:
 @click.option(
     "--name", help="The job's. A second pipe of one name is refused while the first runs."
 )
+@max_rate_option
+@max_time_option
 @json_option
 @click.argument("command", nargs=-1, metavar="COMMAND...]")
 @talks_to_coordinator
@@ -61,12 +72,13 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
     It outlives broken links, dead relays and a restarted coordinator. Ctrl-C stops it.
 
     \b
-      streamgrid pipe --from home --to office --via role=relay \\
+      streamgrid pipe --to office --via role=relay \\
           --source-command 'tar c photos' -- tar x -C /backup
     """
     from streamgrid.cli import display
     from streamgrid.cli.progress import ProgressFollower
     from streamgrid.client.pipe import PipeOptions, in_terms_of_flags, piping
+    from streamgrid.client.time_limit import OutOfTimeError, time_limit
     from streamgrid.protocol import path_text, status_text
 
     if bool(flags["output"]) == bool(flags["command"]):
@@ -78,10 +90,13 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
 
     async def send(client: "AsyncClient") -> "JobStatus":
         with ProgressFollower(may_prompt=options.source_command is not None) as follower:
-            async with piping(client, options, follower.say) as job:
+            async with time_limit(options.max_time), piping(client, options, follower.say) as job:
                 return in_terms_of_flags(await follower.follow(client, job))
 
-    status = remote.ask(send, lambda: "the pipe was stopped before its end", reconnect_for=math.inf)
+    try:
+        status = remote.ask(send, lambda: _STOPPED, reconnect_for=math.inf)
+    except OutOfTimeError as error:
+        raise OutOfTimeError(f"{error}\n{display.START_OVER}") from None
     if as_json:
         display.print_json(status)
     elif options.command and (printed := status.tasks["sink"].result):
@@ -90,6 +105,8 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
         say(f"warning: {warning}")
     if status.state != "succeeded":
         say(status_text.headline(status))
+        if status.out_of_time:
+            say(display.START_OVER)
         raise click.exceptions.Exit(FAILED)
     size, seconds = status.tasks["sink"].bytes_in, status.elapsed
     sent = f"sent {format_size(size)} in {format_duration(seconds)} ({format_rate(size / seconds)})"

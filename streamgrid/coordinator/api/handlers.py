@@ -20,6 +20,7 @@ from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol import client_messages as m
 from streamgrid.protocol.messages import Message, unexpected
 from streamgrid.protocol.status import Explanation, LinkStatus, Migration, WorkerStatus
+from streamgrid.protocol.worker_names import is_temporary
 
 _TIME_TO_SHOW, _POLL = 4.0, 0.2
 """A job that has just started or moved is given this long to show its limit."""
@@ -155,10 +156,11 @@ class RequestHandlers:
                 self._cluster.address_errors.get(name),
             )
             for name, worker in sorted(self._cluster.workers.items())
+            if not is_temporary(name)
         ]
 
     async def _links(self, measure: bool) -> list[LinkStatus]:
-        monitor, workers = self._services.monitor, self._cluster.connected
+        monitor, workers = self._services.monitor, self._cluster.shared
         if measure:
             if len(workers) > m.MAX_WORKERS_TO_MEASURE:
                 raise RequestError(

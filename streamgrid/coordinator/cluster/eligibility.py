@@ -14,6 +14,7 @@ from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.paths import Uplink
 from streamgrid.protocol.status import Fit, Traffic, UplinkState, UplinkStatus, WorkerState
 from streamgrid.protocol.status_text import describe_outage
+from streamgrid.protocol.worker_names import is_temporary
 from streamgrid.transport.security.tls import Guest
 
 
@@ -24,6 +25,8 @@ class Cluster:
         """The secrets of tickets are derived from this, which no guest may know."""
         self.connected: set[str] = set()
         """A worker that is not connected keeps its tasks until it is lost, but gets no new ones."""
+        self.shared: set[str] = set()
+        """The connected workers that are there for any job, as temporary ones are not."""
         self.silences = Silences()
         self.round_trips: dict[str, float] = {}
         """The seconds to each worker and back, when it last joined."""
@@ -45,11 +48,14 @@ class Cluster:
 
     def connect(self, name: str) -> None:
         self.connected.add(name)
+        if not is_temporary(name):
+            self.shared.add(name)
         self.all_listen = all(worker.listens for worker in self.workers.values())
         self._note_change()
 
     def disconnect(self, name: str) -> None:
         self.connected.discard(name)
+        self.shared.discard(name)
         self.address_errors.pop(name, None)
         if traffic := self.traffic.get(name):
             self.traffic[name] = _at_rest(traffic)
@@ -181,8 +187,8 @@ class Cluster:
 
     def objection(self, task: TaskSpec, name: str) -> str | None:
         """Why a task that is not pinned may not go to worker `name`."""
-        if name not in self.workers:
-            return f'there is no worker "{name}"; {suggest(name, self.connected)}'
+        if name not in self.workers or (is_temporary(name) and task.worker != name):
+            return f'there is no worker "{name}"; {suggest(name, self.shared)}'
         if self.state(name) is not WorkerState.UP:
             return self.condition(name)
         if not task.labels.items() <= self.workers[name].labels.items():
@@ -229,7 +235,7 @@ class Cluster:
         return f'a worker for task "{name}": {self.objection(task, task.worker)}'
 
     def describe_workers_up(self) -> str:
-        up = [worker for worker in sorted(self.connected) if self.state(worker) is WorkerState.UP]
+        up = [worker for worker in sorted(self.shared) if self.state(worker) is WorkerState.UP]
         return f"workers up: {listing(up) or 'none'}"
 
     def _note_change(self) -> None:
@@ -241,10 +247,11 @@ class Cluster:
 
     def _is_chosen(self, task: TaskSpec, name: str) -> bool:
         labels = self.workers[name].labels
-        return task.worker in (None, name) and task.labels.items() <= labels.items()
+        is_meant = task.worker == name or not (task.worker or is_temporary(name))
+        return is_meant and task.labels.items() <= labels.items()
 
     def _chosen_and_up(self, task: TaskSpec) -> Iterator[str]:
-        for name in [task.worker] if task.worker else sorted(self.connected):
+        for name in [task.worker] if task.worker else sorted(self.shared):
             if self.state(name) is WorkerState.UP and self._is_chosen(task, name):
                 yield name
 

@@ -19,6 +19,7 @@ from streamgrid.logging_setup import log
 from streamgrid.pipeline import allowlist
 from streamgrid.protocol.job_spec import NAME, NAME_RULE
 from streamgrid.protocol.messages import Advertise, Join, Joined, Message, RollCall
+from streamgrid.protocol.worker_names import is_temporary
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.security.tls import Guest
@@ -85,7 +86,8 @@ class Membership:
         if guest:
             cluster.guests[name] = guest
         cluster.workers[name], self._connections[name] = record, connection
-        self.listening_on[name] = join.listening_on
+        if not is_temporary(name):
+            self.listening_on[name] = join.listening_on
         try:
             connection.send(Joined(self._config.heartbeat, self._config.worker_timeout))
             cluster.connect(name)
@@ -122,7 +124,7 @@ class Membership:
             fellows = (
                 each for each in self._cluster.workers.values() if each.guest == worker.guest
             )
-            lost = [each.name for each in fellows if each.lost]
+            lost = [each.name for each in fellows if each.lost and not is_temporary(each.name)]
             if len(lost) > _KEPT_LOST:
                 self._cluster.forget(lost[0])
                 await self._store.forget_worker(lost[0])
@@ -150,7 +152,7 @@ class Membership:
 
     async def _check_name(self, join: Join, guest: Guest | None) -> None:
         """A name in use is refused once its incumbent answers, and free once it is lost."""
-        if not NAME.fullmatch(join.name):
+        if not (NAME.fullmatch(join.name) or is_temporary(join.name)):
             raise RequestError(f"{join.name!r} cannot be a worker's name; use {NAME_RULE}")
         for address in join.addresses:
             Address.parse(address)

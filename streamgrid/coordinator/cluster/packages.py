@@ -30,7 +30,7 @@ class PackageInventory:
     async def keep(self) -> None:
         while True:
             await asyncio.sleep(_ASK_AGAIN_AFTER)
-            self.ask(self._cluster.connected)
+            self.ask(self._cluster.shared)
 
     def ask(self, workers: Collection[str], *specs: JobSpec) -> int | None:
         """Asks about the packages of `specs`, or of active jobs. Returns the question's number."""
@@ -49,7 +49,7 @@ class PackageInventory:
 
     async def take(self, spec: JobSpec) -> None:
         """Asks about a job's packages, and waits a few seconds at most for the answers."""
-        workers = set(self._cluster.connected)
+        workers = set(self._cluster.shared)
         if (number := self.ask(workers, spec)) is not None:
             await self._changed.within(
                 _PATIENCE, lambda: all(self._answered.get(each, -1) >= number for each in workers)

@@ -165,6 +165,7 @@ class SchedulingLoop:
 
     def _worker_views(self, load: Mapping[str, int], now: float) -> dict[str, WorkerView]:
         job, measurements = self._job, self._measurements
+        pinned = {task.worker for task in job.record.spec.tasks.values()}
         return {
             name: WorkerView(
                 name=name,
@@ -175,6 +176,7 @@ class SchedulingLoop:
                 settling=measurements.is_settling(name, job.record.id, now),
             )
             for name in sorted(job.cluster.connected)
+            if name in job.cluster.shared or name in pinned
         }
 
     def _observe(self, observation: Observation) -> None:

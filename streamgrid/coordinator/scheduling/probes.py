@@ -13,6 +13,7 @@ from streamgrid.measurement.scheduler_views import UNMEASURED, Link
 from streamgrid.protocol.messages import ExpectProbe, Message, Probe, Probed
 from streamgrid.protocol.paths import Path
 from streamgrid.protocol.status import LinkStatus
+from streamgrid.protocol.worker_names import is_temporary
 
 _POLL = 0.02
 
@@ -34,7 +35,7 @@ class LinkMonitor:
         clock: Callable[[], float],
     ) -> None:
         self.measurements = MeasurementService(forecaster)
-        self.prober = Prober(self.measurements, cluster.connected)
+        self.prober = Prober(self.measurements, cluster.shared)
         self._cluster = cluster
         self._send = send
         self._clock = clock
@@ -105,7 +106,7 @@ class LinkMonitor:
             )
 
         views = self.measurements.link_views(now)
-        return [status(link) for link in sorted(views)]
+        return [status(link) for link in sorted(views) if not any(map(is_temporary, link))]
 
     def _ways_across(self, link: Link) -> list[_Way]:
         """The end with more uplinks dials first, or else the receiving one."""

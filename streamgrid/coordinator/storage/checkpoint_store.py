@@ -118,6 +118,38 @@ class CheckpointStore:
         return self._directory / folder / f"{number}.checkpoint"
 
 
+class MemoryCheckpointStore(CheckpointStore):
+    """For a coordinator whose jobs end with it. It takes no state too large for a checkpoint."""
+
+    def __init__(self) -> None:
+        self._folders: dict[str, dict[int, Checkpoint]] = {}
+
+    async def keep(self, folder: str, checkpoint: Checkpoint) -> None:
+        self._folders.setdefault(folder, {})[checkpoint.number] = checkpoint
+
+    async def load(self, folder: str, numbers: Iterable[int]) -> list[Checkpoint]:
+        kept = self._folders.get(folder, {})
+        return [kept[number] for number in numbers if number in kept]
+
+    async def keep_state(self, folder: str, name: str, chunks: AsyncIterator[bytes]) -> None:
+        raise StoreError("a temporary coordinator has no disk for a large state")
+
+    async def read_state(self, folder: str, name: str) -> AsyncGenerator[bytes, None]:
+        raise DamagedError(f"there is no state {name}")
+        yield
+
+    async def prune(
+        self, folder: str, numbers: Iterable[int], files: Iterable[str], rounds: Iterable[int]
+    ) -> None:
+        self._folders[folder] = {each.number: each for each in await self.load(folder, numbers)}
+
+    async def remove(self, folder: str) -> None:
+        self._folders.pop(folder, None)
+
+    async def remove_all_but(self, folders: Collection[str]) -> None:
+        self._folders = {name: each for name, each in self._folders.items() if name in folders}
+
+
 def _decode(data: bytes, path: Path) -> Checkpoint:
     magic, checksum, version = _HEADER.unpack_from(data.ljust(_HEADER.size))
     if magic != _MAGIC or checksum != zlib.crc32(data[_CHECKED_FROM:]):

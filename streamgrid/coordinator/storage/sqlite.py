@@ -15,6 +15,8 @@ from streamgrid.files.format_versions import NewerFormatError
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 
+IN_MEMORY = Path(":memory:")
+
 
 class StoreError(StreamgridError):
     pass
@@ -46,7 +48,8 @@ class Database:
         self._thread.shutdown()
 
     def _open(self) -> None:
-        self._path.touch(mode=0o600)
+        if self._path != IN_MEMORY:
+            self._path.touch(mode=0o600)
         self._db = sqlite3.connect(self._path)
         try:
             self._upgrade()

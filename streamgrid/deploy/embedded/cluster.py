@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,7 +20,7 @@ from streamgrid.coordinator.daemon import Coordinator
 from streamgrid.emulation.proxy import ProxyNetwork
 from streamgrid.emulation.scenario import Scenario
 from streamgrid.errors import StreamgridError
-from streamgrid.logging_setup import log_crash, redirected
+from streamgrid.logging_setup import log_crash, redirected, show_trouble
 from streamgrid.pipeline.plan.workers_for_run import Labels
 from streamgrid.state_dir import hold_state_dir
 from streamgrid.transport.security.tokens import new_token
@@ -45,7 +46,7 @@ async def local_cluster(
     """
     token = new_token()
     async with AsyncExitStack() as stack:
-        stack.enter_context(redirected(lambda event: _show("coordinator", event, output)))
+        stack.enter_context(redirected(partial(show_trouble, "coordinator", output)))
         state = Path(state_dir or stack.enter_context(TemporaryDirectory(prefix="streamgrid-")))
         config = CoordinatorConfig(listen="127.0.0.1:0")
         coordinator = await stack.enter_async_context(Coordinator.serving(config, state, token))
@@ -130,13 +131,6 @@ async def _relay_log(name: str, process: asyncio.subprocess.Process, output: Out
     assert process.stderr
     async for line in process.stderr:
         try:
-            _show(name, json.loads(line), output)
+            show_trouble(name, output, json.loads(line))
         except (ValueError, TypeError):
             output(f"[{name}] {line.decode(errors='replace').rstrip()}")
-
-
-def _show(source: str, event: Mapping[str, object], output: Output) -> None:
-    if "line" in event:
-        output(f"[{source}] {event['line']}")
-    elif "exception" in event:
-        output(f"[{source}] {event['event']}: {event['exception']}")

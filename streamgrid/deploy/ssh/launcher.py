@@ -24,31 +24,13 @@ from streamgrid.deploy.ssh.host_agent import (
 )
 from streamgrid.deploy.started_daemons import SshDaemon, StartedCluster
 from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.temporary.ssh.login import BAD_USAGE, FOR_ONE_COMMAND, NOT_FOUND, SSH_FAILED
 from streamgrid.transport.net.addresses import DEFAULT_COORDINATOR, Address
 from streamgrid.transport.security import certificates
 
 _AT_ONCE = 8
 """sshd starts to drop connections when ten are logging in."""
-_OPTIONS = (
-    "-oBatchMode=yes",
-    "-oConnectTimeout=15",
-    # What the user lends to a login is not lent to a host that runs a daemon, which may be rented.
-    "-oForwardAgent=no",
-    "-oForwardX11=no",
-    "-oClearAllForwardings=yes",
-    "-oGSSAPIDelegateCredentials=no",
-    "-oTunnel=no",
-    "-oControlMaster=no",  # or the user's own logins would inherit all this
-    # What the user has set up for a login would take the place of our command, or of its input.
-    "-oRemoteCommand=none",
-    "-oPermitLocalCommand=no",
-    "-oIgnoreUnknown=*",  # the next two came with OpenSSH 8.7; a list would displace the user's
-    "-oSessionType=default",
-    "-oStdinNull=no",
-    "-T",
-)
-"""ssh keeps the first value that it meets: the cluster file's, these, then the user's config."""
-_SSH_FAILED, _NOT_FOUND, _BAD_USAGE = 255, (126, 127), 2
+_OPTIONS = ("-oBatchMode=yes", *FOR_ONE_COMMAND)
 _TIMEOUT = 150.0
 _REPLY = re.compile(r'^\{"state":.*', re.MULTILINE)
 """The host's shell may print anything before and after the agent's reply."""
@@ -122,11 +104,11 @@ class Ssh:
                     await process.wait()
         printed = out.decode(errors="replace")
         complaint = _last_line(err.decode(errors="replace")) or _last_line(printed)  # as nologin's
-        if (status := process.returncode) == _SSH_FAILED:
+        if (status := process.returncode) == SSH_FAILED:
             raise HostError(f"unreachable: {complaint}")
-        if status in _NOT_FOUND or "No module named streamgrid" in complaint:
+        if status in NOT_FOUND or "No module named streamgrid" in complaint:
             raise HostError(f"streamgrid missing: {complaint}; install it, or set `command`")
-        if status == _BAD_USAGE and request:
+        if status == BAD_USAGE and request:
             raise HostError(f"version differs: {complaint}; upgrade streamgrid there")
         if status:
             raise HostError(f"`{daemon.command}` failed: {complaint or f'status {status}'}")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from streamgrid import RequestError, new_token
-from streamgrid.client import pipe
+from streamgrid.client import end_workers, pipe
 from tests.testbed.cluster import STREAMGRID
 
 
@@ -40,7 +40,7 @@ async def test_a_pipe_waits_a_while_for_a_worker_that_has_never_joined(make_bed,
     await bed.start_worker("b")
     assert (await sending.exited(), (out / "copy").read_text()) == (0, "hello\n")
 
-    monkeypatch.setattr(pipe, "_START_WITHIN", 0.1)
+    monkeypatch.setattr(end_workers, "_JOIN_WITHIN", 0.1)
     misspelt = pipe.PipeOptions("a", "bb", None, None, None, None, ("cat",), None, None, None)
     with pytest.raises(RequestError, match='no worker "bb"; did you mean "b"'):
         async with pipe.piping(bed.client, misspelt, print):
