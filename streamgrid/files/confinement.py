@@ -9,10 +9,10 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePath, PurePosixPath
 
-from streamgrid.errors import TaskError, listing
+from streamgrid.errors import ConfigError, TaskError, listing
 from streamgrid.files.durability import ignoring, sync_file
 
 StrPath = str | os.PathLike[str]
@@ -43,7 +43,7 @@ class Confinement:
         """Returns the real path, which need not exist. Opening that by name is not safe."""
         if not self.is_confined:
             return os.path.realpath(path)
-        real = self._follow_links(os.path.join(os.getcwd(), path))
+        real = self._follow_links(os.path.join(_start_of(path), path))
         if real is None or not self._allows(real, writes):
             raise self._refusal(path, real, writes)
         return str(real)
@@ -66,21 +66,42 @@ class Confinement:
             raise OutsideError(f"{path} is a block device, which holds more than its folder does")
         return file
 
+    def status(self, path: StrPath) -> os.stat_result:
+        if not self.is_confined:
+            return os.stat(path)
+        parent, name = os.path.split(self.resolve(path))
+        with self._entered(parent) as folder:
+            return os.lstat(name or ".", dir_fd=folder)
+
+    @contextmanager
+    def scanning(self, path: str) -> Iterator[Iterator[os.DirEntry[str]]]:
+        """Like `os.scandir`, but an entry's `path` is of no use."""
+        with ExitStack() as stack:
+            if self.is_confined:
+                descriptor = stack.enter_context(_closing(self.open_folder(path)))
+                yield stack.enter_context(os.scandir(descriptor))
+            else:
+                yield stack.enter_context(os.scandir(path))
+
     @contextmanager
     def writing_in(self, folder: Path) -> Iterator[Path]:
         """Yields a path that stays with this very folder, whatever becomes of the folder's name.
 
-        The caller may add one name to it, and must follow no link that has that name.
+        The caller may add one name to it, and must follow no link that has that name. If the folder
+        is missing, so is that path.
         """
-        if not self.is_confined:
+        with ExitStack() as stack:
+            if self.is_confined:
+                try:
+                    real = self.resolve(folder, writes=True)
+                    folder = path_of(stack.enter_context(self._entered(real)))
+                except FileNotFoundError:
+                    folder = _DESCRIPTORS / "none"
             yield folder
-            return
-        with self._entered(self.resolve(folder, writes=True)) as descriptor:
-            yield path_of(descriptor)
 
     def remove_temporary(self, path: str) -> None:
         """Removes a file or a folder of files, but nothing deeper, in case the path is wrong."""
-        parent, name = os.path.split(os.path.abspath(path))
+        parent, name = os.path.split(os.path.normpath(path))
         with self._entered(self.resolve(parent, writes=True)) as folder:
             if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
                 os.unlink(name, dir_fd=folder)
@@ -157,6 +178,30 @@ def path_of(descriptor: int) -> Path:
     return _DESCRIPTORS / str(descriptor)
 
 
+def unfollowed(path: StrPath, flags: int) -> int:
+    """An `opener` for `open` that takes only a regular file, and not one behind a link."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError("it is not a regular file")
+    return descriptor
+
+
+def real_roots(folders: Sequence[Path]) -> tuple[str, ...]:
+    """The real paths of a worker's `--root` folders. Raises ConfigError."""
+    roots = [folder.resolve() for folder in folders]
+    for folder in folders:
+        if not folder.is_dir():
+            raise ConfigError(f"--root {folder} is not a folder; create it")
+        for link in filter(Path.is_symlink, (folder, *folder.parents)):
+            if _within(link.parent.resolve(), roots):
+                raise ConfigError(
+                    f"--root {folder} depends on the link {link}, which a job could replace since "
+                    "it is in another root; name the folder that it leads to"
+                )
+    return tuple(map(str, roots))
+
+
 def _granted(folder: str) -> PurePosixPath:
     """Only a link in / itself is followed. Any other could be the work of another grant."""
     place = PurePosixPath(folder)
@@ -165,12 +210,16 @@ def _granted(folder: str) -> PurePosixPath:
     return place
 
 
+def _start_of(path: StrPath) -> str:
+    return "" if os.path.isabs(path) else os.getcwd()
+
+
 def _described(granted: PurePosixPath) -> str:
     is_real = os.path.realpath(granted) == str(granted)
     return str(granted) if is_real else f"{granted} (void, since its path has a symbolic link)"
 
 
-def _within(place: PurePosixPath, folders: Sequence[PurePosixPath]) -> bool:
+def _within(place: PurePath, folders: Sequence[PurePath]) -> bool:
     return any(map(place.is_relative_to, folders))
 
 

@@ -82,7 +82,8 @@ class Permissions(NamedTuple):
 
     @classmethod
     def of(cls, file: int | Path) -> Self:
-        status = os.stat(file)
+        """A link is not followed."""
+        status = os.stat(file, follow_symlinks=isinstance(file, int))
         plain = _Entry(_Tag.OWNER, 0), _Entry(_Tag.GROUP, 0), _Entry(_Tag.OTHERS, 0)
         if acl := _read_acl(file):
             return cls(status.st_uid, status.st_gid, acl)
@@ -228,7 +229,8 @@ def _group_name(group: int) -> str | None:
 def _read_acl(file: int | Path) -> tuple[_Entry, ...]:
     if hasattr(os, "getxattr"):
         with ignoring(errno.ENODATA, *_UNSUPPORTED):
-            entries = os.getxattr(file, _ACL).removeprefix(_ACL_VERSION)
+            entries = os.getxattr(file, _ACL, follow_symlinks=isinstance(file, int))
+            entries = entries.removeprefix(_ACL_VERSION)
             return tuple(map(_Entry._make, _ACL_ENTRY.iter_unpack(entries)))
     return ()
 

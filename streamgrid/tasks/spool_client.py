@@ -6,8 +6,9 @@ warned   how many of the spool server's warnings the task has passed on
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +18,13 @@ from streamgrid.api import TaskError
 from streamgrid.api.spool_context import SpoolContext, SpoolServerInfo
 from streamgrid.concurrency import BackgroundTasks, Signal, first_of
 from streamgrid.errors import OptionError, StreamgridError, cause_of
+from streamgrid.files.confinement import path_of
 from streamgrid.files.permissions import Access
 from streamgrid.spooling.protocol import BLOCK, HEADER, OpenRequest, SpoolMessage, SpoolOp, pack
 from streamgrid.spooling.spool import LEAST_CAPACITY, Spool, sync
 from streamgrid.tasks.input_checks import expect_bytes
+
+_SERVER_SOCKETS = "streamgrid-*/end"
 
 
 class EndpointSpec(NamedTuple):
@@ -36,7 +40,7 @@ def check_spool(size: int) -> None:
 
 async def run_source(ctx: SpoolContext, spec: EndpointSpec) -> None:
     """Sends all that the endpoint gives, or has given by the time that the job drains."""
-    async with _connected(ctx, await ctx.spool_server(), spec, is_sink=False) as client:
+    async with _connected(ctx, await _find_server(ctx), spec, is_sink=False) as client:
         _, _, access = await ctx.wait(client.receive())
         ctx.restrict(msgspec.msgpack.decode(access, type=Access))
         async with BackgroundTasks(ctx.fail) as closing:
@@ -48,7 +52,7 @@ async def run_source(ctx: SpoolContext, spec: EndpointSpec) -> None:
 
 async def run_sink(ctx: SpoolContext, spec: EndpointSpec) -> bytes:
     """Gives the endpoint all of the input, and returns the endpoint's result."""
-    server = await ctx.spool_server()
+    server = await _find_server(ctx)
     async with AsyncExitStack() as stack:
         try:
             client = await stack.enter_async_context(_connected(ctx, server, spec, is_sink=True))
@@ -69,6 +73,27 @@ async def run_sink(ctx: SpoolContext, spec: EndpointSpec) -> bytes:
         await ctx.ready_to_commit()
         client.send(SpoolOp.CLOSE, ctx.state["offset"])
         return await ctx.wait(progress.result())
+
+
+async def _find_server(ctx: SpoolContext) -> SpoolServerInfo:
+    """Saved state comes from the coordinator, so it may name no folder but one of the spools."""
+    if ctx.confinement.is_confined and ctx.private_folder and "spool" in ctx.state:
+        spool = Path(ctx.state["spool"])
+        if spool.parent != ctx.private_folder.parent or spool.name == "..":
+            raise TaskError(f"its saved spool {spool} is not in its worker's state directory")
+    return await ctx.spool_server()
+
+
+@contextmanager
+def _checked(path: str) -> Iterator[str]:
+    """Yields the way to a spool server's socket, and refuses that of any other program."""
+    descriptor = os.open(path, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        if not path_of(descriptor).readlink().match(_SERVER_SOCKETS):
+            raise TaskError(f"{path} is not the socket of a streamgrid command")
+        yield str(path_of(descriptor))
+    finally:
+        os.close(descriptor)
 
 
 async def _spool_the_rest(ctx: SpoolContext, spec: EndpointSpec) -> None:
@@ -134,7 +159,8 @@ async def _connected(
         ctx.temporary_file(ctx.state.setdefault("spool", str(server.folder)))
     key, _, path = server.address.partition("@")
     try:
-        client = _SpoolClient(ctx, *await asyncio.open_unix_connection(path, limit=2 * BLOCK))
+        with _checked(path) if ctx.confinement.is_confined else nullcontext(path) as way:
+            client = _SpoolClient(ctx, *await asyncio.open_unix_connection(way, limit=2 * BLOCK))
     except OSError as error:
         if not server.is_client:
             raise StreamgridError(f"cannot reach its spool server: {cause_of(error)}") from None

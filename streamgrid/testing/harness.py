@@ -16,7 +16,7 @@ import uvloop
 
 from streamgrid.api import StopReason, TaskDefinition
 from streamgrid.errors import StreamgridError
-from streamgrid.files.durability import remove_temporary
+from streamgrid.files.confinement import UNCONFINED
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.runner.context import batch_framing
@@ -101,7 +101,7 @@ class Trial:
             await self._retire(StopReason.CANCELLED)
             for path in self._temporary_files:
                 with suppress(OSError):
-                    remove_temporary(path)
+                    UNCONFINED.remove_temporary(path)
         result = self._instance.result and value_codec.decode(self._instance.result)
         late = self._instance.ctx.counters.late
         return Outcome(

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from streamgrid.files.confinement import UNCONFINED
 from streamgrid.files.permissions import OPEN
 from streamgrid.protocol import value_codec
 
@@ -20,6 +21,7 @@ class SinkContext:
     """
 
     job, name, worker = "job", "sink", "worker"
+    confinement = UNCONFINED
     lineage, lineages, stop_reason, has_only_copy = 0, 1, None, True
 
     def __init__(self, disk, batches, saves, access=OPEN):

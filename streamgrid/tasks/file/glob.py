@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streamgrid.files import posix_fnmatch
+from streamgrid.files.confinement import UNCONFINED, Confinement
 
 LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _WILDCARD = re.compile(r"[*?[]")
@@ -37,13 +38,17 @@ class _Step(NamedTuple):
     """The parts of the pattern that are still to match."""
 
 
-def files(pattern: str) -> Listing:
+def files(pattern: str, confinement: Confinement = UNCONFINED) -> Listing:
     """A path that exists under that very name is not taken for a pattern."""
-    return _Walk(pattern, False).listing if is_glob(pattern) else Listing([pattern], {}, {})
+    return _Walk(pattern, False, confinement).listing if is_glob(pattern) else _just(pattern)
 
 
-def folders(pattern: str) -> Listing:
-    return _Walk(pattern, True).listing if is_glob(pattern) else Listing([pattern], {}, {})
+def folders(pattern: str, confinement: Confinement) -> Listing:
+    return _Walk(pattern, True, confinement).listing if is_glob(pattern) else _just(pattern)
+
+
+def _just(path: str) -> Listing:
+    return Listing([path], {}, {})
 
 
 def is_glob(path: str) -> bool:
@@ -62,7 +67,8 @@ def reader_of(path: str, readers: int) -> int:
 
 
 class _Walk:
-    def __init__(self, pattern: str, wants_folders: bool) -> None:
+    def __init__(self, pattern: str, wants_folders: bool, confinement: Confinement) -> None:
+        self._confinement = confinement
         self.listing, self._wants_folders = Listing([], {}, {}), wants_folders
         self._reached: dict[tuple[int, int, int], _Step] = {}
         root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder))
@@ -96,7 +102,7 @@ class _Walk:
     def _status(self, step: _Step) -> os.stat_result:
         """A broken link that matches is listed, since opening it will say what is missing."""
         try:
-            return os.stat(step.path)
+            return self._confinement.status(step.path)
         except FileNotFoundError:
             if step.rest or self._wants_folders:
                 raise
@@ -111,8 +117,9 @@ class _Walk:
         if part == "**":
             yield step._replace(rest=rest)
             rest = step.rest
-        with os.scandir(step.path) as entries:
+        with self._confinement.scanning(step.path) as entries:
             for entry in entries:
                 may_be_folder = entry.is_symlink() or entry.is_dir()
                 if (may_be_folder or not rest) and fits(entry.name, part):
-                    yield _Step(step.links + entry.is_symlink(), entry.path, rest)
+                    path = os.path.join(step.path, entry.name)
+                    yield _Step(step.links + entry.is_symlink(), path, rest)

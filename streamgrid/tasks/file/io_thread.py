@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar
 
-from streamgrid.api import Context, TaskError, TransientError
+from streamgrid.api import TaskError, TransientError
+from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import StreamgridError, cause_of
 from streamgrid.files.full_disk import FullDiskError, needs_room
 
@@ -33,10 +34,11 @@ class Disk(AbstractContextManager["Disk"]):
     file, always waits its turn.
     """
 
-    def __init__(self, ctx: Context, path: str, use: str) -> None:
+    def __init__(self, ctx: RecordContext, path: str, use: str) -> None:
         """Errors begin "cannot USE WORKER:PATH"."""
         self.has_worked = False
         """A long-running task sets this, so that a later error leaves its job resumable."""
+        self.confinement = ctx.confinement
         self._ctx = ctx
         self._path = path
         self._use = use

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from streamgrid.errors import TaskError
+from streamgrid.files.confinement import unfollowed
 from streamgrid.records.formats.csv.dialect import infer_dialect
 from streamgrid.records.formats.encoder import Encoder, WriteOptions
 from streamgrid.records.formats.options import SAMPLE, ReadOptions
@@ -41,10 +42,10 @@ class FileEncoder:
         self._saved["loose"] = loose
         return b""
 
-    def continue_file(self) -> bytes:
+    def continue_file(self, original: Path) -> bytes:
         """Reads the file to append to, for its columns. Returns the newline that it may lack."""
         try:
-            with open(self._path, "rb") as file:
+            with open(original, "rb", opener=unfollowed) as file:
                 content = compression.unpacked(self._codec if file.peek(1) else None, file)
                 tail = head = content.read(_BLOCK)
                 if self._codec is None and head:
@@ -70,7 +71,7 @@ class FileEncoder:
 
         A CSV gets a new header if columns have appeared since its first one was written.
         """
-        with staged.open("rb") as file:
+        with open(staged, "rb", opener=unfollowed) as file:
             content = compression.unpacked(self._codec if is_compressed else None, file)
             if self.records.has_outgrown_header:
                 with io.TextIOWrapper(content, "utf-8", newline="") as text:

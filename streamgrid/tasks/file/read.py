@@ -25,6 +25,7 @@ from streamgrid.api.decorator import with_hints
 from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import OptionError, cause_of
+from streamgrid.files.confinement import Confinement, OutsideError
 from streamgrid.files.permissions import Access, access_of
 from streamgrid.records.formats.csv.column_types import TypeInference
 from streamgrid.records.formats.decoder import Decoder
@@ -71,12 +72,11 @@ class BlockReader:
         self._stretch_began = time.monotonic(), offset
 
     def open(self) -> None:
-        if os.path.isdir(self._path):
+        if stat.S_ISDIR(self._disk.confinement.status(self._path).st_mode):
             raise self._disk.failure(
                 "it is a folder; name one file, such as a tar of it, or a glob"
             )
-        # Without O_NONBLOCK, opening a named pipe would hang before we could refuse it.
-        file = self._file = open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
+        file = self._file = open(self._disk.confinement.open_file(self._path), "rb", 0)  # noqa: SIM115
         status = os.fstat(file.fileno())
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)):
             raise self._disk.failure("it is not a regular file")
@@ -164,9 +164,9 @@ async def read(
         return
     if "ahead" not in state:
         with Disk(ctx, path, "read") as disk:
-            found = _accept(ctx, disk, await disk.call(glob.files, path))
+            found = _accept(ctx, disk, await disk.call(glob.files, path, ctx.confinement))
             own = [each for each in found if glob.reader_of(each, ctx.parallelism) == ctx.index]
-            listed = await disk.call(_versions, own)
+            listed = await disk.call(_versions, own, ctx.confinement)
             ahead = [(each, listed[each][1] if each in listed else 0) for each in reversed(own)]
             state.update(ahead=ahead, listed=listed, done=0)
             if own and format == "csv" and types != "text":
@@ -200,6 +200,8 @@ def _accept(ctx: RecordContext, disk: Disk, found: glob.Listing) -> list[str]:
     ]
     for place, error in found.unlisted.items():
         is_harmless = error.errno in glob.LEADS_NOWHERE or "lost+found" in Path(place).parts
+        if isinstance(error, OutsideError):
+            raise disk.failure(f"{error}; narrow the glob")
         if not is_harmless:
             raise disk.failure(
                 f"it cannot look in {place} ({cause_of(error)}), which may hold files that match; "
@@ -258,11 +260,11 @@ def _is_another(listed: tuple[int, ...], opened: tuple[int, ...]) -> bool:
     return listed[0] != opened[0] and listed[1:3] != opened[1:3]
 
 
-def _versions(paths: list[str]) -> dict[str, tuple[int, ...]]:
+def _versions(paths: list[str], confinement: Confinement) -> dict[str, tuple[int, ...]]:
     versions: dict[str, tuple[int, ...]] = {}
     for path in paths:
         with suppress(OSError):  # opening it will say why
-            versions[path] = version(os.stat(path))
+            versions[path] = version(confinement.status(path))
     return versions
 
 

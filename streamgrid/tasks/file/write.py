@@ -17,7 +17,7 @@ import os
 import stat
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -27,6 +27,7 @@ from streamgrid.api.decorator import with_hints
 from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import StreamgridError
+from streamgrid.files.confinement import unfollowed
 from streamgrid.files.durability import SyncError, sync_folder
 from streamgrid.files.permissions import Access, Permissions, parse_mode
 from streamgrid.files.staging import StagingFile, move_unless_taken
@@ -52,7 +53,8 @@ class OutputFile:
     It keeps the state in `saved` up to date. Every method but `gather` blocks.
     """
 
-    _target: Path
+    target: Path
+    """The way to the file, for as long as this is open. A link there is never followed."""
     _staged: StagingFile
     _syncing: StagingFile
     """A second descriptor. NFS may tell a write, and not the next sync, that earlier data is lost.
@@ -68,6 +70,7 @@ class OutputFile:
         self._if_exists = if_exists
         self._mode = mode
         self._saved = saved
+        self._folder = ExitStack()
         self._opened: list[StagingFile] = []
         self._is_copying = self._is_torn = False
         self._gathered = deque[bytes]()
@@ -77,23 +80,27 @@ class OutputFile:
 
     @property
     def staging_path(self) -> Path:
-        return Path(self._saved["draft"])
+        return self.target.with_name(os.path.basename(self._saved["draft"]))
 
-    def locate(self, owner: str) -> Path:
+    def locate(self, owner: str) -> str:
         """Names the staging file after its `owner`, so that a restart leaves no second one."""
-        target = self._target = Path(os.path.realpath(self._path))  # a link stays a link
+        confinement = self._disk.confinement
+        target = Path(confinement.resolve(self._path, writes=True))  # a link stays a link
+        self.target = (
+            self._folder.enter_context(confinement.writing_in(target.parent)) / target.name
+        )
         if self._saved.setdefault("target", str(target)) != str(target):
             raise self._disk.failure(
                 f"it was saved while writing {self._saved['target']}; "
                 "change the path back, or start the job afresh"
             )
         mark = hashlib.blake2b(owner.encode(), digest_size=4).hexdigest()
-        self._saved.setdefault("draft", str(target.parent / f".{target.name[:48]}.{mark}.part"))
-        return self.staging_path
+        draft = target.parent / f".{target.name[:48]}.{mark}.part"
+        return str(self._saved.setdefault("draft", str(draft)))
 
     def was_published(self) -> bool:
         with suppress(FileNotFoundError):
-            return "sealed" in self._saved and version(self._target.stat()) == self._saved["sealed"]
+            return "sealed" in self._saved and version(self.target.lstat()) == self._saved["sealed"]
         return False
 
     def open(self) -> None:
@@ -106,7 +113,7 @@ class OutputFile:
     def gather_some_of_original(self) -> bool:
         """Appending starts from a copy, so that a failed job leaves the original as it was."""
         if self._is_copying:
-            with self._target.open("rb") as original:
+            with open(self.target, "rb", opener=unfollowed) as original:
                 original.seek(self._written)
                 if block := original.read(_BLOCK):
                     self.gather(block)
@@ -142,7 +149,7 @@ class OutputFile:
             if (written := self._written) != self._synced:
                 self._syncing.sync()
                 if self._synced is None:
-                    sync_folder(self._target.parent)
+                    sync_folder(self.target.parent)
                 self._synced = written
 
     def seal(self) -> None:
@@ -152,7 +159,7 @@ class OutputFile:
         self._saved["sealed"] = version(status)
         if self._if_exists == "backup":
             with suppress(FileNotFoundError):
-                self._saved["backed_up"] = Permissions.of(self._target).as_numbers()
+                self._saved["backed_up"] = Permissions.of(self.target).as_numbers()
 
     def set_permissions(self, access: Access) -> bool:
         """Applies the permissions of the file to be replaced, or of a new one, within `access`.
@@ -160,7 +167,7 @@ class OutputFile:
         Returns whether the file system keeps them.
         """
         try:
-            model = Permissions.of(self._target)
+            model = Permissions.of(self.target)
         except FileNotFoundError:
             if numbers := self._saved.get("backed_up"):
                 model = Permissions.from_numbers(numbers)
@@ -173,35 +180,36 @@ class OutputFile:
     def publish(self) -> None:
         if self.was_published():  # by a try that then found the disk full
             return
-        if version(self.staging_path.stat()) != self._saved["sealed"]:
+        if version(self.staging_path.lstat()) != self._saved["sealed"]:
             raise self._disk.failure(f"something else changed {self.staging_path.name}")
         if not (original := self._saved["original"]):
             self._back_up()
-        elif version(self._target.stat()) != original:
+        elif version(self.target.lstat()) != original:
             raise self._disk.failure("something else changed it meanwhile; run the job again")
         replace = bool(original) or self._if_exists == "replace"
-        if not self._staged.publish(self._target, replace=replace):
+        if not self._staged.publish(self.target, replace=replace):
             raise self._disk.failure("something else created it meanwhile")
 
     def finish_publishing(self) -> None:
-        sync_folder(self._target.parent)
+        sync_folder(self.target.parent)
         self.remove_staging_file()
 
     def withhold(self) -> None:
         """Clears the name as `publish` would, but puts no file there. This can be done twice."""
         if self._if_exists == "replace":
-            self._target.unlink(missing_ok=True)
+            self.target.unlink(missing_ok=True)
         self._back_up()
-        sync_folder(self._target.parent)
+        sync_folder(self.target.parent)
 
     def remove_staging_file(self) -> None:
-        if "draft" in self._saved:
+        if "draft" in self._saved and hasattr(self, "target"):
             with suppress(OSError):
                 self.staging_path.unlink()
 
     def close(self) -> None:
         self._writes.error = OSError(errno.EBADF, "")
         self._close_descriptors()
+        self._folder.close()
 
     def _close_descriptors(self) -> None:
         while self._opened:
@@ -210,8 +218,8 @@ class OutputFile:
 
     def _back_up(self) -> None:
         """Moves the old file to the first free name that ends in a number."""
-        if self._if_exists == "backup" and (target := self._target).exists():
-            if not target.stat().st_size:
+        if self._if_exists == "backup" and os.path.lexists(target := self.target):
+            if not target.lstat().st_size:
                 target.unlink()
                 return
             names = (target.with_name(f"{target.name}.{number}") for number in count(1))
@@ -221,18 +229,19 @@ class OutputFile:
     def _begin(self) -> None:
         original = None
         with suppress(FileNotFoundError):
-            original = self._target.stat()
-        if self._path.endswith("/") or self._target.is_dir():
+            original = self.target.lstat()
+        if self._path.endswith("/") or (original and stat.S_ISDIR(original.st_mode)):
             raise self._disk.failure("it is a folder; name a file")
-        if not self._target.parent.is_dir():
-            raise self._disk.failure(f"the folder {self._target.parent} does not exist; create it")
+        if not self.target.parent.is_dir():
+            folder = os.path.dirname(self._saved["target"])
+            raise self._disk.failure(f"the folder {folder} does not exist; create it")
         if original:
             if not stat.S_ISREG(original.st_mode):
                 raise self._disk.failure("it is not a regular file")
             if self._if_exists == "fail":
                 raise self._disk.failure(_EXISTS)
             is_as_asked = stat.S_IMODE(original.st_mode) == self._mode
-            if not (os.access(self._target, os.W_OK) or is_as_asked):
+            if not (os.access(self.target, os.W_OK) or is_as_asked):
                 raise OSError(errno.EACCES, "")
         self._open_and_lock(create=True).rewind(0)
         self._is_copying = bool(original) and self._if_exists == "append"
@@ -240,7 +249,7 @@ class OutputFile:
         self._saved.update(original=copied, length=0)
 
     def _resume(self, length: int) -> None:
-        path = self.staging_path
+        path = self._saved["draft"]
         try:
             staged = self._open_and_lock(create=False)
         except FileNotFoundError:
@@ -329,7 +338,7 @@ async def write(
         if format != "bytes":
             encoder = FileEncoder(path, writing, ctx.state.setdefault("contents", {}))
             if is_new and if_exists == "append":
-                output.gather(await disk.call(encoder.continue_file))
+                output.gather(await disk.call(encoder.continue_file, output.target))
         async for data in _data(ctx, encoder):
             if output.gather(data):
                 await disk.call_with_room(output.flush)

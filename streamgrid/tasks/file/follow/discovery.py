@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from streamgrid.files.confinement import Confinement
 from streamgrid.files.durability import ignoring
 from streamgrid.files.rotated_names import origins
 from streamgrid.tasks import compression
@@ -32,7 +33,14 @@ class _Folder(NamedTuple):
 class Discovery:
     """One listing, which finds each file once however many names it has. Raises MovedError."""
 
-    def __init__(self, path: str, rotated: str | None, positions: Sequence[Position]) -> None:
+    def __init__(
+        self,
+        path: str,
+        rotated: str | None,
+        confinement: Confinement,
+        positions: Sequence[Position],
+    ) -> None:
+        self._confinement = confinement
         self.denied: set[str] = set()
         self.possible_gaps: set[str] = set()
         """Warnings that each listing repeats for as long as their cause is on disk."""
@@ -44,8 +52,9 @@ class Discovery:
         top, self._pattern = os.path.split(path)
         if self._pattern == "**":
             top, self._pattern = path, "*"
-        present = [link for each in self._paths(glob.folders(top)) for link in self._scan(each)]
-        for name in self._paths(glob.files(rotated)) if rotated else ():
+        folders = self._paths(glob.folders(top, confinement))
+        present = [link for each in folders for link in self._scan(each)]
+        for name in self._paths(glob.files(rotated, confinement)) if rotated else ():
             self._add(self._entries([name], path))
         self._follow_links(present)
         self._add(list(self._strays()))
@@ -106,7 +115,7 @@ class Discovery:
     def _retrace(self, last: Symlink, now: Symlink, log: str, since: int) -> None:
         """Looks for the targets that a link may have had between its `last` one and its present."""
         unsure = []
-        for link in _links_alike(last, now):
+        for link in _links_alike(last, now, self._confinement):
             unseen = [
                 entry
                 for entry in self._behind(link, log)
@@ -136,7 +145,7 @@ class Discovery:
         if link.is_folder:
             for entry in self._matching(link.target):
                 log = os.path.join(link.name, os.path.basename(entry.log))
-                yield Entry(entry.name, log, entry.status, link=link)
+                yield Entry(entry.name, log, entry.status, self._confinement, link=link)
             return
         folder, name = os.path.split(link.target)
         family = (os.path.join(folder, each) for each in self._list(folder).families.get(name, ()))
@@ -199,7 +208,7 @@ class Discovery:
         if listed := self._folders.get(folder):
             return listed
         listed = self._folders[folder] = _Folder({}, {}, {})
-        with self._if_reachable(folder), os.scandir(folder) as found:
+        with self._if_reachable(folder), self._confinement.scanning(folder) as found:
             listed.inodes.update((each.name, each.inode()) for each in found)
         for name in listed.inodes:
             plain = name.rpartition(".")[0] if name.endswith(_UNREADABLE) else name
@@ -218,13 +227,13 @@ class Discovery:
         for path in paths:
             status = None
             with self._if_reachable(path):
-                status = os.stat(path)
+                status = self._confinement.status(path)
             if status and path.endswith(_UNREADABLE):
                 self.possible_gaps.add(
                     loss_warnings.UNREADABLE.format(log, os.path.splitext(path)[1])
                 )
             elif status and stat.S_ISREG(status.st_mode):
-                yield Entry(path, log, status)
+                yield Entry(path, log, status, self._confinement)
 
     def _paths(self, found: glob.Listing) -> list[str]:
         for path, error in found.unlisted.items():
@@ -303,7 +312,7 @@ def _link_at(name: str) -> Symlink | None:
         raise MovedError from None
 
 
-def _links_alike(old: Symlink, new: Symlink) -> list[Symlink]:
+def _links_alike(old: Symlink, new: Symlink, confinement: Confinement) -> list[Symlink]:
     """The link as it would be if it led to each other path that resembles both targets."""
     targets = old.target, new.target
     if old.target.count("/") == new.target.count("/"):
@@ -311,9 +320,9 @@ def _links_alike(old: Symlink, new: Symlink) -> list[Symlink]:
     else:
         patterns = [_covering(each, each) for each in targets]
     if old.is_folder:
-        found = {path for each in patterns for path in glob.folders(each).paths}
+        found = {path for each in patterns for path in glob.folders(each, confinement).paths}
     else:
-        paths = (path for each in patterns for path in glob.files(f"{each}*").paths)
+        paths = (path for each in patterns for path in glob.files(f"{each}*", confinement).paths)
         found = {next(_written_as(path, targets), old.target) for path in paths}
     return [old._replace(target=each) for each in sorted(found.difference(targets))]
 

@@ -16,6 +16,7 @@ import zlib
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+from streamgrid.files.confinement import UNCONFINED, Confinement
 from streamgrid.files.permissions import Access, access_of
 from streamgrid.tasks import compression
 
@@ -43,9 +44,9 @@ class MovedError(Exception):
 class OpenFile(AbstractContextManager["OpenFile"]):
     """A file, read as if it were decompressed. Raises MovedError unless `name` has `inode`."""
 
-    def __init__(self, name: str, inode: int) -> None:
+    def __init__(self, name: str, inode: int, confinement: Confinement = UNCONFINED) -> None:
         try:
-            descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = confinement.open_file(name)
         except FileNotFoundError:
             raise MovedError from None
         if (status := os.fstat(descriptor)).st_ino != inode:

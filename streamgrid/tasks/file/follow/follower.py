@@ -46,7 +46,8 @@ class Follower:
         self._ctx, self._path, self._to_end = ctx, path, to_end
         self._disk = Disk(ctx, path, "read")
         self._emitter = Emitter(ctx, reading, is_one_log=not glob.is_glob(path))
-        self._discover, self._handles = partial(Discovery, path, rotated), Handles()
+        self._discover = partial(Discovery, path, rotated, ctx.confinement)
+        self._handles = Handles(ctx.confinement)
         self._overwrites = OverwriteCheck(self._handles)
         self._latest: Survey | None = None
         self._waited_since: dict[int, float] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from streamgrid.files.confinement import Confinement
 from streamgrid.files.permissions import Access
 from streamgrid.tasks import compression
 from streamgrid.tasks.file.follow.file_bytes import MARK, Mark, MovedError, OpenFile, mark_of
@@ -30,7 +31,8 @@ class Block(NamedTuple):
 
 
 class Handles:
-    def __init__(self) -> None:
+    def __init__(self, confinement: Confinement) -> None:
+        self.confinement = confinement
         self._held: dict[tuple[int, ...], OpenFile] = {}
 
     def get(self, position: Position) -> OpenFile | None:
@@ -46,7 +48,7 @@ class Handles:
         for key, position in wanted.items():
             if key not in self._held and len(self._held) < MAX_HELD:
                 with suppress(MovedError, PermissionError):
-                    self._held[key] = _open(position)
+                    self._held[key] = _open(position, self.confinement)
 
     def next_block(self, position: Position) -> Block:
         """Raises MovedError if the file is no longer the one that the position describes."""
@@ -87,7 +89,8 @@ class Handles:
     def _using(self, position: Position) -> Iterator[OpenFile]:
         if file := self.get(position):
             yield file
-        elif (file := _open(position)).codec:  # reopening would decompress it from the start
+        elif (file := _open(position, self.confinement)).codec:
+            # Reopening would decompress it from the start.
             self._held[_key(position)] = file
             yield file
         else:
@@ -103,8 +106,8 @@ def _urgency(position: Position) -> tuple[bool, bool, int]:
     return not position.get("gone"), not has_more(position), -position["stamp"][1]
 
 
-def _open(position: Position) -> OpenFile:
-    file = OpenFile(position["name"], position["identity"][0])
+def _open(position: Position, confinement: Confinement) -> OpenFile:
+    file = OpenFile(position["name"], position["identity"][0], confinement)
     if file.identity != position["identity"]:
         file.close()
         raise MovedError

@@ -3,6 +3,7 @@
 import os
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from streamgrid.files.confinement import Confinement
 from streamgrid.tasks import compression
 from streamgrid.tasks.file.follow.file_bytes import Mark, OpenFile
 
@@ -81,6 +82,7 @@ class Entry(NamedTuple):
     log: str
     """The path of the log, which a file shares with the files that it is rotated to."""
     status: os.stat_result
+    confinement: Confinement
     named: bool = False
     """The task's path matches the file's name."""
     live: bool = False
@@ -104,7 +106,7 @@ class Entry(NamedTuple):
         return self.name.rpartition(".")[0] if compression.codec_of(self.name) else None
 
     def open(self) -> OpenFile:
-        return OpenFile(self.name, self.status.st_ino)
+        return OpenFile(self.name, self.status.st_ino, self.confinement)
 
 
 def end_of(position: Position) -> int:

@@ -160,7 +160,8 @@ class Survey:
     def _find_copy(self, position: Position) -> bool:
         """Looks for the copy of a file that has left its place. An open file may have more."""
         if held := self._handles.get(position):
-            nameless = Entry(position["name"], position["log"], held.status(), stray=True)
+            name, log, confinement = position["name"], position["log"], self._handles.confinement
+            nameless = Entry(name, log, held.status(), confinement, stray=True)
             if self._keeps(position, nameless, held):
                 return not nameless.status.st_nlink and self._find_copy_of_held(position, held)
         if not (

@@ -8,8 +8,8 @@ NAME.complete, which is not, so that no way of ending a job destroys one. Each f
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -59,7 +59,7 @@ class PendingFiles:
         """The name of `complete` is on the disk, so a file may be moved there."""
         self.waiting: set[int] = set()
         """The ids that this runner has seen in `complete`, and has not published."""
-        self._disk = disk
+        self._disk, self._within = disk, disk.confinement.writing_in
         self._lock: int | None = None
         self._queue = deque[tuple[int, bytes | None]]()
         self._unwritten: dict[int, list[bytes]] = {}
@@ -85,69 +85,70 @@ class PendingFiles:
 
     def restore(self, open: Iterable[PartFile], done: Iterable[PartFile], *, is_new: bool) -> None:
         """Puts the folders back as they were when these files were saved."""
-        folder = self.staging.parent
-        if is_new:
-            if not folder.is_dir():
-                raise self._disk.failure(f"the folder {folder} does not exist; create it")
-            self.staging.mkdir(0o700, exist_ok=True)
-        if self._lock is None:
-            self._lock_out_others()
-        sync_folder(folder)
-        for hidden in filter(Path.is_dir, (self.staging, self.complete)):
-            set_mode(hidden, 0o700)
-        lengths = {str(part["id"]): part["length"] for part in open}
-        kept = {str(part["id"]) for part in done}
-        for name in os.listdir(self.complete) if self.complete.is_dir() else ():
-            if name in lengths:
-                (self.complete / name).replace(self.staging / name)
-            elif name.partition(".")[0] not in kept:
-                (self.complete / name).unlink()
-            else:
-                self.waiting.add(int(name.partition(".")[0]))
-        (self.staging / _IN_USE).touch(0o600)
-        for name in {*os.listdir(self.staging), *lengths} - {_IN_USE}:
-            path = self.staging / name
-            if name in kept:
-                self._move_to_complete(name)
-            elif name not in lengths:
-                path.unlink()
-            elif not path.exists():
-                raise self._missing(path)
-            else:
-                with StagingFile(path) as staged:
-                    if not staged.rewind(lengths[name]):
-                        raise self._missing(path)
+        with self._reaching(self.staging) as staging:
+            if is_new:
+                if not staging.parent.is_dir():
+                    folder = self.staging.parent
+                    raise self._disk.failure(f"the folder {folder} does not exist; create it")
+                staging.mkdir(0o700, exist_ok=True)
+            if self._lock is None:
+                self._lock_out_others(staging)
+            sync_folder(staging.parent)
+        lengths = {name_of(part["id"]): part["length"] for part in open}
+        kept = {name_of(part["id"]) for part in done}
+        with self._within(self.staging) as staging, self._within(self.complete) as complete:
+            for hidden in filter(Path.is_dir, (staging, complete)):
+                set_mode(hidden, 0o700)
+            for name in os.listdir(complete) if complete.is_dir() else ():
+                if name in lengths:
+                    (complete / name).replace(staging / name)
+                elif name.partition(".")[0] not in kept:
+                    (complete / name).unlink()
+                else:
+                    self.waiting.add(int(name.partition(".")[0]))
+            _mark_in_use(staging)
+            for name in {*os.listdir(staging), *lengths} - {_IN_USE}:
+                if name in kept:
+                    self._move_to_complete(staging / name)
+                elif name not in lengths:
+                    (staging / name).unlink()
+                elif not _rewind(staging / name, lengths[name]):
+                    raise self._missing(self.staging / name)
 
     def flush(self) -> None:
         for id, data in [self._queue.popleft() for _ in range(len(self._queue))]:
             self._unwritten.setdefault(id, []).append(data or b"")
             if data is None:
                 self._finished.append(id)
-        with self._writes:
+        with self._writes, self._within(self.staging) as staging:
             if self._unwritten:  # a program that clears away old files may have removed it
-                (self.staging / _IN_USE).touch(0o600)
+                _mark_in_use(staging)
             for id in list(self._unwritten):
-                self._write(id)
+                self._write(id, staging / name_of(id))
             while self._finished:
-                self._move_to_complete(str(self._finished[0]))
+                self._move_to_complete(staging / name_of(self._finished[0]))
                 self._finished.popleft()
 
     def sync(self) -> None:
         self.flush()
         if not self._unsynced:
             return
-        with self._writes:
-            for id, folder in product(self._unsynced, (self.staging, self.complete)):
-                with suppress(FileNotFoundError), StagingFile(folder / str(id)) as staged:
+        with (
+            self._writes,
+            self._within(self.staging) as staging,
+            self._within(self.complete) as complete,
+        ):
+            for id, folder in product(self._unsynced, (staging, complete)):
+                with suppress(FileNotFoundError), StagingFile(folder / name_of(id)) as staged:
                     staged.sync()
-            for folder in (self.staging, self.complete):
+            for folder in (staging, complete):
                 with suppress(FileNotFoundError):
                     sync_folder(folder)
         self._unsynced.clear()
 
     def tidy(self) -> None:
-        with self._tidying, suppress(OSError):
-            self.complete.rmdir()
+        with self._tidying, suppress(OSError), self._reaching(self.complete) as complete:
+            complete.rmdir()
             self._is_complete_synced = False
 
     def close(self) -> None:
@@ -155,29 +156,37 @@ class PendingFiles:
             self.tidy()
             os.close(self._lock)
 
-    def _write(self, id: int) -> None:
-        with StagingFile(self.staging / str(id), create=True) as staged:
+    @contextmanager
+    def _reaching(self, hidden: Path) -> Iterator[Path]:
+        """Yields the way to a hidden folder's own name."""
+        with self._within(hidden.parent) as folder:
+            yield folder / hidden.name
+
+    def _write(self, id: int, path: Path) -> None:
+        with StagingFile(path, create=True) as staged:
             if id not in self._whole:
                 self._whole[id] = os.fstat(staged.descriptor).st_size
             elif not staged.rewind(self._whole[id]):
-                raise self._missing(staged.path)
+                raise self._missing(self.staging / path.name)
             size = staged.write(b"".join(self._unwritten[id]))
         del self._unwritten[id], self._whole[id]  # only now, since closing may fail on NFS
         self._written += size
         self._unsynced.add(id)
 
-    def _move_to_complete(self, name: str) -> None:
+    def _move_to_complete(self, file: Path) -> None:
         with self._tidying:
-            if not (self._is_complete_synced and self.complete.is_dir()):
-                self.complete.mkdir(0o700, exist_ok=True)
-                sync_folder(self.complete.parent)
-                self._is_complete_synced = True
-            (self.staging / name).replace(self.complete / name)
-            self.waiting.add(int(name))
+            with self._reaching(self.complete) as complete:
+                if not (self._is_complete_synced and complete.is_dir()):
+                    complete.mkdir(0o700, exist_ok=True)
+                    sync_folder(complete.parent)
+                    self._is_complete_synced = True
+            with self._within(self.complete) as complete:
+                file.replace(complete / file.name)
+            self.waiting.add(int(file.name))
 
-    def _lock_out_others(self) -> None:
+    def _lock_out_others(self, staging: Path) -> None:
         try:
-            lock = os.open(self.staging, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            lock = os.open(staging, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except FileNotFoundError:
             raise self._missing(self.staging) from None
         try:
@@ -190,3 +199,19 @@ class PendingFiles:
     def _missing(self, path: Path) -> StreamgridError:
         cause = f"its unfinished {path} is gone or cut short; put it back, or start the job afresh"
         return self._disk.failure(cause, StreamgridError)
+
+
+def name_of(id: int) -> str:
+    """An id comes from saved state, and must never be a path."""
+    return f"{id:d}"
+
+
+def _mark_in_use(staging: Path) -> None:
+    with StagingFile(staging / _IN_USE, create=True) as mark:
+        os.utime(mark.descriptor)
+
+
+def _rewind(path: Path, length: int) -> bool:
+    with suppress(FileNotFoundError), StagingFile(path) as staged:
+        return staged.rewind(length)
+    return False

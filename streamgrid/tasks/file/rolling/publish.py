@@ -20,7 +20,7 @@ from streamgrid.records.formats.encoder import WriteOptions
 from streamgrid.tasks import compression
 from streamgrid.tasks.file.io_thread import Disk
 from streamgrid.tasks.file.output_encoding import FileEncoder
-from streamgrid.tasks.file.rolling.pending_files import PartFile, PendingFiles
+from streamgrid.tasks.file.rolling.pending_files import PartFile, PendingFiles, name_of
 
 _MAX_KNOWN = 10_000
 
@@ -33,6 +33,7 @@ class Publisher:
         self.are_modes_kept = True
         self._path, self._mode = path, mode
         self._disk, self._pending, self._writing = disk, pending, writing
+        self._within = disk.confinement.writing_in
         self._codec = compression.codec_of(path)
         self._known: set[tuple[str, str]] = set()
         """The name patterns for which `next_seq` is already past every file that was on disk."""
@@ -41,17 +42,28 @@ class Publisher:
         """The folders whose subfolders are known to be on the disk, until `sync_folders`."""
 
     def publish(self, part: PartFile, access: Access) -> None:
-        plain = self._pending.complete / str(part["id"])
+        with self._within(self._pending.complete) as complete:
+            self._publish(part, complete / name_of(part["id"]), access)
+
+    def sync_folders(self) -> None:
+        while self._unsynced:
+            with suppress(FileNotFoundError), self._within(self._unsynced.pop()) as folder:
+                sync_folder(folder)
+        self._synced_parents.clear()
+        self._pending.tidy()
+
+    def _publish(self, part: PartFile, plain: Path, access: Access) -> None:
+        shown = self._pending.complete / plain.name
         ready = plain.with_suffix(".ready") if self._codec or part.get("widened") else plain
         if plain.exists():
-            if plain.stat().st_size != part["length"]:
-                raise self._tampered(f"changed {plain}", "remove it and resume")
+            if plain.lstat().st_size != part["length"]:
+                raise self._tampered(f"changed {shown}", "remove it and resume")
             if ready != plain:
                 self._rewrite(part, plain, ready)
         self._unsynced.add(self._pending.complete)
         if not ready.exists():
             if part["id"] in self._pending.waiting:
-                raise self._tampered(f"removed {plain}", "resume")
+                raise self._tampered(f"removed {shown}", "resume")
             # The runner that named it may have been killed before it synced.
             names = part["before"].split("/")[:-1]
             self._unsynced.add(reduce(_subfolder, names, self._pending.complete.parent))
@@ -60,18 +72,14 @@ class Publisher:
             sync_folder(plain.parent)  # or the original could come back, and be published again
         with StagingFile(ready) as staged:
             # The output folder hands its group and ACL down to here.
-            model = Permissions.of_new(self._pending.complete / "probe")
+            model = Permissions.of_new(plain.with_name("probe"))
             self.are_modes_kept &= staged.set_permissions(model, access, self._mode)
             staged.sync()
-        self._name(part, staged, access)
+        folder = self._make_folders(part["before"].split("/")[:-1], access)
+        with self._within(folder) as here:
+            self._name(part, staged, here)
+        self._unsynced.add(folder)
         self._pending.waiting.discard(part["id"])
-
-    def sync_folders(self) -> None:
-        while self._unsynced:
-            with suppress(FileNotFoundError):
-                sync_folder(self._unsynced.pop())
-        self._synced_parents.clear()
-        self._pending.tidy()
 
     def _tampered(self, deed: str, way_out: str) -> StreamgridError:
         """An error that fails the job at once, but keeps its checkpoint and its other files."""
@@ -92,9 +100,8 @@ class Publisher:
         sync_folder(ready.parent)
         plain.unlink()
 
-    def _name(self, part: PartFile, staged: StagingFile, access: Access) -> None:
-        *folders, before = part["before"].split("/")
-        folder, after = self._make_folders(folders, access), part["after"]
+    def _name(self, part: PartFile, staged: StagingFile, folder: Path) -> None:
+        before, after = os.path.basename(part["before"]), os.path.basename(part["after"])
         if _has_link(folder, staged.path):  # a crash left the file under both names
             sync_folder(folder)
             staged.path.unlink()
@@ -108,7 +115,6 @@ class Publisher:
         while not staged.publish(folder / numbered(before, self.next_seq, after)):
             self.next_seq += 1
         self.next_seq += 1
-        self._unsynced.add(folder)
 
     def _make_folders(self, names: list[str], access: Access) -> Path:
         """Each is on the disk before a file goes into it, or a power cut could take both."""
@@ -116,10 +122,12 @@ class Publisher:
         for name in names:
             parent = folder
             while not (folder := _subfolder(parent, name)).is_dir():
-                self._make_folder(folder, access)
+                with self._within(parent) as here:
+                    self._make_folder(here / folder.name, access)
                 self._synced_parents.discard(parent)
             if parent not in self._synced_parents:
-                sync_folder(parent)
+                with self._within(parent) as here:
+                    sync_folder(here)
                 self._synced_parents.add(parent)
         return folder
 
@@ -138,7 +146,8 @@ class Publisher:
             Permissions.of(descriptor).give(descriptor, access, mode)
         finally:
             os.close(descriptor)
-        sync_folder(draft)
+        with self._within(draft) as here:
+            sync_folder(here)
         if not move_unless_taken(draft, folder):
             draft.rmdir()
 
@@ -158,6 +167,6 @@ def _highest(folder: Path, before: str, after: str) -> int:
 
 
 def _has_link(folder: Path, file: Path) -> bool:
-    status = file.stat()
+    status = file.lstat()
     others = folder.iterdir() if status.st_nlink > 1 else ()
     return any(os.path.samestat(each.lstat(), status) for each in others)

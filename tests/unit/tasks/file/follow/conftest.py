@@ -7,6 +7,7 @@ import tempfile
 import pytest
 
 from streamgrid.concurrency import Signal
+from streamgrid.files.confinement import UNCONFINED
 from streamgrid.files.permissions import OPEN
 from streamgrid.protocol import value_codec
 from streamgrid.tasks.file.follow import follower
@@ -16,7 +17,7 @@ from streamgrid.tasks.file.read import read
 class Tail:
     """The task's context, and a hand on its life."""
 
-    parallelism = 1
+    parallelism, confinement = 1, UNCONFINED
     job, name, worker, wanted_fields, resumed = "job", "read", "a", (), False
 
     def __init__(self, path, private_folder, **options):
