@@ -120,13 +120,18 @@ class JobManager:
                 await self.wait_until_over(record.id)
 
     async def find(self, id_or_name: str) -> Job:
+        if job := await self.look_up(id_or_name):
+            return job
+        known = await self._services.store.job_names()
+        raise RequestError(f'there is no job "{id_or_name}"; {suggest(id_or_name, known)}')
+
+    async def look_up(self, id_or_name: str) -> Job | None:
         named = (d for d in reversed(self.active.values()) if d.job.record.spec.name == id_or_name)
         if driver := self.active.get(id_or_name) or next(named, None):
             return driver.job
         if record := await self._services.store.find_job(id_or_name):
             return self._job(record, await self._checkpoints_of(record) if record.resumable else ())
-        known = await self._services.store.job_names()
-        raise RequestError(f'there is no job "{id_or_name}"; {suggest(id_or_name, known)}')
+        return None
 
     async def summaries(self, limit: int) -> list[JobSummary]:
         """Every active job, and the latest of the others; oldest first."""

@@ -95,6 +95,8 @@ class Assignment(Struct, frozen=True, tag=True):
     """This job, or another, may yet go on from its checkpoint."""
     discard: tuple[str, ...] = ()
     """The temporary files to remove, once the job's runners have gone."""
+    grants: dict[str, bool] | None = None
+    """The folders in which those files must be, if the job is a client token's."""
     tickets: tuple[Ticket, ...] = ()
     """Those of the job's tickets in which this worker is the relay or an end."""
     uplinks: tuple[Uplink, ...] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from streamgrid.protocol.grants import ClientTerms
 from streamgrid.protocol.rate_schedule import RateSchedule
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}")
@@ -80,6 +81,8 @@ class TaskSpec(Struct, frozen=True):
     """When the task has said that it cannot be saved, as in "its command runs"."""
     replayable: bool = False
     """Running the job again loses and repeats nothing of this task's."""
+    client: ClientTerms | None = None
+    """What the task is held to, if a client token submitted it."""
 
     @property
     def why_unsaveable(self) -> str | None:
@@ -114,6 +117,16 @@ class JobSpec(Struct, frozen=True):
     """The most that the job may send from each worker."""
     max_time: float | None = None
     """The seconds after its submission at which the job is ended."""
+
+    @property
+    def owner(self) -> str | None:
+        """The id of the client token that submitted the job, if one did."""
+        return next((task.client.token for task in self.tasks.values() if task.client), None)
+
+    def grants_on(self, worker: str) -> dict[str, bool] | None:
+        """The folders that a client token's job may use on a worker. None for any other job."""
+        terms = (task.client for task in self.tasks.values() if task.worker == worker)
+        return next((each.folders for each in terms if each), {}) if self.owner else None
 
     @property
     def is_local_copy(self) -> bool:

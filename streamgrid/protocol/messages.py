@@ -72,6 +72,7 @@ class Join(_Message, frozen=True):
     """Those that are usable, the cheapest first."""
     advertised: tuple[str, ...] = ()
     """The addresses that its owner has given, as opposed to those that it has found."""
+    roots: tuple[str, ...] = ()
 
 
 class Advertise(_Message, frozen=True):
@@ -234,7 +235,9 @@ class RunnerSetup(_Message, frozen=True):
     spools: str = ""
     rate_limit_file: str = ""
     restricted: bool = False
-    """The worker has --allow."""
+    """The worker has --allow or --root."""
+    roots: tuple[str, ...] = ()
+    """The real paths of the worker's --root folders."""
     max_rate: RateSchedule | None = None
     """The job's own limit."""
 

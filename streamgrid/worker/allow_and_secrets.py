@@ -1,7 +1,8 @@
 """What a worker does to an assignment on its way to the runners.
 
-It refuses the tasks that its `--allow` rules out. The coordinator does too, but the machine is not
-the coordinator's. It then adds to each order what only the worker knows, such as secrets.
+It refuses the tasks that its `--allow` or a client's token rules out. The coordinator does too, but
+the machine is not the coordinator's. It then adds to each order what only the worker knows, such as
+secrets.
 """
 
 import os
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from streamgrid.errors import cause_of
 from streamgrid.logging_setup import log
-from streamgrid.pipeline import allowlist
+from streamgrid.pipeline import allowlist, grants
 from streamgrid.pipeline.secrets import SECRET_NAME
 from streamgrid.protocol.assignments import Assignment, Fault, InstanceReport, Order, Peer, Phase
 from streamgrid.worker.config import WorkerConfig
@@ -25,13 +26,22 @@ def apply_allowlist(
     """Returns the part of the assignment that may run, and a report on each refused instance."""
     orders, refusals = [], []
     for order in assignment.orders:
-        if refusal := allowlist.refusal(config.allow, order.spec):
+        if refusal := _refusal(assignment.job, order, config):
             failure = InstanceReport(order.task, order.epoch, Phase.FAILED, fault=Fault.PERMANENT)
             refusals.append(replace(failure, error=f"the worker {refusal}"))
         else:
             orders.append(order)
-    bundle = assignment.bundle if allowlist.takes_files(config.allow) else None
+    is_clients = any(order.spec.client for order in orders)
+    bundle = assignment.bundle if allowlist.takes_files(config.allowed) and not is_clients else None
     return replace(assignment, orders=tuple(orders), bundle=bundle), tuple(refusals)
+
+
+def _refusal(job: str, order: Order, config: WorkerConfig) -> str | None:
+    if "/" in job or "/" in order.task:  # their names are those of folders in the state directory
+        return "takes no job or task with a slash in its name"
+    if problem := grants.refusal(order.spec):
+        return f"finds that the job's client token {problem}"
+    return allowlist.refusal(config.allowed, order.spec)
 
 
 def complete_order(
@@ -63,7 +73,7 @@ def look_up_secrets(names: Iterable[str], config: WorkerConfig) -> dict[str, str
 def _look_up_secret(name: str, config: WorkerConfig) -> str | None:
     """Reads the file of that name, less its last line end, or else the environment variable.
 
-    A worker with --allow gives only what was put there for jobs, and so no variable.
+    A worker with --allow or --root gives only what was put there for jobs, and so no variable.
     """
     if not SECRET_NAME.fullmatch(name) or name == "STREAMGRID_TOKEN":
         return None
@@ -75,4 +85,4 @@ def _look_up_secret(name: str, config: WorkerConfig) -> str | None:
         cause = cause_of(error) if isinstance(error, OSError) else "it is not text"
         log.warning("cannot read a secret", name=name, cause=cause)
         return None
-    return os.environ.get(name) if config.allow is None else None
+    return os.environ.get(name) if config.allowed is None else None

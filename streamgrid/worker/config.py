@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Self
 
+from streamgrid.pipeline.task_types import RUNNING_CODE
+from streamgrid.tasks import BUILTINS
 from streamgrid.transport.channel.flow_control import DEFAULT_CAP
 from streamgrid.transport.net.addresses import (
     DEFAULT_COORDINATOR,
@@ -63,6 +65,8 @@ class WorkerConfig:
     uplinks: tuple[Annotated[UplinkConfig, Parsed("uplink", _spelt_out, ())], ...] = ()
     labels: dict[str, str] = field(default_factory=dict)
     allow: tuple[str, ...] | None = None
+    roots: tuple[Path, ...] = ()
+    """Built-in tasks touch no file outside these folders."""
     state_dir: Path | None = None
     secrets_dir: Path | None = None
     metrics: AddressText | None = None
@@ -88,6 +92,13 @@ class WorkerConfig:
         named = [each.device for each in self.uplinks]
         if twice := next((each for each in named if named.count(each) > 1), None):
             raise ValueError(f'uplink "{twice}" is named twice')
+
+    @property
+    def allowed(self) -> tuple[str, ...] | None:
+        """Code is not held to `roots`, so with those it runs only if `allow` names it."""
+        if self.allow is None and self.roots:
+            return tuple(uses for uses in BUILTINS if uses not in RUNNING_CODE)
+        return self.allow
 
     @property
     def advertised(self) -> tuple[str, ...]:

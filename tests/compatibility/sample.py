@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from streamgrid.deploy.started_daemons import SshDaemon, StartedCluster
+from streamgrid.protocol.grants import Grant
 from streamgrid.protocol.status import Progress
 from streamgrid.runner.state.large_state import EncodedState
 from streamgrid.spooling.spool import Spool
@@ -27,6 +28,7 @@ JOB = Path(__file__).with_name("job")
 SPOOLED = b"first line\nsecond line\n"
 LARGE = {"run": [7] * 400_000, "bytes": bytes(2**21), "text": "é" * 2**21, "small": {1}}
 """A state that is stored in pieces of every kind."""
+CLIENT = Guest("c0123456789ab", grants=(Grant("a", "/srv/in"), Grant("b", "/srv/out", False)))
 DAEMON = SshDaemon("farm", "r1", "rented.example", "streamgrid", ("-F", "config"), "/srv")
 
 
@@ -62,6 +64,7 @@ async def make(sample, folder):
     shutil.copy(bed.state_dir / "workers" / "a" / "traffic.json", sample)
     (sample / "cluster.token").write_text(bed.token)
     (sample / "worker.token").write_text(certificates.worker_token(bed.token, Guest("sample", "b")))
+    (sample / "client.token").write_text(certificates.client_token(bed.token, CLIENT))
     (sample / "spool").mkdir()
     Spool(sample / "spool", 2**20, checked=True).append(SPOOLED)
     (sample / "large.state.gz").write_bytes(gzip.compress(b"".join(EncodedState(LARGE).chunks())))

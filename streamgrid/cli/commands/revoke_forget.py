@@ -11,15 +11,19 @@ from streamgrid.errors import listing
 @json_option
 @talks_to_coordinator
 def revoke(remote: Remote, id_or_name: str, as_json: bool) -> None:
-    """Revoke a worker token for good, and cut off whoever has it.
+    """Revoke a worker or client token for good, and cut off whoever has it.
 
-    A worker's name stands for the token that it last joined with.
+    A worker's name stands for the token that it last joined with. A client's jobs are cancelled.
     """
     from streamgrid.cli import display
+    from streamgrid.protocol.grants import CLIENT_ID
 
     revoked = remote.ask(lambda client: client.revoke(id_or_name))
     if as_json:
         display.print_json(revoked)
+    if CLIENT_ID.fullmatch(revoked.token):
+        say(f"revoked client token {revoked.token}, and cancelled any jobs that it was running")
+        return
     effect = f"cuts off {listing(revoked.workers)}" if revoked.workers else "no worker was using"
     say(f"revoked worker token {revoked.token}, which {effect}")
 

@@ -93,8 +93,8 @@ def locate(
     if RESTRICTED in os.environ and not keys:
         if profile:
             raise TaskError(
-                "a worker with --allow lends no profile; give access_key and secret_key, each as "
-                "{secret: NAME} with a file in its --secrets-dir"
+                "a worker with --allow or --root lends no profile; give access_key and secret_key, "
+                "each as {secret: NAME} with a file in its --secrets-dir"
             )
         anonymous = True
     endpoint = None if endpoint is None else _as_signed(endpoint)

@@ -1,4 +1,4 @@
-"""`revoke` and `forget`: putting a worker's token, or its name, out of the cluster for good."""
+"""`revoke` and `forget`: putting a token, or a worker's name, out of the cluster for good."""
 
 import re
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from streamgrid.coordinator.job_driver import Services
 from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.coordinator.storage.checkpoint_server import CheckpointServer
 from streamgrid.coordinator.storage.sqlite import StoreError
-from streamgrid.errors import RequestError, listing, suggest
+from streamgrid.errors import RequestError, RevokedError, listing, suggest
 from streamgrid.logging_setup import log
+from streamgrid.protocol.grants import CLIENT_ID
 from streamgrid.protocol.status import ForgottenWorker, Revocation
+from streamgrid.transport.security.tls import Guest
 
-_TOKEN_ID = re.compile(r"w[0-9a-f]{12}")
+_TOKEN_ID = re.compile(r"[wc][0-9a-f]{12}")
 _LISTED = 3
 
 
@@ -29,15 +31,27 @@ class Removals:
         token = self._token_of(id_or_name)
         workers = self._membership.revoke(token)
         self._checkpoint_server.cut_off(token)
-        log.warning("worker token revoked", token=token, workers=workers)
+        self.end_revoked_jobs()
+        kind = "client" if CLIENT_ID.fullmatch(token) else "worker"
+        log.warning(f"{kind} token revoked", token=token, workers=workers)
         try:
             await self._services.store.save_revocation(token)
         except StoreError as error:
             raise RequestError(
-                f"worker token {token} is revoked only until the coordinator restarts, so revoke "
+                f"{kind} token {token} is revoked only until the coordinator restarts, so revoke "
                 f"it again once this is mended: {error}"
             ) from None
         return Revocation(token, workers)
+
+    def refuse_revoked(self, token: Guest) -> None:
+        if token.id in self._services.cluster.revoked:
+            raise RevokedError(f"{token.title} has been revoked")
+
+    def end_revoked_jobs(self) -> None:
+        for driver in self._jobs.active.values():
+            if driver.job.record.spec.owner in self._services.cluster.revoked:
+                driver.job.cancel(discard=True)
+                driver.poke()
 
     async def forget(self, name: str) -> ForgottenWorker:
         services, cluster = self._services, self._services.cluster

@@ -21,7 +21,8 @@ def final_assignment(job: JobRecord, worker: str) -> Assignment:
     """Tells a worker that the job has ended, and which temporary files to remove."""
     is_kept = job.resumable or job.keeps_files
     discard = () if is_kept else tuple(job.temporary_files.get(worker, ()))
-    return Assignment(job.id, over=True, resumable=is_kept or bool(job.resumed_as), discard=discard)
+    resumable, grants = is_kept or bool(job.resumed_as), job.spec.grants_on(worker)
+    return Assignment(job.id, over=True, resumable=resumable, discard=discard, grants=grants)
 
 
 def orders_by_worker(

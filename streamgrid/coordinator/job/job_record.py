@@ -44,6 +44,7 @@ class WorkerRecord(Struct):
     """Those that are usable, the cheapest first."""
     timed_out: bool = False
     """It was lost only to silence, so it may still be running its tasks."""
+    roots: tuple[str, ...] = ()
 
 
 class Placement(Struct, frozen=True):

@@ -135,7 +135,8 @@ class Placer:
         ]
         if not shortages:
             return None
-        return f"{'; and '.join(shortages[:3])} ({self._cluster.describe_workers_up()})"
+        others = "" if self._record.spec.owner else f" ({self._cluster.describe_workers_up()})"
+        return "; and ".join(shortages[:3]) + others
 
     # Moving tasks.
 

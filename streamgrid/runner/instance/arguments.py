@@ -2,13 +2,16 @@
 
 import asyncio
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from streamgrid.api import TaskDefinition, TaskError
 from streamgrid.api.options import PathUse, complaint
 from streamgrid.child_process import RESTRICTED
+from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.files.confinement import Confinement, OutsideError, path_of
 from streamgrid.pipeline import secrets
+from streamgrid.pipeline.named_files import FOR_LIBRARIES, named_files
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.assignments import FileInUse, Order
 
@@ -17,7 +20,7 @@ def arguments_for(definition: TaskDefinition, order: Order) -> dict[str, Any]:
     def secret(name: str) -> str:
         if name not in order.secrets:
             variable = (
-                "since a worker with --allow reads no environment variable"
+                "since a worker with --allow or --root reads no environment variable"
                 if RESTRICTED in os.environ
                 else "or that environment variable"
             )
@@ -39,6 +42,25 @@ def arguments_for(definition: TaskDefinition, order: Order) -> dict[str, Any]:
         is_secret = option in written and written[option] != given[option]
         value = "a secret" if is_secret else f"{error['input']!r:.80}"
         raise TaskError(f'option "{option}" got {value}{source}: {complaint(error)}') from None
+
+
+async def confine(
+    uses: str, arguments: dict[str, Any], confinement: Confinement, held: ExitStack
+) -> dict[str, Any]:
+    """Refuses a file that is out of bounds. One that a library is to open is opened here first."""
+    arguments = dict(arguments)
+    for option, path, writes in named_files(uses, arguments) if confinement.is_confined else ():
+        try:
+            await asyncio.to_thread(confinement.resolve, path, writes=writes)
+            if option in FOR_LIBRARIES and os.path.isabs(path):
+                descriptor = await asyncio.to_thread(confinement.open_file, path)
+                held.callback(os.close, descriptor)
+                arguments[option] = str(path_of(descriptor))
+        except OutsideError:
+            raise
+        except OSError as error:
+            raise StreamgridError(f"{option}: cannot use {path}: {cause_of(error)}") from None
+    return arguments
 
 
 async def files_in_use(definition: TaskDefinition, arguments: dict[str, Any]) -> list[FileInUse]:

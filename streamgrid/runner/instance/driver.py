@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from streamgrid.api import StopReason, TaskDefinition, TaskError
 from streamgrid.api.spool_context import SpoolServerInfo
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.errors import ConnectError, StreamgridError
+from streamgrid.files.confinement import Confinement
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.assignments import (
     Fault,
@@ -34,7 +35,7 @@ from streamgrid.runner.context.outages import Outage
 from streamgrid.runner.context.record_context import RunningRecordContext
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance import failures
-from streamgrid.runner.instance.arguments import arguments_for, files_in_use
+from streamgrid.runner.instance.arguments import arguments_for, confine, files_in_use
 from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.machine import Machine
 from streamgrid.runner.instance.rendezvous import Dial
@@ -85,6 +86,9 @@ class Instance:
             find_spool_server,
             setup.folder_of(order.task),
         )
+        terms = order.spec.client
+        self.ctx.confinement = Confinement(setup.roots, terms.folders if terms else None)
+        self._held = ExitStack()
         self._files: list[FileInUse] = []
         self._error: str | None = None
         self._fault = Fault.CRASH
@@ -104,6 +108,7 @@ class Instance:
         for timer in self._timers.values():
             timer.cancel()
         await self._background.join()
+        self._held.close()
 
     async def join_threads(self) -> None:
         await asyncio.gather(*map(asyncio.wrap_future, list(self._threads)), return_exceptions=True)
@@ -192,7 +197,8 @@ class Instance:
         running_calls.set(self._threads)
         machine = self.machine
         definition = tasks.find_to_run(machine.order.spec.uses)
-        arguments = arguments_for(definition, machine.order)
+        given = arguments_for(definition, machine.order)
+        arguments = await confine(machine.order.spec.uses, given, self.ctx.confinement, self._held)
         self._files = await files_in_use(definition, arguments)
         if machine.order.predecessor:
             await self._take_over(machine.order.predecessor)

@@ -17,19 +17,21 @@ from streamgrid.protocol.messages import Credentials
 from streamgrid.transport.security.tls import Guest, Role
 from streamgrid.transport.security.tokens import (
     content_of,
+    derived_kind,
+    encode_client_token,
     encode_worker_token,
-    is_worker_token,
+    is_client_token,
     secret_of,
 )
 
 _AUTHORITY = "streamgrid cluster"
 _DESCRIPTION = x509.ObjectIdentifier("2.5.4.13")
 _MAX_TERMS = 8192
-"""The most characters of labels and task types. A handshake refuses a far larger certificate."""
+"""The most characters of a token's terms. A handshake refuses a far larger certificate."""
 
 
 class _Identity(NamedTuple):
-    """What a worker token holds: a key's seed, and two certificates as DER."""
+    """What a worker or client token holds: a key's seed, and two certificates as DER."""
 
     seed: bytes
     certificate: bytes
@@ -39,9 +41,9 @@ class _Identity(NamedTuple):
 def issue(token: str, role: Role) -> Credentials:
     """Returns a key, and the certificate that lets it act as `role` in the token's cluster.
 
-    A worker token can only give its own, which the coordinator accepts from workers alone.
+    A worker or client token can only give its own, which says what its holder may do.
     """
-    is_ready_made = is_worker_token(token) and role is not Role.COORDINATOR
+    is_ready_made = derived_kind(token) and role is not Role.COORDINATOR
     identity = _unpack(token) if is_ready_made else _new_identity(token, role)
     password = secrets.token_hex(32).encode()
     locked_key = Ed25519PrivateKey.from_private_bytes(identity.seed).private_bytes(
@@ -56,8 +58,22 @@ def issue(token: str, role: Role) -> Credentials:
 def worker_token(token: str, guest: Guest) -> str:
     if len(guest.terms) > _MAX_TERMS:
         raise ConfigError(f"a token holds up to {_MAX_TERMS} characters of labels and task types")
-    identity = _new_identity(token, Role.WORKER, guest)
-    return encode_worker_token(zlib.compress(msgspec.msgpack.encode(identity)))
+    return encode_worker_token(_pack(token, guest))
+
+
+def client_token(token: str, guest: Guest) -> str:
+    """It has a worker's certificate, since its holder's commands start temporary workers."""
+    if len(guest.terms) > _MAX_TERMS:
+        raise ConfigError(f"a token holds up to {_MAX_TERMS} characters of grants")
+    return encode_client_token(_pack(token, guest))
+
+
+def client_id(token: str) -> str | None:
+    """Returns the id of a client token, or None for any other."""
+    if not is_client_token(token):
+        return None
+    subject = x509.load_der_x509_certificate(_unpack(token).certificate).subject
+    return str(subject.get_attributes_for_oid(x509.NameOID.USER_ID)[0].value)
 
 
 def ticket_key(token: str) -> bytes:
@@ -65,11 +81,16 @@ def ticket_key(token: str) -> bytes:
     return HKDF(hashes.SHA256(), 32, None, b"streamgrid tickets 1").derive(secret_of(token))
 
 
+def _pack(token: str, guest: Guest) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(_new_identity(token, Role.WORKER, guest)))
+
+
 def _unpack(token: str) -> _Identity:
     try:
         return msgspec.msgpack.decode(zlib.decompress(content_of(token)), type=_Identity)
     except (zlib.error, msgspec.DecodeError):
-        raise ConfigError("the worker token was not made by `streamgrid token --worker`") from None
+        kind = derived_kind(token)
+        raise ConfigError(f"the {kind} token was not made by `streamgrid token --{kind}`") from None
 
 
 def _new_identity(token: str, role: Role, guest: Guest | None = None) -> _Identity:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
+from streamgrid.protocol.grants import Grant
 from streamgrid.protocol.messages import Credentials
 
 HANDSHAKE_TIMEOUT = 10.0
@@ -25,7 +26,7 @@ class Role(StrEnum):
 
 
 class Guest(NamedTuple):
-    """A peer that has only a worker token, and so is trusted with no more than it was given."""
+    """A peer that has only a worker or client token, and is trusted with no more than that says."""
 
     id: str
     """The id of the guest's token."""
@@ -35,6 +36,8 @@ class Guest(NamedTuple):
     """The labels that the token vouches for, whatever the worker says."""
     allow: tuple[str, ...] | None = None
     """The only task types that the guest may be given."""
+    grants: tuple[Grant, ...] = ()
+    """Only a client token has these, and it has at least one."""
 
     @classmethod
     def new(
@@ -42,9 +45,19 @@ class Guest(NamedTuple):
     ) -> Self:
         return cls(f"w{secrets.token_hex(6)}", name, labels, tuple(allow) if allow else None)
 
+    @classmethod
+    def new_client(cls, grants: Sequence[Grant]) -> Self:
+        return cls(f"c{secrets.token_hex(6)}", grants=tuple(grants))
+
+    @property
+    def title(self) -> str:
+        return f"{'client' if self.grants else 'worker'} token {self.id}"
+
     @property
     def terms(self) -> str:
-        """The guest's labels and task types, as its certificate has them."""
+        """The guest's grants, or its labels and task types, as its certificate has them."""
+        if self.grants:
+            return json.dumps({"grants": self.grants})
         return json.dumps({"labels": dict(self.labels), "allow": self.allow})
 
 
@@ -54,6 +67,8 @@ def guest_in(certificate: Mapping[str, Any] | None) -> Guest | None:
     if "userId" not in subject:
         return None
     terms = json.loads(subject.get("description", "{}"))
+    if "grants" in terms:
+        return Guest(subject["userId"], grants=tuple(map(Grant._make, terms["grants"])))
     allow = tuple(terms["allow"]) if terms.get("allow") else None
     return Guest(subject["userId"], subject.get("pseudonym", ""), terms.get("labels", {}), allow)
 

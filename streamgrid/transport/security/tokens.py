@@ -1,4 +1,4 @@
-"""Tokens. The cluster's is 32 random bytes, and a worker token a key with its certificates.
+"""Tokens. The cluster's is 32 random bytes, and any other a key with its certificates.
 
 Anyone who sees a certificate can test guesses at the token offline, so a password will not do.
 A checksum is how a generated token is told from one that somebody made up or mistyped.
@@ -16,10 +16,10 @@ from streamgrid.files.format_versions import NewerFormatError
 from streamgrid.files.staging import replace_file
 from streamgrid.state_dir import default_state_dir, hold_state_dir
 
-_CLUSTER, _WORKER = "sg", "sgw"
-_VERSIONS = {_CLUSTER: 1, _WORKER: 2}
+_CLUSTER, _WORKER, _CLIENT = "sg", "sgw", "sgc"
+_VERSIONS = {_CLUSTER: 1, _WORKER: 2, _CLIENT: 1}
 """A worker token of version 1 is one without labels or task types."""
-_PREFIX = re.compile(r"(sgw?)([0-9]{1,3})_")
+_PREFIX = re.compile(r"(sg[wc]?)([0-9]{1,3})_")
 _SECRET_SIZE, _CHECKSUM_SIZE = 32, 3
 TOKEN_FILE = "token"
 """Where in its state directory a coordinator keeps a token that it made itself."""
@@ -34,13 +34,26 @@ def encode_worker_token(content: bytes) -> str:
     return _encode(f"{_WORKER}{_VERSIONS[_WORKER]}_", content)
 
 
+def encode_client_token(content: bytes) -> str:
+    return _encode(f"{_CLIENT}{_VERSIONS[_CLIENT]}_", content)
+
+
 def is_worker_token(token: str) -> bool:
     return token.startswith(_WORKER)
 
 
+def is_client_token(token: str) -> bool:
+    return token.startswith(_CLIENT)
+
+
+def derived_kind(token: str) -> str | None:
+    """Returns "worker" or "client", or None for the cluster's token."""
+    return "worker" if is_worker_token(token) else "client" if is_client_token(token) else None
+
+
 def secret_of(token: str) -> bytes:
-    if is_worker_token(token):
-        raise ConfigError("this takes the cluster's token, and was given a worker token")
+    if kind := derived_kind(token):
+        raise ConfigError(f"this takes the cluster's token, and was given a {kind} token")
     return content_of(token)
 
 
@@ -55,7 +68,7 @@ def content_of(token: str, origin: str = "the token") -> bytes:
         decoded = b""
     content = decoded[:-_CHECKSUM_SIZE]
     if not marked or len(content) < _SECRET_SIZE or _encode(prefix, content) != token:
-        flag = " --worker" if is_worker_token(token) else ""
+        flag = f" --{kind}" if (kind := derived_kind(token)) else ""
         raise ConfigError(
             f"{origin} is not a streamgrid token, or was not copied whole; "
             f"make one with `streamgrid token{flag}`"

@@ -47,7 +47,7 @@ class RelayDuties:
         self._wait_at_relays()
 
     def set_spent(self, is_spent: bool) -> None:
-        if not allowlist.common(self._config.allow, [task_types.RELAY]):
+        if not allowlist.common(self._config.allowed, [task_types.RELAY]):
             self._relay.refuse(f"does not have {task_types.RELAY} in its --allow")
         else:
             self._relay.refuse("has used its monthly budget" if is_spent else None)

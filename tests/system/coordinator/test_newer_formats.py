@@ -54,7 +54,7 @@ async def test_a_spool(cli, write, tmp_path):
     assert spool.read_text() == "the only copy"
 
 
-@pytest.mark.parametrize("prefix", ["sg99_", "sgw99_"])
+@pytest.mark.parametrize("prefix", ["sg99_", "sgw99_", "sgc99_"])
 def test_a_token(prefix):
     with pytest.raises(ConfigError, match=REFUSAL):
         content_of(f"{prefix}anything")

@@ -54,7 +54,7 @@ async def test_a_worker_with_allow_gives_its_files_but_not_its_variables(
         return await bed.client.wait(await bed.submit({"it": task}, secret))
 
     assert (await outcome("PW")).tasks["it"].result == len(PASSWORD)
-    assert "with --allow reads no environment variable" in (await outcome("PRIVATE")).error
+    assert "--allow or --root reads no environment variable" in (await outcome("PRIVATE")).error
 
 
 async def test_a_tap_hides_a_secret_that_came_as_data_from_another_worker(make_bed, secrets_dir):
