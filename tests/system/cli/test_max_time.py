@@ -1,5 +1,7 @@
 """`--max-time`, on real daemons."""
 
+import signal
+
 import pytest
 
 from tests.testbed.cluster import copy_via_relays
@@ -20,3 +22,18 @@ async def test_a_job_stops_in_time_and_goes_on_from_there(make_bed, write, sourc
     ended = await bed.client.wait(await bed.client.submit(file, resume="copy", max_time="1h"))
     assert (ended.state, ended.out_of_time) == ("succeeded", False)
     assert sha256(out / "copy") == sha256(source)
+
+
+@pytest.mark.slow
+async def test_a_pipe_ends_in_time_even_with_no_coordinator(make_bed, source, out):
+    bed = await make_bed("a", "b")
+    with source.open("rb") as file:
+        limits = "--max-rate=1MB/s", "--max-time=2s"
+        pipe = await bed.start_pipe(*limits, "--output", out / "copy", stdin=file)
+    await pipe.until(lambda status: status.tasks["sink"].state == "running")
+    await bed.coordinator.stop(signal.SIGKILL)
+    assert await pipe.exited() == 1
+    assert "it reached its time limit of 2 s\nto go on: run it again" in pipe.err
+    await bed.start_coordinator()
+    ended = await bed.client.wait("pipe")
+    assert (ended.state, ended.out_of_time, (out / "copy").exists()) == ("failed", True, False)
