@@ -46,6 +46,18 @@ class RecordContext(Context):
     @abstractmethod
     async def reject_all(self, bad: Sequence[Reject]) -> None: ...
 
+    @abstractmethod
+    async def notify(self, data: bytes) -> None:
+        """Queues up to 4 MiB for the client that follows this task, which must be unmovable.
+
+        It first waits, at a safe point, while the client is several MiB behind. What is still
+        queued when the task returns, fails or restarts is lost.
+        """
+
+    @abstractmethod
+    async def notified(self) -> None:
+        """Waits, at a safe point, until the client has handled all that was queued by now."""
+
     @property
     @abstractmethod
     def access(self) -> Access:

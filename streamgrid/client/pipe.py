@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from streamgrid.client import stdio
-from streamgrid.client.async_client import AsyncClient, ask, report_outages
+from streamgrid.client.async_client import AsyncClient, report_outages
+from streamgrid.client.attendance import attending
 from streamgrid.client.end_workers import await_worker, own_worker
 from streamgrid.errors import ConfigError, ConnectError, RequestError
 from streamgrid.files.permissions import parse_mode
 from streamgrid.protocol import value_codec
-from streamgrid.protocol.client_messages import JobReply, Submit
+from streamgrid.protocol.client_messages import Submit
 from streamgrid.protocol.job_spec import (
     NAME,
     NAME_RULE,
@@ -76,8 +77,8 @@ async def piping(
             spec = replace(spec, tasks=spec.tasks | {"source": pinned})
         spec = stack.enter_context(stdio.attached(spec, output, source))
         try:
-            await ask(client, Submit(job, spec, start_within=_START_WITHIN), JobReply)
-            yield job
+            async with attending(client, Submit(job, spec, start_within=_START_WITHIN)):
+                yield job
         except BaseException:
             await _cancel(client, job, output)
             raise

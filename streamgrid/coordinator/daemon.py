@@ -204,6 +204,7 @@ class Coordinator:
             self._services.cluster.round_trips[join.name] = round_trip
             self._address_checks.on_join(join.name, join.advertised)
             self._inventory.ask([join.name])
+            self._handlers.notifications.on_join(join.name)
             for job, driver in self._jobs.active.items():
                 driver.job.on_join(join.name, holds_job=job in join.jobs)
             self._jobs.poke()
@@ -249,6 +250,8 @@ class Coordinator:
                 self._history.add_lines(message.job, signed)
             case m.RecordsSampled():
                 self._handlers.taps.hear(worker, message)
+            case m.NotificationsFetched():
+                self._handlers.notifications.hear(worker, message)
             case m.FoundPackages():
                 self._inventory.hear(worker, message)
             case m.TrafficUsed():

@@ -63,14 +63,20 @@ class JobManager:
             if old:
                 resume.check_resumable(old)
             for driver in self.active.values():
-                if (other := driver.job.record).spec.name == spec.name and not other.state.ended:
+                if (other := driver.job.record).spec.name == spec.name and other.holds_name:
                     raise RequestError(
                         f'a job named "{spec.name}" is already {other.state} ({other.id}); '
                         "wait for it, cancel it, or give this pipeline another name"
                     )
             tasks, now = {name: TaskRecord() for name in spec.tasks}, self._services.clock()
             record = JobRecord(
-                request.id, spec, now, tasks, request.start_within, request.disposable
+                request.id,
+                spec,
+                now,
+                tasks,
+                request.start_within,
+                request.disposable,
+                attended=request.attended,
             )
             if old:
                 await self._resume(old, record, bundle, request.drop_state)

@@ -38,6 +38,14 @@ class Submit(ClientMessage, frozen=True):
     drop_state: tuple[str, ...] = ()
     disposable: bool = False
     """The cluster goes when the job does, so nothing is to be kept for resuming it."""
+    attended: bool = False
+    """The client sends Attend while it lives. After that, a job of the same name cancels this."""
+
+
+class Attend(ClientMessage, frozen=True):
+    """The command that submitted the job is still there. The answer is Accepted."""
+
+    job: str
 
 
 class GetJob(ClientMessage, frozen=True):
@@ -151,6 +159,26 @@ class Tap(ClientMessage, frozen=True):
 class TapReply(ClientMessage, frozen=True):
     records: list[str] | None
     """None if the task has ended."""
+
+
+class GetNotifications(ClientMessage, frozen=True):
+    """The answer is held back for some seconds while the task has nothing new."""
+
+    job: str
+    task: str
+    epoch: int = 0
+    handled: int = 0
+    """How many items of the instance with that epoch the client has handled."""
+
+
+class NotificationsReply(ClientMessage, frozen=True):
+    job: str
+    epoch: int = 0
+    first: int = 0
+    """The number of the first item, among those of the instance with that epoch."""
+    items: list[bytes] = []
+    ended: bool = False
+    """The job has ended."""
 
 
 class ListDecisions(ClientMessage, frozen=True):

@@ -205,6 +205,21 @@ class Redact(_Message, frozen=True):
     records: list[str]
 
 
+class FetchNotifications(_Message, frozen=True):
+    """The worker passes this on to the instance's runner, if it has one, and the answer back."""
+
+    number: int
+    job: str
+    epoch: int
+    handled: int
+
+
+class NotificationsFetched(_Message, frozen=True):
+    number: int
+    first: int
+    items: list[bytes]
+
+
 # Between a daemon and a process that it starts.
 
 

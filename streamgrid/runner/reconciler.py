@@ -17,8 +17,10 @@ from streamgrid.protocol.assignments import Assignment, Order, Peer, RunnerRepor
 from streamgrid.protocol.messages import (
     Attach,
     AwaitState,
+    FetchNotifications,
     JoinBond,
     NeedSpoolServer,
+    NotificationsFetched,
     RecordsSampled,
     RunnerSetup,
     SampleRecords,
@@ -101,6 +103,8 @@ class Runner:
                     self._changed.notify()
                 case SampleRecords():
                     self._background.spawn(self._show(message))
+                case FetchNotifications():
+                    self._background.spawn(self._fetch_notifications(message))
                 case _:
                     raise messages.unexpected(message)
 
@@ -108,6 +112,11 @@ class Runner:
         instance = self._instances.get(request.epoch)
         records = await instance.ctx.tap.look(request.count, request.seconds) if instance else []
         self._daemon.send(RecordsSampled(request.number, records))
+
+    async def _fetch_notifications(self, request: FetchNotifications) -> None:
+        if instance := self._instances.get(request.epoch):
+            first, items = await instance.ctx.notifications.fetch(request.handled)
+            self._daemon.send(NotificationsFetched(request.number, first, items))
 
     async def _find_spool_server(self, order: Order) -> SpoolServerInfo:
         task, spec = order.task, order.spec

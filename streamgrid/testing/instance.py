@@ -147,6 +147,7 @@ class TrialInstance:
 
     async def _live(self, case: Case) -> None:
         self._tell(ev.Started())
+        client = asyncio.create_task(self._drop_notifications())
         try:
             coroutine = case.definition(self.ctx, **case.arguments())
             result = await self.ctx.run(coroutine)
@@ -157,7 +158,13 @@ class TrialInstance:
             self.fail(failure)
         except BaseException as error:
             self.fail(error)
+        client.cancel()
         self._changed.notify()
+
+    async def _drop_notifications(self) -> None:
+        queue = self.ctx.notifications
+        while True:
+            await queue.fetch(queue.queued)
 
     def _take_save(self, task: ev.TaskView) -> SavedTask | None:
         ctx, stack = self.ctx, _task_stack()

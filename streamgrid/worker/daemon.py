@@ -289,6 +289,8 @@ class Worker:
                 self._changed.notify()
             case m.SampleRecords() as sampling if not self._runners.request_samples(sampling):
                 self._send(m.RecordsSampled(sampling.number, []))
+            case m.FetchNotifications() as fetch:
+                self._runners.fetch_notifications(fetch)
             case m.Redact() as request:
                 self._redact(request)
             case m.ExpectProbe() as notice:

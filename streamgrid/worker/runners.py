@@ -28,7 +28,9 @@ from streamgrid.protocol.assignments import (
     RunnerReport,
 )
 from streamgrid.protocol.messages import (
+    FetchNotifications,
     NeedSpoolServer,
+    NotificationsFetched,
     RecordsSampled,
     RunnerSetup,
     SampleRecords,
@@ -70,7 +72,7 @@ class RunnerServices(NamedTuple):
     report: Callable[[RunnerReport], None]
     log_line: Callable[[str, str], None]
     """Takes the job and a line of its output."""
-    send: Callable[[RecordsSampled], None]
+    send: Callable[[RecordsSampled | NotificationsFetched], None]
 
 
 class RunnerSupervisor:
@@ -126,6 +128,10 @@ class RunnerSupervisor:
             return False
         self._runner.send(request)
         return True
+
+    def fetch_notifications(self, request: FetchNotifications) -> None:
+        if self._runner and any(order.epoch == request.epoch for order in self.assignment.orders):
+            self._runner.send(request)
 
     async def run(self, wait_for_turn: Callable[[], Awaitable[None]]) -> None:
         """Starts the runner after `wait_for_turn`. Returns once it is dismissed and gone."""
@@ -194,8 +200,8 @@ class RunnerSupervisor:
                         self._services.traffic.add(report.usage)
                         self._services.report(report)
                         self._note_retired(report.retired)
-                    case RecordsSampled() as sampled:
-                        self._services.send(sampled)
+                    case RecordsSampled() | NotificationsFetched() as answer:
+                        self._services.send(answer)
                     case NeedSpoolServer(task=task) if not self.dismissed:
                         address = await self._services.spool_servers.address(
                             self.job, task, self._log_output
@@ -265,6 +271,10 @@ class RunnerPool:
     def request_samples(self, request: SampleRecords) -> bool:
         slots = self._supervisors.get(request.job, {})
         return any(each.request_samples(request) for each in slots.values())
+
+    def fetch_notifications(self, request: FetchNotifications) -> None:
+        for supervisor in self._supervisors.get(request.job, {}).values():
+            supervisor.fetch_notifications(request)
 
     async def until_gone(self, job: str) -> None:
         await self._changed.until(lambda: all(each.job != job for each in self._alive))

@@ -81,7 +81,8 @@ class TemporaryWorker(Worker):
         return replace(super()._runner_setup(), rate_limit_file="", listens=False)
 
     def _obey(self, message: m.Message) -> None:
-        if isinstance(message, Assignment | m.RollCall | m.SampleRecords | m.Redact):
+        about_tasks = Assignment | m.SampleRecords | m.Redact | m.FetchNotifications
+        if isinstance(message, about_tasks | m.RollCall):
             super()._obey(message)
 
     def _handler_for(self, route: bytes) -> Handler | None:

@@ -20,7 +20,7 @@ from streamgrid.protocol.messages import Message
 from streamgrid.protocol.status import JobSummary, WorkerStatus
 from streamgrid.transport.security.tls import Guest
 
-_ABOUT_ONE_JOB = (m.GetJob, m.Cancel, m.GetLog)
+_ABOUT_ONE_JOB = (m.GetJob, m.Cancel, m.GetLog, m.GetNotifications, m.Attend)
 _SUBMIT_FIELDS = {"id", "spec", "start_within", "resume", "drop_state", "disposable", "attended"}
 _LONGEST_NAME = 63
 _ALL = 2**31

@@ -5,8 +5,10 @@ import math
 from itertools import permutations
 
 from streamgrid.coordinator.api import status
+from streamgrid.coordinator.api.attendance import Attendance
 from streamgrid.coordinator.api.drain_worker import drain_worker
 from streamgrid.coordinator.api.explain import Explainer
+from streamgrid.coordinator.api.notifications import Notifications
 from streamgrid.coordinator.api.revoke_forget import Removals
 from streamgrid.coordinator.api.taps import Taps
 from streamgrid.coordinator.cluster.packages import PackageInventory
@@ -18,7 +20,7 @@ from streamgrid.measurement.bottleneck import find_limits
 from streamgrid.pipeline import admission
 from streamgrid.pipeline.bundle import Bundle
 from streamgrid.protocol import client_messages as m
-from streamgrid.protocol.messages import Message, unexpected
+from streamgrid.protocol.messages import Accepted, Message, unexpected
 from streamgrid.protocol.status import Explanation, LinkStatus, Migration, WorkerStatus
 from streamgrid.protocol.worker_names import is_temporary
 
@@ -31,6 +33,8 @@ class RequestHandlers:
         self, jobs: JobManager, inventory: PackageInventory, removals: Removals, services: Services
     ) -> None:
         self.taps = Taps(services.send)
+        self.notifications = Notifications(services)
+        self._attendance = Attendance(jobs, services)
         self._cluster = services.cluster
         self._jobs = jobs
         self._inventory = inventory
@@ -44,8 +48,13 @@ class RequestHandlers:
                 bundle = Bundle(request.bundle) if request.bundle else None
                 admission.admit(request.id, request.spec, bundle)
                 await self._inventory.take(request.spec)
+                await self._attendance.make_way(request)
                 await self._jobs.submit(request, bundle)
-                return m.JobReply(self._jobs.status(await self._jobs.find(request.id)))
+                self._attendance.note(job := await self._jobs.find(request.id))
+                return m.JobReply(self._jobs.status(job))
+            case m.Attend():
+                self._attendance.note(await self._jobs.find(request.job))
+                return Accepted()
             case m.CheckFit():
                 if problem := admission.flaw(request.spec):
                     raise RequestError(problem)
@@ -89,6 +98,9 @@ class RequestHandlers:
                 return m.OutlineReply(status.outline(await self._jobs.find(request.job)))
             case m.GetLog():
                 return await self._log(request)
+            case m.GetNotifications():
+                job = await self._jobs.find(request.job)
+                return await self.notifications.take(job.record, request)
             case m.Tap():
                 return m.TapReply(await self.taps.take(await self._jobs.find(request.job), request))
         raise unexpected(request)

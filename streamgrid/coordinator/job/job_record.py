@@ -184,6 +184,8 @@ class JobRecord(Struct, frozen=True, dict=True):
     """The links whose streams may pass through relays, each with those that it has."""
     path_totals: Mapping[str, Mapping[str, Sequence[PathTotal]]] = {}
     """What has gone by each path, by producer and then by consumer."""
+    attended: bool = False
+    """The job gives way to another of its name, once the command that submitted it is gone."""
     out_of_time: bool = False
 
     revision = 0  # counts changes in memory; it has no annotation, so it is not a stored field
@@ -194,6 +196,11 @@ class JobRecord(Struct, frozen=True, dict=True):
     def checkpoint_folder(self) -> str:
         """The folder of the job's checkpoints, which passes to any job that resumes it."""
         return self.ancestors[0] if self.ancestors else self.id
+
+    @property
+    def holds_name(self) -> bool:
+        """An attended job that is cancelled does not keep it while it waits for its workers."""
+        return not (self.state.ended or (self.attended and self.outcome is JobState.CANCELLED))
 
     def live_tasks(self, among: Iterable[str] | None = None) -> dict[str, Placement]:
         tasks = ((name, self.tasks[name]) for name in (self.tasks if among is None else among))

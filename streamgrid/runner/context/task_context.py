@@ -28,6 +28,7 @@ from streamgrid.records.batch import Records
 from streamgrid.records.windowing.watermarks import Tick
 from streamgrid.runner.context import batch_framing
 from streamgrid.runner.context.inputs import InputGate
+from streamgrid.runner.context.notifications import PAGE, NotificationQueue
 from streamgrid.runner.context.outages import Outages
 from streamgrid.runner.context.output_routing import Router, Shipment
 from streamgrid.runner.context.pacing import Pacer, current_strand
@@ -80,6 +81,7 @@ class RunningContext(SpoolContext):
         self.temporary_files: list[str] = []
         self.secrets = list(machine.order.secrets.values())
         self.tap = RecordTap(self.secrets)
+        self.notifications = NotificationQueue(changed)
         self.outages = Outages(self.secrets, self._pacer.wait_while_held)
         self.command_silence = 0.0
         self.endless = False
@@ -200,6 +202,17 @@ class RunningContext(SpoolContext):
     @property
     def replies(self) -> AsyncIterator[bytes]:
         return InputIterator(self._next_reply, "replies")
+
+    async def notify(self, data: bytes) -> None:
+        item = batch_framing.accept_bytes(data, "notify", PAGE)
+        if self._machine.order.spec.movable:
+            raise TaskError("it calls ctx.notify(), for which it needs movable=False")
+        await self._pacer.wait_until(self.notifications.has_room)
+        self.notifications.put(item)
+
+    async def notified(self) -> None:
+        queued = self.notifications.queued
+        await self._pacer.wait_until(lambda: self.notifications.handled >= queued)
 
     async def safe_point(self) -> None:
         await self._pacer.wait_safely(None)
