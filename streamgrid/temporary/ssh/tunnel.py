@@ -168,7 +168,7 @@ class Tunnel:
 
         with suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            await first_of(send(), deliver())
+        await first_of(send(), deliver())
 
 
 def open_door(take: Callable[[socket.socket], None], background: BackgroundTasks) -> Address:
