@@ -100,12 +100,12 @@ async def _own_cluster(
 ) -> AsyncIterator[Reached]:
     async with AsyncExitStack() as stack:
         logins = [login for login in allowed if login]
+        ports = options.port_numbers() if logins else ()
         terminal = asyncio.Lock() if len(logins) > 1 else None
         hosts = {login: stack.enter_context(Ssh(login, options, terminal)) for login in logins}
 
         from streamgrid.temporary.cluster import OwnCluster  # while ssh logs in
 
-        ports = options.port_numbers() if hosts else ()
         cluster = await stack.enter_async_context(
             OwnCluster.running(places[0].login, allowed, hosts, ports, output)
         )

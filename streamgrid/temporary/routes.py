@@ -31,34 +31,32 @@ class Route:
         """Chooses anew each time that either worker has restarted."""
         while True:
             await self._changed.until(lambda: self._source.is_up and self._target.is_up)
-            lives = self._lives
-            async with BackgroundTasks(log_crash) as background:
-                self._set({}, is_through_ssh=True)
-                if may_be_direct:
-                    background.spawn(self._seek_direct_way())
-                else:
-                    self._say("through ssh")
-                try:
-                    await self._changed.until(lambda: self._lives != lives)  # noqa: B023
-                except asyncio.CancelledError:
-                    if not self._said:
+            self._set({}, is_through_ssh=True)
+            try:
+                async with BackgroundTasks(log_crash) as background:
+                    if may_be_direct:
+                        background.spawn(self._seek_direct_way())
+                    else:
                         self._say("through ssh")
-                    raise
+                    await self._until_either_stops()
+            finally:
+                self._say(self._said or "through ssh")  # it may be over before a knock times out
 
-    @property
-    def _lives(self) -> tuple[int, int]:
-        return self._source.life, self._target.life
+    async def _until_either_stops(self) -> None:
+        lives = self._source.life, self._target.life
+        await self._changed.until(lambda: (self._source.life, self._target.life) != lives)
 
     async def _seek_direct_way(self) -> None:
-        """A way that has worked is kept beside ssh, since it may only be very busy."""
-        direct: dict[AnySite, str] = {}
-        patience, pause = _FIRST_PATIENCE, _CHECK_EVERY
+        """An address that has worked is kept beside any other, since it may only be very busy."""
+        direct: dict[AnySite, list[str]] = {}
+        found, patience, pause = None, _FIRST_PATIENCE, _CHECK_EVERY
         while True:
-            if found := await self._knock(patience):
+            earlier, found = found, await self._knock(patience)
+            if found:
                 dialler, address = found
-                direct.setdefault(dialler, address)
-                if not self._said or not self._said.startswith("directly"):
-                    direct[dialler] = address
+                if address not in direct.setdefault(dialler, []):
+                    direct[dialler].append(address)
+                if not earlier:
                     self._say(f"directly, to {address}")
             else:
                 self._say(f"through ssh, since {self._describe_closed_ports()}")
@@ -84,12 +82,11 @@ class Route:
                 each.cancel()
             await asyncio.wait(knocks)
 
-    def _set(self, direct: dict[AnySite, str], *, is_through_ssh: bool) -> None:
+    def _set(self, direct: dict[AnySite, list[str]], *, is_through_ssh: bool) -> None:
         source, target = self._source, self._target
         door = target.door_to_source if isinstance(target, RemoteSite) else str(source.door)
-        source.route(target.name, tuple(filter(None, [direct.get(source)])))
-        ways = direct.get(target), door if is_through_ssh else None
-        target.route(source.name, tuple(filter(None, ways)))
+        source.route(target.name, tuple(direct.get(source, ())))
+        target.route(source.name, (*direct.get(target, ()), *([door] if is_through_ssh else ())))
 
     def _describe_closed_ports(self) -> str:
         ports = (f"{each.port} of {each.title}" for each in (self._target, self._source))

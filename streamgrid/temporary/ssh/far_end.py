@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -9,8 +10,8 @@ import psutil
 
 from streamgrid.child_process import GRACE
 from streamgrid.concurrency import BackgroundTasks
-from streamgrid.errors import ConnectError, ProtocolError
-from streamgrid.logging_setup import log_crash
+from streamgrid.errors import ConnectError, ProtocolError, StreamgridError
+from streamgrid.logging_setup import log_crash, redirected, show_trouble
 from streamgrid.temporary.knock import knock
 from streamgrid.temporary.ssh import messages as m
 from streamgrid.temporary.ssh.pipes import Pipes
@@ -27,16 +28,26 @@ async def serve(incoming: int, outgoing: int) -> None:
     services: dict[m.Service, Address] = {}
     tunnel = Tunnel(Pipes(incoming, outgoing), lambda: services, is_near=False)
     inbox = asyncio.Queue[m.Message]()
+
+    def output(line: str) -> None:
+        tunnel.send(m.Said(line[:_LONGEST_LINE]))
+
     try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(tunnel.run(inbox.put_nowait))
-            group.create_task(_work(tunnel, inbox, services))
+        with redirected(partial(show_trouble, "worker", output)):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(tunnel.run(inbox.put_nowait))
+                group.create_task(_work(tunnel, inbox, services, output))
     except* ConnectError:
         pass
+    except* StreamgridError as errors:
+        raise errors.exceptions[0] from None
 
 
 async def _work(
-    tunnel: Tunnel, inbox: asyncio.Queue[m.Message], services: dict[m.Service, Address]
+    tunnel: Tunnel,
+    inbox: asyncio.Queue[m.Message],
+    services: dict[m.Service, Address],
+    output: Callable[[str], None],
 ) -> None:
     if not isinstance(start := await inbox.get(), m.Start):
         raise ProtocolError("the command did not say what to start")
@@ -52,7 +63,7 @@ async def _work(
         source = open_door(partial(tunnel.carry, m.Service.SOURCE), background)
         config = WorkerConfig(name=start.name, coordinator=str(coordinator), allow=start.allow)
         worker = RoutedWorker(config, start.token)
-        async with worker.running(lambda line: tunnel.send(m.Said(line[:_LONGEST_LINE]))):
+        async with worker.running(output):
             port = worker.listen(start.ports)
             services[m.Service.WORKER] = Address("127.0.0.1", port)
             tunnel.send(_describe(port, source))

@@ -48,7 +48,8 @@ _AUTHORITY = re.compile(
     r"(?::(?P<port>[0-9]{1,5}))?"
 )
 _NEEDS_ASKING = re.compile(r"Permission denied|Host key verification failed|authentication fail")
-_LOGIN_TIMEOUT, _SLOW_LOGIN, _TIME_TO_EXIT = 150.0, 3.0, 3.0
+_LOGIN_TIMEOUT, _SLOW_LOGIN = 150.0, 3.0
+_TIME_TO_EXIT, _TIME_FOR_LAST_WORDS = 3.0, 0.1
 _KEPT_COMPLAINTS = 4096
 _HOW_TO_INSTALL = (
     "install this version there with `pip install .` in a checkout, or with `pip install git+URL` "
@@ -222,21 +223,25 @@ class _Process:
         """If the login is slow, `output` gets what ssh has said, which may be what to do."""
         listening, is_greeted = asyncio.create_task(self._listen()), False
         try:
-            try:
-                await self._await_greeting(output)
-                is_greeted, self._complaints = True, b""
-                yield self._pipes
-            finally:
-                await self._end(is_willing=is_greeted or self._pipes.has_ended)
-        except ConnectError as error:
-            await asyncio.wait([listening], timeout=0.1)
+            await self._await_greeting(output)
+            is_greeted, self._complaints = True, b""
+            yield self._pipes
+        except ConnectError:
+            if not self._pipes.has_ended:
+                is_greeted = False  # a silent ssh is not waited for
+                raise
+            await self._end(_TIME_TO_EXIT)
+            await asyncio.wait([listening], timeout=_TIME_FOR_LAST_WORDS)
             if is_greeted:
-                raise ConnectError(_last_line(self._complaints) or str(error)) from None
+                raise ConnectError(_last_line(self._complaints) or "ssh has ended") from None
             raise self._failure() from None
         finally:
-            listening.cancel()
-            await asyncio.wait([listening])
-            self.kill()
+            try:
+                await self._end(_TIME_TO_EXIT if is_greeted else 0.0)
+            finally:
+                listening.cancel()
+                await asyncio.wait([listening])
+                self.kill()
 
     async def _await_greeting(self, output: Callable[[str], None] | None) -> None:
         def show_complaints() -> None:
@@ -249,8 +254,7 @@ class _Process:
                 while not (line := bytes(await self._pipes.read_line())).startswith(GREETING):
                     self._printed = line.strip()[:_KEPT_COMPLAINTS] or self._printed
         except TimeoutError:
-            self._complaints = b"no answer in %d s" % _LOGIN_TIMEOUT
-            raise ConnectError from None
+            raise ConnectError(f"no answer in {_LOGIN_TIMEOUT:g} s") from None
         finally:
             showing.cancel()
         theirs = line.removeprefix(GREETING).strip().decode(errors="replace")
@@ -265,15 +269,16 @@ class _Process:
         while more := await read_some(self._stderr.fileno()):
             self._complaints = (self._complaints + more)[-_KEPT_COMPLAINTS:]
 
-    async def _end(self, *, is_willing: bool) -> None:
+    async def _end(self, patience: float) -> None:
         """The far end stops at the end of its input, and ssh exits once it has."""
         self._stdin.close()
         self._stdout.close()
-        for patience in (_TIME_TO_EXIT * is_willing, _TIME_TO_EXIT):
+        for seconds in (patience, _TIME_TO_EXIT):
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(seconds):
                     await asyncio.to_thread(self._process.wait)
-            self._process.terminate()  # which lets it put the terminal back as it was
+                return
+            self._process.terminate()  # unlike a kill, this lets it restore the terminal
 
     def _failure(self) -> ConnectError:
         status = self._process.returncode

@@ -61,6 +61,7 @@ class Pipes:
             except BlockingIOError:
                 await _until_ready(self._outgoing, loop.add_writer, loop.remove_writer)
             except OSError:
+                self.has_ended = True
                 raise ConnectError(_CLOSED) from None
             self._changed.notify()
 

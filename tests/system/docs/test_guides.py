@@ -173,13 +173,12 @@ async def test_a_log_is_shipped_through_a_rotation_and_a_stop(machines, eventual
 
 
 async def test_a_folder_and_a_stream_are_piped(machines):
-    on_office, on_home, pipes, compressed, make_token, on_relay, relayed = guide("pipe")
+    on_office, pipes, compressed, make_token, on_relay, relayed = guide("pipe")
     office, home, relay = machines.add("office", "home", "relay")
     backup = machines.folder("/backup")
     await home.run("mkdir photos notes; head -c 1000000 /dev/urandom | tee photos/cat > notes/dog")
 
     await office.run(on_office)
-    await home.run(on_home)
     await home.run(pipes)
 
     assert sha256(backup / "photos/cat") == sha256(home.home / "photos/cat")

@@ -68,6 +68,7 @@ class Hosts:
             said = (await command.communicate())[1].decode()
         assert "Traceback" not in said
         assert "Warning" not in said
+        assert '"event"' not in said
         assert await within(10, lambda: not self.strays()), self.strays()
         assert not list(self.scratch.iterdir())
         return said
@@ -93,7 +94,9 @@ async def hosts(tmp_path, out):
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     Path("/run/sshd").mkdir(exist_ok=True)
     async with farm_of(tmp_path, ["laptop", "nas", "vault"]) as farm:
-        aliases = (f"Host {name}\n HostName {at.address}\n" for name, at in farm.links.hosts.items())
+        aliases = (
+            f"Host {name}\n HostName {at.address}\n" for name, at in farm.links.hosts.items()
+        )
         trust = f"IdentityFile {key}\nUserKnownHostsFile /dev/null\nStrictHostKeyChecking no\n"
         habits = "RemoteCommand tmux attach\nRequestTTY force\nLogLevel ERROR\n"
         (tmp_path / "ssh_config").write_text(trust + habits + "".join(aliases))

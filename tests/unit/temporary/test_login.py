@@ -35,6 +35,14 @@ async def test_only_openssh_is_given_its_options(ssh_that):
     assert "BatchMode" not in arguments
 
 
+async def test_streamgrid_is_also_sought_where_pip_puts_it(tmp_path):
+    (program := tmp_path / ".local/bin/streamgrid").parent.mkdir(parents=True)
+    program.write_text(f'#!/bin/sh\n{GREET}{VERSION}; echo "$@"')
+    program.chmod(0o700)
+    shell = f"""env -i HOME={tmp_path} PATH=/bin:/usr/bin sh -c 'eval "$1"'"""
+    assert await first_line(Ssh(Login("host"), SshOptions(shell), None)) == "serve-ssh\n"
+
+
 async def test_hosts_take_turns_to_prompt(ssh_that, tmp_path):
     script = f"""case "$*" in *BatchMode*) echo Permission denied >&2; exit 255; esac
         mkdir {tmp_path}/prompt && sleep 0.1 && rmdir {tmp_path}/prompt || exit
