@@ -4,6 +4,7 @@
 name: relay-1
 labels: {role: relay}
 # allow: [relay, "file.*"]    # the only task types that it runs; by default all
+# roots: [/srv/backups]       # built-in tasks touch no file outside these, and no code runs
 coordinator: 127.0.0.1:7410
 # token_file: token           # or set STREAMGRID_TOKEN
 # state_dir: /var/lib/streamgrid/worker

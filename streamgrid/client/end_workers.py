@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from streamgrid.client.async_client import AsyncClient, session_of
-from streamgrid.errors import RequestError, suggest
+from streamgrid.errors import RequestError, listing, suggest
+from streamgrid.transport.security.certificates import client_in
 
 if TYPE_CHECKING:
     from streamgrid.worker.temporary import TemporaryWorker
@@ -33,6 +34,10 @@ async def own_worker(
 
 async def await_worker(client: AsyncClient, name: str, output: Callable[[str], None]) -> None:
     """A name that the coordinator does not know may be misspelt, or its worker may be starting."""
+    token = client_in(session_of(client).token)
+    if token and all(grant.worker != name for grant in token.grants):
+        granted = listing(map(str, token.grants))
+        raise RequestError(f'{token.title} grants nothing on worker "{name}", but only {granted}')
     give_up_at, has_said = time.monotonic() + _JOIN_WITHIN, False
     while name not in (names := [worker.name for worker in await client.workers()]):
         if time.monotonic() >= give_up_at:

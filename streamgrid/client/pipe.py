@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from streamgrid.client import stdio
-from streamgrid.client.async_client import AsyncClient, report_outages
+from streamgrid.client.async_client import AsyncClient, report_outages, session_of
 from streamgrid.client.attendance import attending
 from streamgrid.client.end_workers import await_worker, own_worker
 from streamgrid.errors import ConfigError, ConnectError, RequestError
@@ -30,6 +30,7 @@ from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.protocol.status import JobStatus, WorkerState, WorkerStatus
 from streamgrid.spooling.endpoints.command import Command
 from streamgrid.spooling.spool import DEFAULT_CAPACITY, LEAST_CAPACITY
+from streamgrid.transport.security.tokens import is_client_token
 
 _START_WITHIN = 30.0
 _TIME_TO_CANCEL = 5.0
@@ -63,7 +64,7 @@ async def piping(
     report_outages(client, output)
     for name in filter(None, (pipe.source, pipe.target)):
         await await_worker(client, name, output)
-    if pipe.via:
+    if pipe.via and not is_client_token(session_of(client).token):  # which is shown no relays
         _check_relays(pipe.via, await client.workers(), output)
     source = (
         None

@@ -10,6 +10,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from streamgrid.concurrency import BackgroundTasks, Signal
+from streamgrid.coordinator.api.client_access import ClientAccess
 from streamgrid.coordinator.api.handlers import RequestHandlers
 from streamgrid.coordinator.api.revoke_forget import Removals
 from streamgrid.coordinator.cluster.address_checks import AddressChecks
@@ -94,6 +95,7 @@ class Coordinator:
             checkpoint_store, self._jobs.active_jobs, cluster.revoked, self._background
         )
         removals = Removals(self.membership, self._checkpoint_server, self._jobs, services)
+        self._removals = removals
         self._temporary = TemporaryWorkers(cluster, active, removals.forget, clock)
         self._handlers = RequestHandlers(self._jobs, self._inventory, removals, services)
 
@@ -125,6 +127,7 @@ class Coordinator:
                 stack.push_async_callback(close)
             self._check_clock(max(await self._history.restore(), await store.latest_time()))
             await self._jobs.adopt()
+            self._removals.end_revoked_jobs()
             self._background.spawn(self._history.keep())
             self._background.spawn(self.membership.watch())
             self._background.spawn(self._inventory.keep())
@@ -174,9 +177,9 @@ class Coordinator:
             if isinstance(first, m.Join):
                 with connection.heartbeats(self._config.heartbeat):
                     await self._serve_worker(connection, first, self._clock() - answered_at)
-            elif guest := connection.guest:
+            elif (guest := connection.guest) and not guest.grants:
                 raise RequestError(
-                    f"worker token {guest.id} can only run a worker; this takes the cluster's token"
+                    f"{guest.title} can only run a worker; this takes the cluster's token"
                 )
             else:
                 await self._serve_client(connection, first)
@@ -189,10 +192,13 @@ class Coordinator:
             await connection.close()
 
     async def _serve_client(self, connection: ControlConnection, request: m.Message) -> None:
+        answer = self._handlers.answer
+        if token := connection.guest:
+            answer = ClientAccess(token, answer, self._jobs, self._removals).answer
         while True:
             try:
                 with connection.heartbeats(_CLIENT_HEARTBEAT):
-                    connection.send(await self._handlers.answer(request))
+                    connection.send(await answer(request))
             except StreamgridError as error:
                 connection.send(m.Refused(str(error)))
             request = await connection.receive(_CLIENT_IDLE)

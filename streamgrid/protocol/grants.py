@@ -37,6 +37,11 @@ class ClientTerms(Struct, frozen=True):
         return cls(token, {each.folder: each.writes for each in grants if each.worker == worker})
 
 
+def job_prefix(token: str) -> str:
+    """What the coordinator puts before the id and the name of each job of this token."""
+    return f"{token}."
+
+
 def is_own_worker(name: str, token: str) -> bool:
     """The name of a client's temporary worker has its token's id, so no other token can have it."""
     return name.partition("~")[2].startswith(token)

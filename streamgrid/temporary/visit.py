@@ -15,6 +15,7 @@ from streamgrid.protocol.worker_names import temporary_name
 from streamgrid.temporary import farewell
 from streamgrid.temporary.farewell import Farewell
 from streamgrid.transport.net.addresses import Address
+from streamgrid.transport.security.certificates import client_in
 from streamgrid.worker.config import WorkerConfig
 from streamgrid.worker.temporary import VisitingWorker
 
@@ -34,7 +35,8 @@ async def visiting(
     output: Callable[[str], None],
 ) -> AsyncIterator[VisitingWorker]:
     """Yields a worker that is about to join. `submitted` has the command's jobs, by id."""
-    name = temporary_name(socket.gethostname().partition(".")[0], os.urandom(6).hex())
+    owner = client.id if (client := client_in(token)) else ""
+    name = temporary_name(socket.gethostname().partition(".")[0], owner + os.urandom(6).hex())
     config = WorkerConfig(name=name, coordinator=str(coordinator), allow=tuple(allow))
     worker = VisitingWorker(config, token, submitted)
     with _said_if_killed(Farewell(str(coordinator), token, worker.bare_join)):

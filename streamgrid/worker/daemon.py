@@ -19,7 +19,6 @@ from streamgrid.errors import (
     UnreachableError,
     cause_of,
 )
-from streamgrid.files.durability import remove_temporary
 from streamgrid.logging_setup import log, log_crash
 from streamgrid.pipeline import requirements
 from streamgrid.pipeline.secrets import redact_samples
@@ -47,6 +46,7 @@ from streamgrid.worker.pidfiles import Pidfiles
 from streamgrid.worker.probes import ProbeService
 from streamgrid.worker.relay.duties import RelayDuties
 from streamgrid.worker.relay.forwarder_process import ForwarderProcess
+from streamgrid.worker.roots import Roots
 from streamgrid.worker.runners import LANES, RunnerPool, RunnerServices
 from streamgrid.worker.spool_servers import SpoolServers
 from streamgrid.worker.uplinks.availability import Uplinks
@@ -77,6 +77,7 @@ class Worker:
         self._credentials = certificates.issue(token, Role.WORKER)
         self._tls = Tls(self._credentials)
         self._state_dir = (config.state_dir or default_state_dir("workers", config.name)).absolute()
+        self._roots = Roots(config, self._state_dir / _SPOOLS)
         self._incarnation = secrets.token_hex(8)
         self._background = BackgroundTasks(log_crash)
         self._changed = Signal()
@@ -91,6 +92,7 @@ class Worker:
     async def run(self, stop: asyncio.Event) -> None:
         """Serves until `stop` is set. Then it drains, until done or `stop` is set again."""
         config = self._config
+        self._roots.announce()
         async with AsyncExitStack() as resources:
             await self._set_up(resources)
             membership = asyncio.create_task(self._stay_joined())
@@ -244,9 +246,10 @@ class Worker:
                 addresses,
                 bound,
                 jobs,
-                config.allow,
+                config.allowed,
                 self._uplinks.usable or (),
                 config.advertised,
+                self._roots.names,
             )
         )
         answer = await connection.answer(HANDSHAKE_TIMEOUT)
@@ -355,7 +358,7 @@ class Worker:
             self._given_secrets.setdefault(assignment.job, set()).update(order.secrets.values())
         if assignment.over:
             self._given_secrets.pop(assignment.job, None)
-            self._background.spawn(self._clear(assignment.job, assignment.discard))
+            self._background.spawn(self._clear(assignment))
 
     def _assign_again(self) -> None:
         for assignment in list(self._assignments.values()):
@@ -374,20 +377,22 @@ class Worker:
             listens=not self._config.no_listen,
             spools=str(self._state_dir / _SPOOLS),
             rate_limit_file=str(self._state_dir / _RATE_LIMIT_FILE),
-            restricted=self._config.allow is not None,
+            restricted=self._config.allowed is not None,
+            roots=self._roots.real,
         )
 
     def _handler_for(self, route: bytes) -> Handler | None:
         own: dict[bytes, Handler] = {DAEMON: self._probes.adopt, RELAY: self._relaying.adopt}
         return own.get(route) or self._runners.handler_for(route)
 
-    async def _clear(self, job: str, discard: tuple[str, ...]) -> None:
+    async def _clear(self, last: Assignment) -> None:
+        job, discard = last.job, last.discard
         await self._runners.until_gone(job)
         await self._spool_servers.end(job)
         for path in discard:
             try:
                 with suppress(FileNotFoundError):
-                    await asyncio.to_thread(remove_temporary, path)
+                    await asyncio.to_thread(self._roots.remove_temporary, path, last.grants)
             except (OSError, ValueError) as error:
                 log.warning("cannot remove a temporary file", path=path, cause=cause_of(error))
         self._send(JobCleared(job, discard))

@@ -27,9 +27,11 @@ from streamgrid.protocol.assignments import (
     Phase,
     RunnerReport,
 )
+from streamgrid.protocol.grants import job_prefix
 from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.net.rate_limit import RateLimiter
+from streamgrid.transport.security.certificates import client_in
 from streamgrid.worker.config import WorkerConfig
 from streamgrid.worker.daemon import Worker
 from streamgrid.worker.inbound_port import Handler
@@ -95,6 +97,7 @@ class VisitingWorker(TemporaryWorker):
     def __init__(self, config: WorkerConfig, token: str, submitted: Mapping[str, JobSpec]) -> None:
         super().__init__(config, token)
         self._submitted = submitted
+        self._prefix = job_prefix(client.id) if (client := client_in(token)) else ""
         self._own_files: set[str] = set()
 
     @property
@@ -103,7 +106,7 @@ class VisitingWorker(TemporaryWorker):
         return m.Join(self.name, self._incarnation, {}, (), "", [], self._config.allow)
 
     def _assign(self, assignment: Assignment) -> None:
-        job = self._submitted.get(assignment.job)
+        job = self._submitted.get(assignment.job.removeprefix(self._prefix))
         own = tuple(order for order in assignment.orders if job and _is_as_submitted(order, job))
         if refusals := tuple(_refusal(order) for order in assignment.orders if order not in own):
             self._send(RunnerReport(assignment.job, refusals))

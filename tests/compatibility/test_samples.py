@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from streamgrid import AsyncClient, RequestError
 from streamgrid.client.validation import load
 from streamgrid.coordinator.storage.job_store import JobStore
 from streamgrid.deploy import started_daemons
@@ -32,6 +33,15 @@ def sample(request, tmp_path):
 @pytest.fixture
 def bed(sample, tmp_path):
     return bed_from(sample, tmp_path, {"a": {}})
+
+
+async def test_a_client_token_keeps_its_grants(tmp_path):
+    async with bed_from(SAMPLES / "0.2", tmp_path, {}) as bed:
+        token_file = SAMPLES / "0.2/client.token"
+        async with AsyncClient(bed.address, token_file=token_file) as client:
+            assert [each.name for each in await client.workers()] == ["a", "b"]
+            with pytest.raises(RequestError, match=r"its grants are a:/srv/in, b:/srv/out:ro$"):
+                await client.submit(JOB / "pipeline.yaml", variables={"NAME": "refused"})
 
 
 def bed_from(sample, folder, workers):

@@ -111,6 +111,14 @@ def coordinator(
 @click.option(
     "--allow", metavar="TYPE", multiple=True, help="Run only these task types. May be repeated."
 )
+@click.option(
+    "--root",
+    "roots",
+    type=FILE,
+    metavar="FOLDER",
+    multiple=True,
+    help="Keep built-in tasks within it, and run no code unless --allow says so. May be repeated.",
+)
 @click.option("--max-rate", type=parse_rate, metavar="RATE", help="Of its data, in each direction.")
 @click.option(
     "--monthly-budget", type=parse_size, metavar="SIZE", help="Of its data, sent plus received."
@@ -121,6 +129,7 @@ def coordinator(
 def worker(
     labels: tuple[str, ...],
     allow: tuple[str, ...],
+    roots: tuple[Path, ...],
     advertise: tuple[str, ...],
     uplinks: tuple[str, ...],
     stop_at_end_of_stdin: bool,
@@ -146,6 +155,7 @@ def worker(
         config,
         "coordinator",
         allow=split_task_types(allow),
+        roots=roots or None,
         advertise=advertise or None,
         **flags,
     )
@@ -181,9 +191,8 @@ def _settings(kind: type[Config], file: Path | None, address_key: str, **flags: 
 
         document = Document(file)
         settings, stated = document.parse(kind), document.value
-        paths = {key: value for key, value in vars(settings).items() if isinstance(value, Path)}
         settings = replace(
-            settings, **{key: file.parent / p.expanduser() for key, p in paths.items()}
+            settings, **{key: _from(file.parent, value) for key, value in vars(settings).items()}
         )
     if address_key not in stated:
         flags[address_key] = given_coordinator(flags[address_key])
@@ -191,6 +200,12 @@ def _settings(kind: type[Config], file: Path | None, address_key: str, **flags: 
         return replace(settings, **{key: flag for key, flag in flags.items() if flag is not None})
     except ValueError as error:
         raise ConfigError(str(error)) from None
+
+
+def _from(folder: Path, setting: Any) -> Any:
+    if type(setting) is tuple:
+        return tuple(_from(folder, each) for each in setting)
+    return folder / setting.expanduser() if isinstance(setting, Path) else setting
 
 
 async def _await_own_token(stop: "asyncio.Event") -> None:

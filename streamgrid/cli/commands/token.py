@@ -1,4 +1,4 @@
-"""`token`: makes a cluster token, or derives a worker token from it."""
+"""`token`: makes a cluster token, or derives a worker or client token from it."""
 
 import os
 import stat
@@ -34,20 +34,34 @@ from streamgrid.errors import ConfigError
     multiple=True,
     help="With --name: give it only these task types. May be repeated.",
 )
+@click.option("--client", is_flag=True, help="Derive one that can only copy, within its grants.")
+@click.option(
+    "--grant",
+    "grants",
+    metavar="WORKER:/FOLDER[:ro]",
+    multiple=True,
+    help="With --client: a folder that it may use, or with :ro only read. May be repeated.",
+)
 @connection_options
 def token(
     worker: bool,
+    client: bool,
+    grants: tuple[str, ...],
     name: str | None,
     labels: tuple[str, ...],
     allow: tuple[str, ...],
     coordinator: str | None,
     token_file: Path | None,
 ) -> None:
-    """Print a new cluster token, or a worker token for a machine that you trust less.
+    """Print a new cluster token, or one for a machine that you trust less.
 
-    Such a worker gets a task only if the task names it, or has labels that are in its token. The
-    labels that it states itself count only for relays. Without --name, it runs nothing else.
+    A client token may run `sync` and `pipe --output` within its grants, and runs no code.
+
+    A worker with a worker token gets a task only if the task names it, or has labels that are in
+    its token. The labels that it states itself count only for relays. Without --name, it runs
+    nothing else.
     """
+    from streamgrid.pipeline.grants import parse as parse_grants
     from streamgrid.protocol.job_spec import NAME, NAME_RULE
     from streamgrid.transport.security import certificates, tokens
     from streamgrid.transport.security.tls import Guest
@@ -58,13 +72,21 @@ def token(
         raise ConfigError(
             "--label and --allow go with --worker --name; a token without a name only relays"
         )
-    if not worker:
+    if client and worker:
+        raise ConfigError("a token is for either a --client or a --worker")
+    if client != bool(grants):
+        raise ConfigError("--client and --grant WORKER:/folder go together")
+    if client:
+        guest = Guest.new_client(parse_grants(grants))
+        _print_token(certificates.client_token(tokens.find_token(token_file), guest))
+    elif worker:
+        if types := split_task_types(allow):
+            check_task_types(types)
+        guest = Guest.new(name or "", dict(map(parse_label, labels)), types)
+        _print_token(certificates.worker_token(tokens.find_token(token_file), guest))
+    else:
         _print_token(tokens.new_token())
         return
-    if types := split_task_types(allow):
-        check_task_types(types)
-    guest = Guest.new(name or "", dict(map(parse_label, labels)), types)
-    _print_token(certificates.worker_token(tokens.find_token(token_file), guest))
     say(f"its id, by which it can be revoked, is {guest.id}")
 
 

@@ -15,7 +15,7 @@ from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.errors import RequestError
 from streamgrid.pipeline import grants
 from streamgrid.protocol import client_messages as m
-from streamgrid.protocol.grants import is_own_worker
+from streamgrid.protocol.grants import job_prefix
 from streamgrid.protocol.messages import Message
 from streamgrid.protocol.status import JobSummary, WorkerStatus
 from streamgrid.transport.security.tls import Guest
@@ -47,7 +47,8 @@ class ClientAccess:
             case m.ListWorkers():
                 everyone = await self._answer(request)
                 assert isinstance(everyone, m.WorkersReply)
-                return m.WorkersReply([*map(_outline, filter(self._may_use, everyone.workers))])
+                granted = {grant.worker for grant in self._token.grants}
+                return m.WorkersReply([_outline(w) for w in everyone.workers if w.name in granted])
         raise RequestError(
             f"client token {self._token.id} may not ask that: {grants.ONLY_COPIES}, and see or "
             "cancel its own jobs; this takes the cluster's token"
@@ -75,20 +76,16 @@ class ClientAccess:
         every = await (
             self._jobs.summaries_of_kept() if request.kept else self._jobs.summaries(_ALL)
         )
-        own = [job for job in every if job.id.startswith(self._prefixed(""))]
+        own = [job for job in every if job.id.startswith(job_prefix(self._token.id))]
         first = 0 if request.kept else len(own) - request.limit
         return [job for at, job in enumerate(own) if at >= first or not job.state.ended]
 
     def _prefixed(self, name: str) -> str:
-        prefix = f"{self._token.id}."
+        prefix = job_prefix(self._token.id)
         if len(whole := prefix + name.removeprefix(prefix)) <= _LONGEST_NAME:
             return whole
         digest = hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()
         return whole[: _LONGEST_NAME - len(digest)] + digest
-
-    def _may_use(self, worker: WorkerStatus) -> bool:
-        is_granted = any(grant.worker == worker.name for grant in self._token.grants)
-        return is_granted or is_own_worker(worker.name, self._token.id)
 
 
 def _outline(worker: WorkerStatus) -> WorkerStatus:

@@ -19,7 +19,9 @@ from streamgrid.errors import RequestError
 from streamgrid.measurement.bottleneck import find_limits
 from streamgrid.pipeline import admission
 from streamgrid.pipeline.bundle import Bundle
+from streamgrid.pipeline.named_files import beyond_roots
 from streamgrid.protocol import client_messages as m
+from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.protocol.messages import Accepted, Message, unexpected
 from streamgrid.protocol.status import Explanation, LinkStatus, Migration, WorkerStatus
 from streamgrid.protocol.worker_names import is_temporary
@@ -47,6 +49,7 @@ class RequestHandlers:
             case m.Submit():
                 bundle = Bundle(request.bundle) if request.bundle else None
                 admission.admit(request.id, request.spec, bundle)
+                self._refuse_beyond_roots(request.spec)
                 await self._inventory.take(request.spec)
                 await self._attendance.make_way(request)
                 await self._jobs.submit(request, bundle)
@@ -58,6 +61,7 @@ class RequestHandlers:
             case m.CheckFit():
                 if problem := admission.flaw(request.spec):
                     raise RequestError(problem)
+                self._refuse_beyond_roots(request.spec)
                 return m.FitReply(await self._inventory.fits(request.spec))
             case m.GetJob():
                 job = await self._jobs.find(request.job)
@@ -104,6 +108,12 @@ class RequestHandlers:
             case m.Tap():
                 return m.TapReply(await self.taps.take(await self._jobs.find(request.job), request))
         raise unexpected(request)
+
+    def _refuse_beyond_roots(self, spec: JobSpec) -> None:
+        for name, task in spec.tasks.items():
+            worker = self._cluster.workers.get(task.worker or "")
+            if worker and (problem := beyond_roots(task, worker.roots)):
+                raise RequestError(f'task "{spec.group_of(name)}" {problem}')
 
     def _is_over(self, job: Job) -> bool:
         return job.record.id not in self._jobs.active

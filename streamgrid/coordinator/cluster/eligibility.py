@@ -151,7 +151,8 @@ class Cluster:
         return f'worker "{placement.worker}" has restarted'
 
     def candidates(self, task: TaskSpec) -> tuple[str, ...]:
-        key = task.worker, task.uses, task.requires, *task.labels.items()
+        owner = task.client and task.client.token
+        key = task.worker, task.uses, task.requires, owner, *task.labels.items()
         if key not in self._candidates:
             self._candidates[key] = tuple(
                 name for name in self._chosen_and_up(task) if not self.inability(task, name)
@@ -209,6 +210,9 @@ class Cluster:
         worker = self.workers[name]
         if worker.guest is None:
             return None
+        if is_temporary(name):
+            is_own = task.client and (task.client.token, task.worker) == (worker.guest, name)
+            return None if is_own else "runs only the tasks of its own client token"
         token, is_relay = self.guests.get(name, Guest(worker.guest)), task.uses == RELAY
         labels = worker.labels if is_relay else token.labels
         if not (token.name or is_relay):

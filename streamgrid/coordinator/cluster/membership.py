@@ -17,6 +17,7 @@ from streamgrid.coordinator.storage.sqlite import StoreError
 from streamgrid.errors import RequestError, RevokedError
 from streamgrid.logging_setup import log
 from streamgrid.pipeline import allowlist
+from streamgrid.protocol.grants import is_own_worker, job_prefix
 from streamgrid.protocol.job_spec import NAME, NAME_RULE
 from streamgrid.protocol.messages import Advertise, Join, Joined, Message, RollCall
 from streamgrid.protocol.worker_names import is_temporary
@@ -80,6 +81,7 @@ class Membership:
             guest=guest.id if guest else None,
             allow=join.allow,
             uplinks=join.uplinks,
+            roots=join.roots,
         )
         if not same:
             cluster.packages.pop(name, None)
@@ -172,7 +174,11 @@ class Membership:
 
     def _check_claim(self, name: str, guest: Guest) -> None:
         if guest.id in self._cluster.revoked:
-            raise RevokedError(f"worker token {guest.id} has been revoked")
+            raise RevokedError(f"{guest.title} has been revoked")
+        if guest.grants and not (is_temporary(name) and is_own_worker(name, guest.id)):
+            raise RequestError(f"{guest.title} cannot run a worker; that takes a worker token")
+        if is_temporary(name) and not guest.grants:
+            raise RequestError(f"{guest.title} cannot run the temporary worker of a command")
         if guest.name not in ("", name):
             raise RequestError(f'this worker token is only for --name "{guest.name}"')
         earlier = self._cluster.workers.get(name)
@@ -196,6 +202,9 @@ class Membership:
 
 def _under_token(join: Join, guest: Guest) -> Join:
     """Overrides what a guest says of itself wherever its token says otherwise."""
+    if guest.grants:
+        own = [job for job in join.jobs if job.startswith(job_prefix(guest.id))]
+        join = replace(join, labels={}, jobs=own)
     return replace(
         join,
         incarnation=f"{guest.id}.{join.incarnation}",  # so it keeps nothing of another token's

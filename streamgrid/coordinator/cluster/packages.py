@@ -12,6 +12,7 @@ from streamgrid.pipeline.requirements import packages_in
 from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.protocol.messages import FindPackages, FoundPackages, Message
 from streamgrid.protocol.status import Fit
+from streamgrid.protocol.worker_names import is_temporary
 
 _PATIENCE = 3.0
 _ASK_AGAIN_AFTER = 5.0
@@ -38,7 +39,7 @@ class PackageInventory:
         if not (packages := packages_in({each for task in tasks for each in task.requires})):
             return None
         question = FindPackages(next(self._numbers), sorted(packages))
-        for worker in workers:
+        for worker in itertools.filterfalse(is_temporary, workers):
             self._send(worker, question)
         return question.number
 

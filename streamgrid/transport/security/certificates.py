@@ -68,12 +68,13 @@ def client_token(token: str, guest: Guest) -> str:
     return encode_client_token(_pack(token, guest))
 
 
-def client_id(token: str) -> str | None:
-    """Returns the id of a client token, or None for any other."""
+def client_in(token: str) -> Guest | None:
+    """Returns what a client token says, or None for any other token."""
     if not is_client_token(token):
         return None
     subject = x509.load_der_x509_certificate(_unpack(token).certificate).subject
-    return str(subject.get_attributes_for_oid(x509.NameOID.USER_ID)[0].value)
+    parts = {each.oid: str(each.value) for each in subject}
+    return Guest.from_terms(parts[x509.NameOID.USER_ID], "", parts[_DESCRIPTION])
 
 
 def ticket_key(token: str) -> bytes:

@@ -49,6 +49,13 @@ class Guest(NamedTuple):
     def new_client(cls, grants: Sequence[Grant]) -> Self:
         return cls(f"c{secrets.token_hex(6)}", grants=tuple(grants))
 
+    @classmethod
+    def from_terms(cls, id: str, name: str, text: str) -> Self:
+        terms = json.loads(text)
+        allow = tuple(terms["allow"]) if terms.get("allow") else None
+        grants = tuple(map(Grant._make, terms.get("grants", ())))
+        return cls(id, name, terms.get("labels", {}), allow, grants)
+
     @property
     def title(self) -> str:
         return f"{'client' if self.grants else 'worker'} token {self.id}"
@@ -66,11 +73,8 @@ def guest_in(certificate: Mapping[str, Any] | None) -> Guest | None:
     subject = dict(pair for part in (certificate or {}).get("subject", ()) for pair in part)
     if "userId" not in subject:
         return None
-    terms = json.loads(subject.get("description", "{}"))
-    if "grants" in terms:
-        return Guest(subject["userId"], grants=tuple(map(Grant._make, terms["grants"])))
-    allow = tuple(terms["allow"]) if terms.get("allow") else None
-    return Guest(subject["userId"], subject.get("pseudonym", ""), terms.get("labels", {}), allow)
+    name, terms = subject.get("pseudonym", ""), subject.get("description", "{}")
+    return Guest.from_terms(subject["userId"], name, terms)
 
 
 class Tls:

@@ -8,6 +8,7 @@ from streamgrid.coordinator.job.job_record import WorkerRecord
 from streamgrid.errors import RequestError
 from streamgrid.pipeline import allowlist
 from streamgrid.protocol.assignments import Phase
+from streamgrid.protocol.grants import ClientTerms, Grant
 from streamgrid.protocol.job_spec import TaskSpec, Wiring
 from streamgrid.protocol.messages import LogLines
 from streamgrid.scheduling import Move
@@ -168,3 +169,12 @@ def test_a_guest_is_heard_on_a_job_until_shortly_after_its_task_has_gone():
     assert (holder.admits(line, 0), other.admits(line, 0)) == (True, False)
     story.report("r1", "relay", Phase.FINISHED)
     assert [holder.admits(line, now) for now in (1, 4, 7)] == [True, True, False]
+
+
+def test_a_clients_temporary_worker_gets_only_that_tokens_tasks_and_never_relays():
+    token, other = (Guest.new_client([Grant("a", "/in")]) for _ in range(2))
+    cluster = story_with(token, CHAIN, name := f"laptop~{token.id}").cluster
+    for owner in (token, other, None):
+        task = TaskSpec("stdin", b"", worker=name, client=owner and ClientTerms(owner.id, {}))
+        assert cluster.candidates(task) == ((name,) if owner is token else ())
+    assert name not in (*cluster.relays(RELAY), *cluster.relays({}))
