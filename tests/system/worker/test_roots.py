@@ -32,7 +32,7 @@ async def test_a_worker_keeps_to_its_root_and_runs_no_code(tmp_path, root):
     (root / "in").write_text("data")
     (root / "way-out").symlink_to(tmp_path)
     (config := tmp_path / "a.yaml").write_text("roots: [root]")
-    async with Bed(tmp_path, {"a": {}}, flags={"a": [f"--config={config}"]}) as bed:
+    async with Bed(tmp_path, {"a": {}, "b": {}}, flags={"a": [f"--config={config}"]}) as bed:
         await bed.workers["a"].logged("tasks keep to the roots, and none may run code")
         status = await bed.client.wait(await bed.submit(copy(root / "in", root / "copy")))
         assert (status.error, (root / "copy").read_text()) == (None, "data")
@@ -43,7 +43,12 @@ async def test_a_worker_keeps_to_its_root_and_runs_no_code(tmp_path, root):
         assert f"way-out/private leads outside the worker's --root folders: {root}" in status.error
         assert sorted(os.listdir(root)) == ["copy", "in", "way-out"]
 
-        job = await bed.submit({"run": {"uses": "exec", "with": {"command": ["true"]}}})
+        pipe = await bed.start_pipe("--source-command=echo piped", "--output", tmp_path / "piped")
+        assert await pipe.exited() == 0, pipe.err
+        assert (tmp_path / "piped").read_text() == "piped\n"
+
+        run = {"uses": "exec", "with": {"command": ["true"]}, "worker": "a"}
+        job = await bed.submit({"run": run})
         await bed.until(job, lambda status: "does not allow exec" in (status.waiting_for or ""))
 
 
