@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from streamgrid.client import AsyncClient as AsyncClient
     from streamgrid.client import Client as Client
     from streamgrid.client import validate as validate
+    from streamgrid.client.sync.result import SyncResult as SyncResult
+    from streamgrid.client.sync.transfer import sync as sync
+    from streamgrid.client.sync.transfer import sync_async as sync_async
     from streamgrid.deploy.embedded.run import run as run
     from streamgrid.deploy.embedded.run import run_async as run_async
     from streamgrid.deploy.up_down import down as down
@@ -36,6 +39,8 @@ else:
     _NAMES_BY_MODULE = {
         "api": ("Context", "InputPath", "OutputPath", "StopReason", "task"),
         "client": ("AsyncClient", "Client", "validate"),
+        "client.sync.result": ("SyncResult",),
+        "client.sync.transfer": ("sync", "sync_async"),
         "deploy.embedded.run": ("run", "run_async"),
         "deploy.up_down": ("down", "up"),
         "errors": (

@@ -3,8 +3,8 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 
@@ -104,6 +104,18 @@ async def first_of(*waits: Coroutine[Any, Any, object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@asynccontextmanager
+async def subtask(coroutine: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the coroutine until the block ends. An error in either is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(coroutine)
+            yield
+            task.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 class Stopwatch:

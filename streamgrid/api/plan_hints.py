@@ -32,6 +32,10 @@ class Traits(NamedTuple):
     """The option `function` names a user's module, which must be shipped with the job."""
     comparer: str | None = None
     """The helper that compares its result with that of the task which its `verify` names."""
+    speaks_to: str | None = None
+    """The task holds a conversation with each consumer, which must be of this type."""
+    listens_to: str | None = None
+    """The task replies to its one input, which must be of this type."""
 
 
 NO_TRAITS = Traits()

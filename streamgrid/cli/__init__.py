@@ -15,6 +15,7 @@ from streamgrid.cli.commands.revoke_forget import forget, revoke
 from streamgrid.cli.commands.run_demo import demo, run
 from streamgrid.cli.commands.serve_ssh import serve_ssh
 from streamgrid.cli.commands.simulate import simulate
+from streamgrid.cli.commands.sync import sync
 from streamgrid.cli.commands.token import token
 from streamgrid.cli.commands.up_down import agent, down, up
 from streamgrid.cli.commands.validate import validate
@@ -34,7 +35,7 @@ def streamgrid() -> None:
 for group in (  # in the order of `--help`
     (demo, run, simulate),
     (token, coordinator, worker, up, down, agent, serve_ssh),
-    (pipe, submit, status, wait, stop, cancel, jobs),
+    (sync, pipe, submit, status, wait, stop, cancel, jobs),
     (decisions, why, top, logs, tap, dashboard),
     (workers, links, migrate, drain, revoke, forget),
     (validate, tasks, schema, init),

@@ -4,6 +4,7 @@ import asyncio
 import re
 import sys
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
@@ -33,10 +34,10 @@ _REPEAT_AFTER = 30.0
 
 
 class ProgressFollower:
-    def __init__(self, *, may_prompt: bool = False) -> None:
+    def __init__(self, *, may_prompt: bool = False, output: Callable[[str], None] = say) -> None:
         """If a command `may_prompt`, nothing is drawn over the terminal until data flows."""
         self.latest: JobStatus | None = None
-        self._may_prompt = may_prompt
+        self._may_prompt, self._output = may_prompt, output
         self._stack = ExitStack()
         self._live: Live | None = None
         self._recent: deque[JobStatus] = deque()
@@ -69,7 +70,7 @@ class ProgressFollower:
         if self._live:
             self._live.console.print(printable(message), markup=False, emoji=False, highlight=False)
         else:
-            say(message)
+            self._output(message)
 
     async def follow(
         self, client: AsyncClient, job: str, timeout: float | None = None

@@ -37,6 +37,7 @@ from streamgrid.transport.security.tokens import find_token
 from streamgrid.units import parse_duration
 
 if TYPE_CHECKING:
+    from streamgrid.client.sync.result import SyncResult
     from streamgrid.pipeline.loader import Pipeline
 
 _MAX_SAMPLE = 1000
@@ -101,6 +102,14 @@ class AsyncClient:
         return await submit_loaded(
             self, loaded.limited(max_rate, max_time), seconds, resume, drop_state
         )
+
+    async def sync(
+        self, source: StrPath, /, *destinations: StrPath, **options: Any
+    ) -> "SyncResult":
+        """Does what `streamgrid.sync` does, with this client's cluster for `WORKER:` places."""
+        from streamgrid.client.sync.transfer import sync_async
+
+        return await sync_async(source, *destinations, client=self, **options)
 
     async def status(self, job: str) -> JobStatus:
         return await self._job(m.GetJob(job))

@@ -89,25 +89,36 @@ def replace_file(path: Path, data: bytes) -> None:
         staged.write(data)
 
 
-def move_unless_taken(source: Path, target: Path) -> bool:
-    """A rename that never overwrites. On some file systems a crash can leave both names."""
+def move_unless_taken(
+    source: Path | bytes, target: Path | bytes, folder: int | None = None
+) -> bool:
+    """A rename that never overwrites. On some file systems a crash can leave both names.
+
+    With the descriptor of a `folder`, the two are names in it.
+    """
     if rename := _renameat2():
-        if not rename(_AT_FDCWD, bytes(source), _AT_FDCWD, bytes(target), _RENAME_NOREPLACE):
+        at = _AT_FDCWD if folder is None else folder
+        if not rename(at, bytes(source), at, bytes(target), _RENAME_NOREPLACE):
             return True
         if (code := ctypes.get_errno()) == errno.EEXIST:
             return False
         if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
             raise OSError(code, os.strerror(code))
     try:
-        os.link(source, target)
+        os.link(source, target, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
     except OSError:  # the name is taken, or the file system has no hard links either
-        if not os.path.lexists(target):
-            source.rename(target)
+        try:
+            taken = os.lstat(target, dir_fd=folder)
+        except FileNotFoundError:
+            os.rename(source, target, src_dir_fd=folder, dst_dir_fd=folder)
             return True
-        if not os.path.samestat(source.lstat(), target.lstat()):  # or a crash left both names
+        if not os.path.samestat(os.lstat(source, dir_fd=folder), taken):  # or a crash left both
             return False
-    sync_folder(target.parent)  # or a power cut could leave neither name
-    source.unlink()
+    if folder is None:  # without a sync, a power cut could leave neither name
+        sync_folder(Path(os.fsdecode(target)).parent)
+    else:
+        sync_file(folder)
+    os.unlink(source, dir_fd=folder)
     return True
 
 

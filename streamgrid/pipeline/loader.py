@@ -19,7 +19,7 @@ from streamgrid.pipeline.bundle import Bundle, included
 from streamgrid.pipeline.file_format import PipelineModel, PluginModel, TaskModel
 from streamgrid.pipeline.job_limits import with_limits
 from streamgrid.pipeline.path_options import Paths
-from streamgrid.pipeline.plan import checksum_verify, rejects
+from streamgrid.pipeline.plan import checksum_verify, conversations, rejects
 from streamgrid.pipeline.plan.parallelism import expand
 from streamgrid.pipeline.plan.stage_checks import Stage, check_stages
 from streamgrid.pipeline.secrets import SECRET_NAME, Placeholder, as_written, fill_secrets
@@ -135,6 +135,8 @@ class _Checker:
         self.paths.refuse_clashes()
         self.paths.refuse_endless_files(self.model)
         self._check_stdio()
+        self.document.raise_problems()
+        stages = conversations.in_pairs(stages, self._complain)
         self.document.raise_problems()
         stages = self._in_order(checksum_verify.with_comparisons(stages, self._complain))
         check_stages(stages, self._complain)

@@ -7,6 +7,8 @@ from streamgrid.errors import ConfigError
 BUILTINS = {
     "file.read": "streamgrid.tasks.file.read:read",
     "file.write": "streamgrid.tasks.file.write:write",
+    "folder.read": "streamgrid.tasks.folder.read:read",
+    "folder.write": "streamgrid.tasks.folder.write:write",
     "stdin": "streamgrid.tasks.stdio_tcp:stdin",
     "stdout": "streamgrid.tasks.stdio_tcp:stdout",
     "exec": "streamgrid.tasks.exec.task:execute",

@@ -22,9 +22,9 @@ from streamgrid.records.batch import Records
 from streamgrid.tasks.input_checks import expect_bytes, keep_fixed
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 Codec = Literal["zstd", "gzip", "xz", "bzip2"]
 

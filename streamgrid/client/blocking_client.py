@@ -57,6 +57,7 @@ class Client:
             self._loop.close()
 
     submit = _blocking(AsyncClient.submit)
+    sync = _blocking(AsyncClient.sync)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
     cancel = _blocking(AsyncClient.cancel)

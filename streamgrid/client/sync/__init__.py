@@ -1,0 +1,1 @@
+"""`sync`: a job of `folder.read` and `folder.write` for each destination."""

@@ -1,0 +1,93 @@
+"""Packs messages into batches, and compresses those as hard as the link leaves time for."""
+
+import time
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import msgspec
+
+from streamgrid.errors import TaskError
+from streamgrid.tasks.compression import zstd
+
+T = TypeVar("T")
+
+_PLAIN, _NEW_STREAM, _SAME_STREAM = b"P", b"N", b"S"
+"""The last byte of a batch. Batches share a zstd stream, so that small ones compress well too."""
+_LARGEST = 32 * 2**20
+_LEVELS = (0, 1, 3, 6, 9)
+"""Each takes about twice as long as the one before. At 0 nothing is compressed."""
+_PERIOD = 0.25
+_FASTER_THAN_ZSTD = 150e6
+
+
+class Packer:
+    def __init__(self) -> None:
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._stream: zstd.ZstdCompressor | None = None
+        self._level = 0
+
+    def pack(self, messages: Sequence[object], level: int) -> bytes:
+        data, kind = self._encode(messages), _SAME_STREAM
+        if not level:
+            return data + _PLAIN
+        if self._stream is None or level != self._level:
+            self._stream, self._level, kind = zstd.ZstdCompressor(level), level, _NEW_STREAM
+        return self._stream.compress(data, zstd.ZstdCompressor.FLUSH_BLOCK) + kind
+
+
+class Unpacker(Generic[T]):
+    def __init__(self, decoder: msgspec.msgpack.Decoder[list[T]], peer: str) -> None:
+        self._decode, self._peer = decoder.decode, peer
+        self._stream = zstd.ZstdDecompressor()
+
+    def unpack(self, batch: bytes) -> list[T]:
+        try:
+            body, kind = memoryview(batch)[:-1], batch[-1:]
+            if kind == _NEW_STREAM:
+                self._stream = zstd.ZstdDecompressor()
+            return self._decode(body if kind == _PLAIN else self._stream.decompress(body, _LARGEST))
+        except (TypeError, EOFError, zstd.ZstdError, msgspec.DecodeError) as error:
+            raise TaskError(
+                f"it was sent something that {self._peer} would not ({error})"
+            ) from None
+
+
+class LevelControl:
+    """Raises the level while the sender waits for the link, and lowers it while the link waits."""
+
+    def __init__(self) -> None:
+        self.receiver_load = 0.0
+        """A sender that waits for a busy receiver gains nothing by compressing."""
+        self._step = _LEVELS.index(3)
+        self._began: float | None = None
+        self._packing = self._waiting = self._size = 0.0
+
+    @property
+    def level(self) -> int:
+        return _LEVELS[self._step]
+
+    def note_batch(self, size: int, packing: float) -> None:
+        self._began = self._began or time.monotonic()
+        self._size += size
+        self._packing += packing
+
+    def note_wait(self, seconds: float) -> None:
+        """Says how long the latest batch had to wait for room."""
+        if self._began is None:
+            return
+        self._waiting += seconds
+        if (period := time.monotonic() - self._began) < _PERIOD:
+            return
+        if self._waiting < 0.05 * period or self.receiver_load > 0.85:
+            self._step = max(self._step - 1, 0)
+        elif self._could_afford_more(period):
+            self._step = min(self._step + 1, len(_LEVELS) - 1)
+        self.pause()
+
+    def pause(self) -> None:
+        """A time in which there is nothing to send says nothing of the link."""
+        self._began, self._packing, self._waiting, self._size = None, 0.0, 0.0, 0.0
+
+    def _could_afford_more(self, period: float) -> bool:
+        has_time = self._waiting > max(2 * self._packing, 0.25 * period)
+        return has_time and self.receiver_load < 0.7 and self._size < _FASTER_THAN_ZSTD * period

@@ -1,0 +1,1 @@
+"""The party that compares, stages, publishes and deletes. It trusts no path that it is sent."""
