@@ -179,8 +179,8 @@ def path_of(descriptor: int) -> Path:
 
 
 def unfollowed(path: StrPath, flags: int) -> int:
-    """An `opener` for `open` that takes only a regular file, and not one behind a link."""
-    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    """An `opener` that takes only a regular file that is no link. A new one is private."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise OSError("it is not a regular file")

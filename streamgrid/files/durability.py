@@ -1,4 +1,4 @@
-"""Syncs files so that they survive a power cut, and removes temporary ones."""
+"""Syncs files so that they survive a power cut."""
 
 import ctypes
 import errno
@@ -107,13 +107,3 @@ def make_lasting_folder(folder: Path) -> None:
         if os.path.ismount(each):
             break
         sync_folder(each.parent)
-
-
-def remove_temporary(path: str) -> None:
-    """Removes a file or a folder of files, but nothing deeper, in case the path is a mistake."""
-    if os.path.islink(path) or not os.path.isdir(path):
-        os.unlink(path)
-        return
-    for name in os.listdir(path):
-        os.unlink(os.path.join(path, name))
-    os.rmdir(path)

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from streamgrid.files.confinement import unfollowed
 from streamgrid.files.durability import sync_file, sync_folder
 from streamgrid.files.permissions import Access, Permissions, set_mode
 
@@ -29,9 +30,9 @@ class StagingFile(AbstractContextManager["StagingFile"]):
         self.path = path
         with suppress(FileNotFoundError):
             if not path.lstat().st_mode & stat.S_IWUSR:  # a crash came after `set_permissions`
-                set_mode(path, _PRIVATE)
-        flags = os.O_WRONLY | os.O_NOFOLLOW | (os.O_CREAT if create else 0)
-        self.descriptor = os.open(path, flags, _PRIVATE)
+                with open(path, "rb", 0, opener=unfollowed) as file:
+                    set_mode(file.fileno(), _PRIVATE)
+        self.descriptor = unfollowed(path, os.O_WRONLY | (os.O_CREAT if create else 0))
         os.lseek(self.descriptor, 0, os.SEEK_END)
 
     def __exit__(self, *_: object) -> None:

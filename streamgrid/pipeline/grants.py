@@ -112,7 +112,7 @@ def _task_problems(task: TaskSpec, terms: ClientTerms) -> Iterator[str]:
     is_at_home = is_own_worker(task.worker or "", terms.token)
     if (task.spool_server or task.uses == "stdin") and not (is_at_home and task.spool_server):
         yield "may send only its own machine's input, so leave out --from"
-    if task.uses != "stdin" and not isinstance(options.get("path"), str):
+    if task.uses != "stdin" and not (options.get("path") and isinstance(options["path"], str)):
         yield f"must give {task.uses} a path"
     for _, path, writes in named_files(task.uses, options):
         usable = (each for each, may_write in terms.folders.items() if may_write or not writes)

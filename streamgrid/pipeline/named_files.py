@@ -26,10 +26,10 @@ class NamedFile(NamedTuple):
 
 
 def named_files(uses: str, options: Mapping[str, Any]) -> Iterator[NamedFile]:
-    """Leaves out what is not yet text, such as a secret."""
+    """Leaves out what is empty or not yet text, such as a secret."""
     written = _WRITTEN.get(uses, ())
     for option in (*_READ.get(uses, ()), *written):
-        if isinstance(path := options.get(option), str):
+        if (path := options.get(option)) and isinstance(path, str):
             if option == "rotated":
                 path = posixpath.join(posixpath.dirname(str(options.get("path"))), path)
             yield NamedFile(option, path, option in written or bool(options.get("remove_source")))

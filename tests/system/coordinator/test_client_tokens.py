@@ -8,7 +8,7 @@ import pytest
 from streamgrid import AsyncClient, RequestError
 from streamgrid.client.async_client import ask
 from streamgrid.protocol import client_messages as m
-from tests.testbed.cluster import PATIENCE
+from tests.testbed.cluster import PATIENCE, Bed
 
 
 async def client_env(bed, cli, *grants):
@@ -80,3 +80,26 @@ async def test_it_sees_only_its_own_and_ends_when_it_is_revoked(make_bed, cli, o
     assert os.listdir(out) == []
     assert not (await bed.client.status(others)).state.ended
     await bed.client.cancel(others)
+
+
+@pytest.mark.slow
+async def test_it_syncs_both_ways_on_a_worker_with_a_root(tmp_path, cli, out):
+    mine, shared, here = out / "mine", out / "shared", tmp_path / "here"
+    for folder in (shared, here):
+        folder.mkdir()
+        (folder / "program").write_text(folder.name)
+    (here / "program").chmod(0o4755)
+    (here / "way-out").symlink_to(shared)
+    async with Bed(tmp_path, {"b": {}}, flags={"b": [f"--root={out}"]}) as bed:
+        _, env = await client_env(bed, cli, f"b:{mine}", f"b:{shared}:ro")
+        for places in ((here, f"b:{mine}/new"), (f"b:{shared}", tmp_path / "fetched")):
+            outcome = await cli("sync", *places, env=env)
+            assert outcome.code == 0, outcome.err
+        assert (mine / "new/program").stat().st_mode & 0o7777 == 0o755
+        assert (tmp_path / "fetched/program").read_text() == "shared"
+
+        outcome = await cli("sync", here, f"b:{mine}/new/way-out", env=env)
+        assert f"leads outside the folders that the token may write: {mine}" in outcome.err
+        outcome = await cli("sync", f"b:{shared}", here, "--remove-source", env=env)
+        assert f"may not change b:{shared}" in outcome.err
+    assert [each.read_text() for each in shared.iterdir()] == ["shared"]

@@ -4,6 +4,7 @@ import stat
 import pytest
 
 from streamgrid.files.confinement import UNCONFINED, Confinement, OutsideError
+from streamgrid.files.staging import StagingFile
 
 
 @pytest.fixture
@@ -129,3 +130,12 @@ def test_a_block_device_in_an_allowed_folder_is_refused(confinement, inside, mon
     monkeypatch.setattr(stat, "S_ISBLK", stat.S_ISREG)
     with pytest.raises(OutsideError, match="block device"):
         confinement.open_file(inside / "disk")
+
+
+def test_a_staging_file_is_never_a_link_or_a_special_file(inside, outside):
+    (inside / "link").symlink_to(outside / "private")
+    os.mkfifo(inside / "pipe", 0o400)
+    for name in ("link", "pipe"):
+        with pytest.raises(OSError, match=r"symbolic links|not a regular file"):
+            StagingFile(inside / name, create=True)
+    assert stat.S_IMODE((inside / "pipe").stat().st_mode) == 0o400

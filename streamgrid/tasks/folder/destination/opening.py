@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from streamgrid.errors import TaskError, TransientError
-from streamgrid.files.confinement import Confinement
+from streamgrid.files.confinement import Confinement, OutsideError
 from streamgrid.tasks.folder.messages import Hello
 from streamgrid.tasks.folder.tree import Tree, checked
 
@@ -34,7 +34,7 @@ class Opened(NamedTuple):
 
 def open_destination(destination: Destination, hello: Hello, mark: int) -> Opened:
     path, only = _root_of(destination, hello)
-    tree, is_missing = _nearest(destination.confinement, path, only)
+    tree, is_missing = _nearest(destination, path, only)
     try:
         _refuse_overlap(destination, hello, tree, is_missing)
         if not destination.is_dry_run:
@@ -61,13 +61,20 @@ def _root_of(destination: Destination, hello: Hello) -> tuple[str, bytes | None]
     return folder, checked(os.fsencode(name))
 
 
-def _nearest(confinement: Confinement, path: str, only: bytes | None) -> tuple[Tree, bool]:
-    nearest = path
+def _nearest(destination: Destination, path: str, only: bytes | None) -> tuple[Tree, bool]:
+    confinement, nearest = destination.confinement, path
     while True:
         try:
             return Tree(confinement.open_folder(nearest, writes=True), only), nearest != path
         except FileNotFoundError:
             nearest = os.path.dirname(confinement.resolve(nearest, writes=True))
+        except OutsideError:
+            if nearest == path:
+                raise
+            if destination.is_dry_run:  # the granted folder itself is missing
+                problem = f"the granted folder of {destination.label} does not exist yet"
+                raise TaskError(f"{problem}, and a dry run may not make it") from None
+            return Tree(confinement.open_folder(path, writes=True, create=True), only), True
 
 
 def _refuse_overlap(destination: Destination, hello: Hello, tree: Tree, is_missing: bool) -> None:
