@@ -92,11 +92,14 @@ async def test_it_syncs_both_ways_on_a_worker_with_a_root(tmp_path, cli, out):
     (here / "way-out").symlink_to(shared)
     async with Bed(tmp_path, {"b": {}}, flags={"b": [f"--root={out}"]}) as bed:
         _, env = await client_env(bed, cli, f"b:{mine}", f"b:{shared}:ro")
-        for places in ((here, f"b:{mine}/new"), (f"b:{shared}", tmp_path / "fetched")):
-            outcome = await cli("sync", *places, env=env)
+        fetching = f"b:{shared}", tmp_path / "fetched"
+        moving = tmp_path / "fetched", f"b:{mine}/1", f"b:{mine}/2", "--remove-source"
+        for arguments in ((here, f"b:{mine}/new"), fetching, moving):
+            outcome = await cli("sync", *arguments, env=env)
             assert outcome.code == 0, outcome.err
         assert (mine / "new/program").stat().st_mode & 0o7777 == 0o755
-        assert (tmp_path / "fetched/program").read_text() == "shared"
+        assert [(mine / each / "program").read_text() for each in "12"] == ["shared"] * 2
+        assert os.listdir(tmp_path / "fetched") == []
 
         outcome = await cli("sync", here, f"b:{mine}/new/way-out", env=env)
         assert f"leads outside the folders that the token may write: {mine}" in outcome.err

@@ -49,7 +49,7 @@ class Remover:
         self._tree, self._source, self._ledger = tree, source, ledger
         self._waiting: dict[bytes, str] = {}
         if ledger.path:
-            ledger.path.parent.mkdir(0o700, exist_ok=True)
+            ledger.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._rows = sqlite3.connect(ledger.path or "", timeout=60, check_same_thread=False)
         with self._rows:
             self._rows.execute(
