@@ -79,8 +79,12 @@ class Options:
         return {**values, **{name: value for name, value in converted if name in values}}
 
     def json_schema(self) -> dict[str, Any]:
+        """Leaves out private options, which begin with an underscore and have defaults."""
         schema = self._model.model_json_schema()
         del schema["title"]
+        for name in (name for name in self.defaults if name.startswith("_")):
+            if name not in schema.get("required", ()):
+                del schema["properties"][name]
         return schema
 
     def _plainly_valid(self, values: Mapping[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from streamgrid.client import validation
 from streamgrid.client.connection import CoordinatorSession, R
+from streamgrid.client.sync.result import SyncResult
 from streamgrid.client.validation import StrPath
 from streamgrid.errors import ConfigError, RequestError
 from streamgrid.protocol import client_messages as m
@@ -37,7 +38,6 @@ from streamgrid.transport.security.tokens import find_token
 from streamgrid.units import parse_duration
 
 if TYPE_CHECKING:
-    from streamgrid.client.sync.result import SyncResult
     from streamgrid.pipeline.loader import Pipeline
 
 _MAX_SAMPLE = 1000
@@ -103,9 +103,7 @@ class AsyncClient:
             self, loaded.limited(max_rate, max_time), seconds, resume, drop_state
         )
 
-    async def sync(
-        self, source: StrPath, /, *destinations: StrPath, **options: Any
-    ) -> "SyncResult":
+    async def sync(self, source: StrPath, /, *destinations: StrPath, **options: Any) -> SyncResult:
         """Does what `streamgrid.sync` does, with this client's cluster for `WORKER:` places."""
         from streamgrid.client.sync.transfer import sync_async
 

@@ -19,7 +19,7 @@ from streamgrid.protocol.job_spec import NAME, JobSpec, TaskSpec
 _OPTIONS = {
     "folder.read": {
         *("path", "exclude", "checksum", "watch", "settle", "remove_source"),
-        *("notify", "itemize", "destinations", "run"),
+        *("itemize", "_notify", "_destinations", "_run"),
     },
     "folder.write": {"path", "delete", "max_delete", "dry_run"},
     "stdin": {"spool"},

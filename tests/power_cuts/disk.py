@@ -18,7 +18,7 @@ from functools import partial
 
 import pytest
 
-from streamgrid.files import staging
+from streamgrid.files import durability, staging
 from streamgrid.tasks.file import write
 from tests.power_cuts.history import (
     ROOT,
@@ -76,6 +76,7 @@ class Disk:
             if renameat2 := staging._renameat2():
                 patch.setattr(staging, "_renameat2", lambda: self._watched(renameat2))
             patch.setattr(os, "fsync", self._sync)
+            patch.setattr(durability, "sync_file_system", self._sync_all)
             patch.delattr(fcntl, "F_FULLFSYNC", raising=False)
             patch.setattr(ThreadPoolExecutor, "submit", _run_at_once)
             patch.setattr(write, "version", partial(self._version, write.version))
@@ -145,6 +146,13 @@ class Disk:
                 self.syncing_lines |= (lines := set(_stack()))
                 if self.ignored.isdisjoint(lines):
                     self.history.append(Sync(node))
+
+    def _sync_all(self, _):
+        self._look()
+        if self.is_recording:
+            self.syncing_lines |= (lines := set(_stack()))
+            if self.ignored.isdisjoint(lines):
+                self.history += map(Sync, self._descriptors)
 
     def _look(self):
         if not self.is_recording:

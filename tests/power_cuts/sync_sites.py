@@ -8,7 +8,9 @@ from typing import NamedTuple
 import streamgrid
 
 _PACKAGE = Path(streamgrid.__file__).parent
-_SYNC = re.compile(r"\b_?(f|fdata)?sync(_file|_folders?)?\b")
+_SYNC = re.compile(r"\b_?(f|fdata)?sync(_file|_file_system|_folders?)?\b")
+_EXEMPT = "_blocking(AsyncClient.sync)", "os.sync()"
+"""The first is the command of that name, and Linux never comes to the second."""
 
 
 class Site(NamedTuple):
@@ -30,7 +32,7 @@ def sync_sites():
         if _SYNC.search(source := path.read_text("utf-8")):
             for node in ast.walk(ast.parse(source)):
                 if isinstance(node, ast.Call) and any(map(_is_sync, [node.func, *node.args])):
-                    yield Site(path, node)
+                    yield from [Site(path, node)] * (ast.unparse(node) not in _EXEMPT)
 
 
 def _is_sync(node):

@@ -5,11 +5,12 @@ import os
 import pytest
 
 from streamgrid.coordinator.storage.job_store import JobStore
-from tests.power_cuts import checkpoints, sinks, sources, state_files
+from tests.power_cuts import checkpoints, folders, sinks, sources, state_files
 from tests.power_cuts.search import Search
 from tests.power_cuts.sync_sites import sync_sites
 
 SCENARIOS = state_files.SCENARIOS | sinks.SCENARIOS | sources.SCENARIOS | checkpoints.SCENARIOS
+SCENARIOS |= folders.SCENARIOS
 SEED = int(os.environ.get("STREAMGRID_TEST_SEED", "0"))
 
 

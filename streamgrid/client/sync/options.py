@@ -84,9 +84,9 @@ class SyncOptions:
             "watch": self.watch,
             "remove_source": self.remove_source,
             "itemize": self.itemize or self.dry_run,
-            "notify": "receipts" if self.receipts and not self.dry_run else "events",
-            "destinations": count,
-            "run": run,
+            "_notify": "receipts" if self.receipts and not self.dry_run else "events",
+            "_destinations": count,
+            "_run": run,
         } | ({} if self.settle is None else {"settle": parse_duration(self.settle)})
         writing = {"delete": self.delete, "max_delete": self.max_delete, "dry_run": self.dry_run}
         write = _pinned("folder.write", destination, writing, READ)

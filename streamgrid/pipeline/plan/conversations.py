@@ -20,7 +20,7 @@ def in_pairs(stages: Mapping[str, Stage], complain: Complain) -> dict[str, Stage
             problem = "would remove files that another task reads; give one task all destinations"
             complain(name, ("with", "remove_source"), problem)
         elif stage.traits.speaks_to and len(consumers) > 1:
-            options = value_codec.decode(stage.spec.options) | {"destinations": len(consumers)}
+            options = value_codec.decode(stage.spec.options) | {"_destinations": len(consumers)}
             del result[name]
             for index, consumer in enumerate(consumers):
                 if (copy := f"{name}.{index}") in stages:

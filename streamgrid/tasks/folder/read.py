@@ -57,19 +57,23 @@ async def read(
     remove_source: bool = False,
     receipts: OutputPath = "",
     itemize: bool = False,
-    notify: Literal["", "events", "receipts"] = "",
-    destinations: int = 1,
-    run: str = "",
+    _notify: Literal["", "events", "receipts"] = "",
+    _destinations: int = 1,
+    _run: str = "",
 ) -> dict[str, int]:
-    """Sends a folder to `folder.write`, leaving out what that already has."""
+    """Sends a folder to `folder.write`, leaving out what that already has.
+
+    The command and the loader set the last three options. `_run` is the same for all the tasks that
+    send one folder to its `_destinations`.
+    """
     ledger = None
     if remove_source:
         shared = (
             ctx.private_folder.with_name(_LEDGER)
-            if ctx.private_folder and destinations > 1
+            if ctx.private_folder and _destinations > 1
             else None
         )
-        ledger = Ledger(shared, run or ctx.job, destinations)
+        ledger = Ledger(shared, _run or ctx.job, _destinations)
     source = Source(
         path,
         partial(ctx.confinement.open_folder, writes=remove_source),
@@ -77,7 +81,7 @@ async def read(
         checksum,
         settle if watch else None,
         ledger,
-        has_receipts=bool(receipts) or notify == "receipts",
+        has_receipts=bool(receipts) or _notify == "receipts",
     )
     if receipts and Path(os.path.realpath(receipts)).is_relative_to(os.path.realpath(path)):
         raise OptionError(
@@ -90,11 +94,11 @@ async def read(
         )
         disk.has_worked = True
         try:
-            await _Conversation(ctx, disk, sender, report, receipts, bool(notify)).hold()
+            await _Conversation(ctx, disk, sender, report, receipts, bool(_notify)).hold()
         finally:
             await disk.call(sender.close)
     if tally.problems:
-        if destinations > 1 and not run:
+        if _destinations > 1 and not _run:
             await ctx.ready_to_commit()  # so that the job's other destinations finish first
         raise TaskError(report.verdict())
     return {name: getattr(tally, name) for name in ("files", *_KEPT)}
