@@ -112,7 +112,7 @@ async def test_the_documented_client(make_bed, write, paths, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["reference/tasks/exec", "concepts/networks", "reference/tasks/tcp"]
+    "page", ["reference/tasks/exec", "concepts/networks", "reference/tasks/tcp", "reference/sync"]
 )
 def test_the_documented_pipelines_are_valid(page, write, paths):
     pipelines = blocks(f"docs/{page}.md", "yaml")

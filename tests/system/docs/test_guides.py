@@ -19,6 +19,7 @@ from tests.testbed import footage
 from tests.testbed.cluster import relays_used, scenario_of
 from tests.testbed.files import sha256
 from tests.testbed.kernel import COORDINATOR, KernelBed, why_no_delay_line
+from tests.testbed.trees import contents, make, snapshot
 
 TOKEN_OF_UP = ".local/state/streamgrid/coordinator/token"
 
@@ -194,6 +195,33 @@ async def test_a_folder_and_a_stream_are_piped(machines):
     await relay.run(on_relay)
     await home.run(relayed)
     assert sha256(backup / "photos/cat") == sha256(home.home / "photos/cat")
+
+
+@pytest.mark.slow
+async def test_a_folder_is_synced_over_ssh_and_by_the_nightly_unit(machines):
+    first, restore, dry_run, _, make_token, install, _ = guide("sync")
+    office, vault = machines.add("office", "vault")
+    backup, files = machines.folder("/backup"), {"2026": {"cat.jpg": os.urandom(10**5)}}
+    make(office.home / "photos", files)
+    office.env["STREAMGRID_SSH_PORTS"] = "none"
+
+    await office.run(first + restore)
+    assert snapshot(office.home / "restored") == snapshot(office.home / "photos")
+    make(backup / "photos", {"old": b""})
+    assert "delete old" in await office.run(dry_run)
+
+    make(machines.folder("/srv/data"), files)
+    await vault.run("streamgrid token > token")
+    await vault.run(
+        "streamgrid coordinator --listen vault.example:7410 --token-file token\n"
+        "streamgrid worker --name vault --coordinator vault.example:7410 --token-file token"
+    )
+    await vault.run(make_token)
+    await office.run(install.split("\n", 1)[1])
+    unit = (office.home / "etc/systemd/system/streamgrid-sync.service").read_text()
+    command = re.search("^ExecStart=(.*)", unit.replace("\\\n", ""), re.MULTILINE)[1]
+    await office.run(command.replace("%d/token", str(vault.home / "sync.token")))
+    assert contents(backup / "office") == files
 
 
 async def test_records_are_counted(machines):

@@ -1,6 +1,5 @@
 """The commands in the docs exist, and the links lead somewhere."""
 
-import asyncio
 import os
 import re
 import shlex
@@ -93,7 +92,7 @@ def anchors_of(page):
 
 async def test_the_readmes_pipe_copies_a_folder(make_bed, machines):
     bed = await make_bed("r1")
-    await asyncio.gather(*map(bed.start_worker, ("home", "office")))
+    await bed.start_worker("office")
     home, backup = machines["home"], machines.folder("/backup")
     photo = home.home / "photos/2026/a cat.jpg"
     photo.parent.mkdir(parents=True)

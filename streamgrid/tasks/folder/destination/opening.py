@@ -38,8 +38,8 @@ def open_destination(destination: Destination, hello: Hello, mark: int) -> Opene
     try:
         _refuse_overlap(destination, hello, tree, is_missing)
         if not destination.is_dry_run:
-            if is_missing:
-                tree.move_to(destination.confinement.open_folder(path, writes=True, create=True))
+            # This also syncs the path, which a run that was killed may have made and left unsynced.
+            tree.move_to(destination.confinement.open_folder(path, writes=True, create=True))
             if not _lock(tree.root, mark):
                 source = os.fsdecode(hello.path)
                 raise TransientError(f"another sync of {source} is writing to {destination.label}")
