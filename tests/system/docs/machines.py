@@ -26,7 +26,7 @@ from tests.testbed.cluster import PATIENCE, STREAMGRID, Daemon
 _PORTS = ("7410", "7411", "7412", "7413")
 _ADDRESS = re.compile(r"(?:[\w-]+\.example|0\.0\.0\.0):(\d+)")
 _OWN_FOLDER = re.compile(r"(?<![\w~.])/(?=(etc|opt|var/lib)/)")
-_DATA_FOLDER = re.compile(r"(?<![\w~.])/(srv|backup|var/log)\b")
+_DATA_FOLDER = re.compile(r"(ssh://[\w@.-]+|(?<![\w~.]))(/(?:srv|backup|var/log))\b")
 _DAEMON = re.compile(r"streamgrid (coordinator|worker) ")
 _STAND_INS = {
     # A command that is given no address must not reach a cluster at the default one.
@@ -97,7 +97,8 @@ class Machines:
 
     def localise(self, text):
         text = _ADDRESS.sub(lambda address: self.addresses[address[1]], text)
-        return _DATA_FOLDER.sub(lambda path: f"{self.data}{path[0]}", _OWN_FOLDER.sub("", text))
+        text = _OWN_FOLDER.sub("", text)
+        return _DATA_FOLDER.sub(lambda path: f"{path[1]}{self.data}{path[2]}", text)
 
     def folder(self, path):
         """Makes the folder that the manual calls `path`."""
