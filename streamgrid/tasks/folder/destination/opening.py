@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 from contextlib import suppress
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from streamgrid.errors import TaskError, TransientError
@@ -29,7 +30,7 @@ class Opened(NamedTuple):
     path: str
     """That of the tree's root."""
     was_missing: bool
-    """In a dry run it still is, and the tree is then of some folder above it."""
+    """In a dry run it still is, and the tree is then of a folder that has been deleted."""
 
 
 def open_destination(destination: Destination, hello: Hello, mark: int) -> Opened:
@@ -43,6 +44,8 @@ def open_destination(destination: Destination, hello: Hello, mark: int) -> Opene
             if not _lock(tree.root, mark):
                 source = os.fsdecode(hello.path)
                 raise TransientError(f"another sync of {source} is writing to {destination.label}")
+        elif is_missing:
+            tree.move_to(_nowhere())
     except BaseException:
         tree.close()
         raise
@@ -72,9 +75,14 @@ def _nearest(destination: Destination, path: str, only: bytes | None) -> tuple[T
             if nearest == path:
                 raise
             if destination.is_dry_run:  # the granted folder itself is missing
-                problem = f"the granted folder of {destination.label} does not exist yet"
-                raise TaskError(f"{problem}, and a dry run may not make it") from None
+                return Tree(_nowhere(), only), True
             return Tree(confinement.open_folder(path, writes=True, create=True), only), True
+
+
+def _nowhere() -> int:
+    """A folder that has been deleted, so that nothing can be found or made in it."""
+    with TemporaryDirectory() as folder:
+        return os.open(folder, os.O_RDONLY)
 
 
 def _refuse_overlap(destination: Destination, hello: Hello, tree: Tree, is_missing: bool) -> None:

@@ -83,6 +83,8 @@ class Receiver:
             m.Skip: self._on_skip,
             m.Noted: lambda noted: self._commits.on_noted(noted.commit),
         }
+        if destination.is_dry_run:  # no sender can then make it write
+            del self._handlers[m.Begin], self._handlers[m.End], self._handlers[m.Sign]
         workspace.replies.append(
             m.Welcome(os.fsencode(destination.label), destination.deletes, destination.is_dry_run)
         )
