@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from benchmarks.harness import PAYLOAD, own_bed
 from streamgrid.emulation.scenario import Conditions, Scenario
 from tests.testbed.cluster import RELAY, scenario_of
-from tests.testbed.kernel import KernelBed
+from tests.testbed.kernel import KernelBed, KernelLinks
 from tests.testbed.stream import NOISE, Arrivals, Stream
 
 MBIT = 1e6 / 8
@@ -91,6 +91,20 @@ class Transfer(Stream):
         """The payload that has been sent through relays, as the runners count it."""
         [channel] = (await self.bed.client.status(self.job)).channels
         return sum(path.bytes_sent for path in channel.paths if path.relay)
+
+
+@asynccontextmanager
+async def bare_links(folder: Path, network: Network, begin: bool = True):
+    """The hosts "a" and "b", with no daemons on them."""
+    scenario = network.scenario(folder)
+    links = KernelLinks(scenario.conditions, scenario)
+    try:
+        await links.lay(["a", "b"])
+        if begin:
+            links.begin()
+        yield links
+    finally:
+        await links.close()
 
 
 def bed_for(folder: Path, network: Network):

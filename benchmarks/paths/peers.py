@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.paths import meter
-from benchmarks.paths.network import Network
+from benchmarks.paths.network import Network, bare_links
 from benchmarks.ssh import ssh
 from tests.testbed.cluster import PATIENCE, within
 from tests.testbed.hosts import Host, output_of
@@ -28,7 +28,7 @@ async def by_iperf(
 ) -> Arrivals:
     """Cubic is left to the route, since a route that locks it lets no program ask for it."""
     flags = () if congestion == "cubic" else ("--congestion", congestion)
-    async with _links(folder, network) as links:
+    async with bare_links(folder, network) as links:
         return await iperf(links, seconds, "--parallel", flows, *flags)
 
 
@@ -48,7 +48,7 @@ async def iperf(links: KernelLinks, seconds: int, *flags: object) -> Arrivals:
 
 async def by_ssh(folder: Path, network: Network, seconds: int) -> Arrivals:
     with TemporaryDirectory(dir=folder) as own:
-        async with _links(folder, network) as links, ssh(links, Path(own), "a", "b") as remote:
+        async with bare_links(folder, network) as links, ssh(links, Path(own), "a", "b") as remote:
             sender = shlex.join([*_METER, "send", str(seconds)])
             receiver = shlex.join([*remote, shlex.join([*_METER, "receive"])])
             began_at = time.time()
@@ -58,7 +58,7 @@ async def by_ssh(folder: Path, network: Network, seconds: int) -> Arrivals:
 
 async def by_mptcp(folder: Path, network: Network, seconds: int) -> Arrivals:
     """The kernel's own, with its default scheduler and a subflow on each uplink."""
-    async with _links(folder, network, begin=False) as links:
+    async with bare_links(folder, network, begin=False) as links:
         a, b = links.hosts["a"], links.hosts["b"]
         limits = "mptcp limits set subflows 8"
         endpoints = (
@@ -88,19 +88,6 @@ async def _verified(
     sent, received = sorted(map(json.loads, printed.splitlines()), key=len)
     assert sent["checksum"] == received["checksum"]
     return Arrivals(received["totals"]).since(began_at)
-
-
-@asynccontextmanager
-async def _links(folder: Path, network: Network, begin: bool = True):
-    scenario = network.scenario(folder)
-    links = KernelLinks(scenario.conditions, scenario)
-    try:
-        await links.lay(["a", "b"])
-        if begin:
-            links.begin()
-        yield links
-    finally:
-        await links.close()
 
 
 @asynccontextmanager

@@ -1,0 +1,1 @@
+"""`sync` beside rsync and rclone."""

@@ -1,0 +1,135 @@
+"""What `sync` costs when the link costs nothing: for each file, for each byte, and to start."""
+
+import asyncio
+import json
+import shutil
+from contextlib import suppress
+from statistics import median
+
+import psutil
+
+from benchmarks.memory import peak_of
+from benchmarks.sync.contenders import rclone, rsync, streamgrid, two_sites
+from benchmarks.sync.trees import differences, extent, small_tree, text_file
+from streamgrid.concurrency import subtask
+from tests.testbed.cluster import STREAMGRID, copy_through_relay
+from tests.testbed.files import random_file, same_content
+
+
+async def small_files(options, folder, targets):
+    """A first copy, and then runs that find nothing to do."""
+    source, one = small_tree(folder / "source", options.files), small_tree(folder / "one", 1)
+    first, unchanged = {}, {}
+    async with two_sites(folder, None) as sites:
+
+        async def seconds(contender, tree, name):
+            copy = folder / f"{tree.name}-{contender.__name__}-{name}"
+            return (await sites.copy(contender, tree, copy)).seconds
+
+        for run in range(options.runs):
+            for each in streamgrid, rsync:
+                first.setdefault(each, []).append(await seconds(each, source, run))
+        for _ in range(options.runs):
+            for each in streamgrid, rsync:
+                times = await seconds(each, source, 0), await seconds(each, one, 0)
+                unchanged.setdefault(each, []).append(times)
+        limit = median(first[streamgrid])
+        if (await sites.copy(rclone, source, folder / "rclone", limit)).is_cut_off:
+            print(f"        rclone: over {limit:.1f} s, with {extent(folder / 'rclone')} there")
+    assert not differences(source, folder / "source-streamgrid-0")
+
+    ours, theirs = (median(first[each]) for each in (streamgrid, rsync))
+    figure = f"{extent(source)}: {_spread(first[streamgrid])}, rsync {_spread(first[rsync])}"
+    targets.check(ours <= 2 * theirs, f"{figure}; {theirs / ours:.2f} of its speed", "0.5")
+    (ours, our_start), (theirs, their_start) = (
+        map(median, zip(*unchanged[each], strict=True)) for each in (streamgrid, rsync)
+    )
+    ratio = (ours - our_start) / (theirs - their_start)
+    figure = (
+        f"no change: {ours:.2f} s, of which start-up is {our_start:.2f}; "
+        f"rsync {theirs:.2f} and {their_start:.2f}; {ratio:.2f} times"
+    )
+    targets.check(ratio <= 2, figure, "2 times at most, start-up apart")
+
+
+async def large_files(options, folder, targets):
+    """Compression must not slow a link that is faster than it."""
+    times = {}
+    async with two_sites(folder, None) as sites:
+        for name, make in ("random", random_file), ("text", text_file):
+            (source := folder / name).mkdir()
+            make(source / "file", options.size)
+            for each in (streamgrid, rsync) * options.runs:
+                run = await sites.copy(each, source, copy := folder / "copy")
+                times.setdefault((name, each), []).append(run.seconds)
+                assert await same_content(source / "file", copy / "file")
+                shutil.rmtree(copy)
+            ours, theirs = (_spread(times[name, each]) for each in (streamgrid, rsync))
+            print(f"        {options.size / 1e9:g} GB, {name}: {ours}, rsync {theirs}")
+    ratio = median(times["text", streamgrid]) / median(times["random", streamgrid])
+    targets.check(ratio <= 1.1, f"text takes {ratio:.2f} of the time of random", "1.1 at most")
+
+
+async def million(options, folder, targets):
+    """A quarter of the files are in one folder."""
+    times = []
+    async with two_sites(folder, None) as sites:
+        for count in options.files, 10 * options.files:
+            source, copy, peaks = folder / f"source-{count}", folder / f"copy-{count}", {}
+            small_tree(source / "deep", count - count // 4, largest=0)
+            small_tree(source / "flat", count // 4, largest=0, each=count)
+            async with subtask(_note_peaks(peaks)):
+                first, again = [await sites.copy(streamgrid, source, copy) for _ in range(2)]
+            assert extent(copy).files == count
+            times.append(first.seconds)
+            memory = ", ".join(f"{role} {peak / 1e6:.0f}" for role, peak in sorted(peaks.items()))
+            figure = f"{count:,} files: {first.seconds:.1f} s, and {again.seconds:.1f} s again"
+            targets.check(max(peaks.values()) <= 200e6, f"{figure}; MB: {memory}", "200 MB")
+    ratio = times[1] / times[0]
+    targets.check(ratio <= 11, f"ten times the files take {ratio:.1f} times as long", "11 at most")
+
+
+async def tiny(options, folder, targets):
+    source, pipeline = small_tree(folder / "source", 1), folder / "pipeline.yaml"
+    tasks = copy_through_relay(random_file(folder / "file", 100), copy := folder / "copy")
+    pipeline.write_text(json.dumps({"tasks": tasks}, default=str))
+    times = {"sync": [], "run": [], "login": []}
+    async with two_sites(folder, None) as sites:
+        for number in range(3 * options.runs):
+            commands = {
+                "sync": streamgrid(sites.server, source, folder / str(number)),
+                "run": (*STREAMGRID, "run", pipeline),
+                "login": (*sites.server.client, sites.server.address, "true"),
+            }
+            for name, command in commands.items():
+                times[name].append((await sites.run(command)).seconds)
+            assert not differences(source, folder / str(number))
+            copy.unlink()
+    allowed = median(times["run"]) + 2 * median(times["login"])
+    figure = ", ".join(f"{name} {_spread(seconds)}" for name, seconds in times.items())
+    targets.check(
+        median(times["sync"]) <= allowed, figure, f"a run and two logins, {allowed:.2f} s"
+    )
+
+
+async def _note_peaks(peaks: dict[str, int]) -> None:
+    while True:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error, ProcessLookupError):
+                if role := _role(process):
+                    peaks[role] = max(peaks.get(role, 0), peak_of(process))
+        await asyncio.sleep(0.25)
+
+
+def _role(process: psutil.Process) -> str | None:
+    if "streamgrid" not in " ".join(process.cmdline()) or "python" not in process.name():
+        return None
+    is_far = any(parent.name().startswith("sshd") for parent in process.parents()[:4])
+    kind = (
+        "runner" if "python" in process.parent().name() and _role(process.parent()) else "command"
+    )
+    return f"{'receiving' if is_far else 'sending'} {kind}"
+
+
+def _spread(times: list[float]) -> str:
+    return f"{median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
