@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack
 
 from streamgrid.files.confinement import UNCONFINED
+from streamgrid.runner.context import batch_framing
 from streamgrid.tasks.folder.destination.opening import Destination
 from streamgrid.tasks.folder.destination.receiver import Receiver
 from streamgrid.tasks.folder.events import Change, Problem, Tally
@@ -56,7 +57,7 @@ class Conversation(ExitStack):
         """Carries one batch, and all that is said to it."""
         sender, receiver = self.sender, self.receiver
         batch, rest = sender.speak()
-        receiver.batches += [batch] if batch else []
+        receiver.batches += [bytes(frame.payload) for frame in batch_framing.pack(batch or b"")]
         receiver.step()
         while receiver.has_work or receiver.wants_commit:
             receiver.step()

@@ -1,5 +1,6 @@
 """Packs messages into batches, and compresses those as hard as the link leaves time for."""
 
+import struct
 import time
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -11,8 +12,10 @@ from streamgrid.tasks.compression import zstd
 
 T = TypeVar("T")
 
+_HEADER = struct.Struct("!cI")
+"""A batch's kind and length. A channel may deliver a large batch in several pieces."""
 _PLAIN, _NEW_STREAM, _SAME_STREAM = b"P", b"N", b"S"
-"""The last byte of a batch. Batches share a zstd stream, so that small ones compress well too."""
+"""Batches share a zstd stream, so that small ones compress well too."""
 _LARGEST = 32 * 2**20
 _LEVELS = (0, 1, 3, 6, 9)
 """Each takes about twice as long as the one before. At 0 nothing is compressed."""
@@ -29,24 +32,31 @@ class Packer:
     def pack(self, messages: Sequence[object], level: int) -> bytes:
         data, kind = self._encode(messages), _SAME_STREAM
         if not level:
-            return data + _PLAIN
+            return _HEADER.pack(_PLAIN, len(data)) + data
         if self._stream is None or level != self._level:
             self._stream, self._level, kind = zstd.ZstdCompressor(level), level, _NEW_STREAM
-        return self._stream.compress(data, zstd.ZstdCompressor.FLUSH_BLOCK) + kind
+        data = self._stream.compress(data, zstd.ZstdCompressor.FLUSH_BLOCK)
+        return _HEADER.pack(kind, len(data)) + data
 
 
 class Unpacker(Generic[T]):
     def __init__(self, decoder: msgspec.msgpack.Decoder[list[T]], peer: str) -> None:
         self._decode, self._peer = decoder.decode, peer
         self._stream = zstd.ZstdDecompressor()
+        self._begun = b""
 
-    def unpack(self, batch: bytes) -> list[T]:
+    def unpack(self, piece: bytes) -> list[T]:
+        """Returns nothing until it has had the last piece of a batch."""
         try:
-            body, kind = memoryview(batch)[:-1], batch[-1:]
+            batch, self._begun = self._begun + piece, b""
+            (kind, length), body = _HEADER.unpack_from(batch), memoryview(batch)[_HEADER.size :]
+            if len(body) < length <= _LARGEST:
+                self._begun = batch
+                return []
             if kind == _NEW_STREAM:
                 self._stream = zstd.ZstdDecompressor()
             return self._decode(body if kind == _PLAIN else self._stream.decompress(body, _LARGEST))
-        except (TypeError, EOFError, zstd.ZstdError, msgspec.DecodeError) as error:
+        except (TypeError, EOFError, struct.error, zstd.ZstdError, msgspec.DecodeError) as error:
             raise TaskError(
                 f"it was sent something that {self._peer} would not ({error})"
             ) from None

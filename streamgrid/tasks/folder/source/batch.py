@@ -2,7 +2,8 @@
 
 from streamgrid.tasks.folder.messages import Content, Copy, Data, Entry, Keep, Request, Zeros
 
-SMALL, LARGE = 256 * 2**10, 2**20
+SMALL, LARGE = 256 * 2**10, 768 * 2**10
+"""With the piece that fills it, a large batch is about as much as a channel carries whole."""
 _OVERHEAD = 100
 _MOST_READ = 16 * 2**20
 """A batch that stands for more than this of the source would keep the receiver waiting."""

@@ -5,10 +5,12 @@ import os
 from hashlib import sha256
 from random import Random
 
+import msgspec
 import pytest
 
+from streamgrid.runner.context import batch_framing
 from streamgrid.tasks.folder import compression, delta
-from streamgrid.tasks.folder.compression import LevelControl
+from streamgrid.tasks.folder.compression import LevelControl, Packer, Unpacker
 from streamgrid.tasks.folder.source import wants
 from tests.testbed.conversation import Conversation, converse
 from tests.testbed.trees import contents, make, snapshot
@@ -178,6 +180,19 @@ def test_a_file_published_just_before_a_crash_gets_its_receipt_from_the_next_run
     assert (receipt.path, receipt.size, receipt.sha256) == (b"in/a", 4, sha256(b"data").digest())
     assert snapshot(copy) == snapshot(source)
     assert not converse(source, copy, has_receipts=True).receipts
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_a_batch_that_the_channel_cuts_into_pieces_is_put_together(level):
+    packer, unpacker = Packer(), Unpacker(msgspec.msgpack.Decoder(list[bytes]), "a test")
+    batches = [packer.pack([message], level) for message in (b"first", NOISE, b"last")]
+    pieces = [bytes(frame.payload) for each in batches for frame in batch_framing.pack(each)]
+    assert len(pieces) > len(batches)
+    assert [each for piece in pieces for each in unpacker.unpack(piece)] == [
+        b"first",
+        NOISE,
+        b"last",
+    ]
 
 
 @pytest.mark.parametrize(
