@@ -31,7 +31,7 @@ class Reached:
     _find: Callable[[Place], Awaitable[End]]
 
     async def end(self, index: int) -> End:
-        """Waits for the place with this index. Raises StreamgridError if it cannot be reached."""
+        """Waits for the place with this index. Raises StreamgridError, and may be tried again."""
         return await self._find(self._places[index])
 
 

@@ -5,7 +5,7 @@ The coordinator listens only on this machine. Other hosts reach it through their
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
@@ -31,6 +31,7 @@ class OwnCluster:
     token: str
     _sites: Mapping[Login | None, Site]
     _changed: Signal
+    _reported: set[StreamgridError] = field(default_factory=set)
 
     @classmethod
     @asynccontextmanager
@@ -56,9 +57,13 @@ class OwnCluster:
 
         async def supervise(site: Site, run: Callable[[], Awaitable[None]]) -> None:
             try:
-                await run()
-            except StreamgridError as error:
-                site.failure = error
+                while True:
+                    try:
+                        await run()
+                    except StreamgridError as error:
+                        site.failure = error
+                        changed.notify()
+                    await changed.until(lambda: not site.failure)
             finally:
                 site.failure = site.failure or StreamgridError(f"cannot start on {site.title}")
                 changed.notify()
@@ -80,9 +85,17 @@ class OwnCluster:
             yield cls(address, token, sites, changed)
 
     async def site(self, login: Login | None) -> Site:
-        """Waits until the machine's worker has started once. Raises what kept it from starting."""
+        """Waits until the machine's worker has started once. Raises what kept it from starting.
+
+        The next call then tries again.
+        """
         site = self._sites[login]
+        if site.failure and site.failure in self._reported:
+            self._reported.remove(site.failure)
+            site.failure = None
+            self._changed.notify()
         await self._changed.until(lambda: site.life or site.failure)
         if site.failure:
+            self._reported.add(site.failure)
             raise site.failure
         return site

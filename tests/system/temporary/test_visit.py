@@ -1,6 +1,7 @@
 """A command's temporary worker in a standing cluster."""
 
 import asyncio
+import shlex
 import signal
 import sqlite3
 import subprocess
@@ -10,9 +11,10 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from streamgrid import AsyncClient, ConfigError
-from streamgrid.client.reach import End
+from streamgrid import AsyncClient, ConfigError, ConnectError
+from streamgrid.client.reach import End, SshOptions
 from tests.system.temporary.copying import copy, copy_between, reaching_files, submit
+from tests.testbed.cluster import STREAMGRID
 from tests.testbed.files import sha256
 
 
@@ -36,6 +38,16 @@ async def test_ssh_places_and_workers_do_not_mix():
     with pytest.raises(ConfigError, match="cannot be used together"):
         async with reaching_files("ssh://host/a", "b:/b"):
             pass
+
+
+async def test_a_host_that_was_down_is_tried_again(source, out, tmp_path):
+    script = f'test -e {tmp_path}/up && eval "$1"; echo down >&2; exit 255'
+    ssh = SshOptions(shlex.join(["sh", "-c", script]), shlex.join(STREAMGRID), "none")
+    async with reaching_files(source, f"ssh://host{out}/copy", ssh=ssh) as reached:
+        with pytest.raises(ConnectError, match="cannot use host: down"):
+            await reached.end(1)
+        (tmp_path / "up").touch()
+        assert (await copy(reached)).state == "succeeded"
 
 
 async def test_it_works_both_ways_and_leaves_no_trace(make_bed, source, out, eventually):
