@@ -15,7 +15,6 @@ from streamgrid.protocol.messages import Message, Refused
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.coordinator_race import dial_by_any_route
 from streamgrid.transport.net.addresses import Address
-from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Role, Tls
 
 R = TypeVar("R", bound=Message)
@@ -28,6 +27,8 @@ _KEEP_DETOUR = 60.0
 
 class CoordinatorSession:
     def __init__(self, address: Address, token: str, reconnect_for: float) -> None:
+        from streamgrid.transport.security import certificates  # an ssh login need not wait for it
+
         self.on_loss: Callable[[str], None] = lambda message: None
         """Is told once of each outage that a request waits out."""
         self.is_expected = False

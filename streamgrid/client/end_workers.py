@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from streamgrid.client.async_client import AsyncClient, session_of
 from streamgrid.errors import RequestError, listing, suggest
-from streamgrid.transport.security.certificates import client_in
 
 if TYPE_CHECKING:
     from streamgrid.worker.temporary import TemporaryWorker
@@ -34,6 +33,8 @@ async def own_worker(
 
 async def await_worker(client: AsyncClient, name: str, output: Callable[[str], None]) -> None:
     """A name that the coordinator does not know may be misspelt, or its worker may be starting."""
+    from streamgrid.transport.security.certificates import client_in
+
     token = client_in(session_of(client).token)
     if token and all(grant.worker != name for grant in token.grants):
         granted = listing(map(str, token.grants))

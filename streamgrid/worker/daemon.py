@@ -47,6 +47,7 @@ from streamgrid.worker.probes import ProbeService
 from streamgrid.worker.relay.duties import RelayDuties
 from streamgrid.worker.relay.forwarder_process import ForwarderProcess
 from streamgrid.worker.roots import Roots
+from streamgrid.worker.runner_process import RunnerProcess
 from streamgrid.worker.runners import LANES, RunnerPool, RunnerServices
 from streamgrid.worker.spool_servers import SpoolServers
 from streamgrid.worker.uplinks.availability import Uplinks
@@ -88,6 +89,7 @@ class Worker:
         self._coordinator: ControlConnection | None = None
         self._has_joined = self._drained = self._over_budget = False
         self._log_buffer = LogBuffer()
+        self._spare_runners: list[RunnerProcess] = []
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serves until `stop` is set. Then it drains, until done or `stop` is set again."""
@@ -153,6 +155,7 @@ class Worker:
             self._report,
             self._buffer_log_line,
             self._send,
+            self._spare_runners,
         )
         self._runners = RunnerPool(services, self._background)
         self._server = WorkerServer(config, self._handler_for, self._background)

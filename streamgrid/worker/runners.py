@@ -5,16 +5,15 @@ A region that restarts does so in new runners, while the job's other regions sta
 
 import asyncio
 import os
-import socket
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamgrid.child_process import GRACE, running
+from streamgrid.child_process import GRACE
 from streamgrid.concurrency import BackgroundTasks, Signal
 from streamgrid.errors import ConnectError, StreamgridError, cause_of
 from streamgrid.logging_setup import log, log_crash
@@ -44,6 +43,7 @@ from streamgrid.worker.bundles import BundleCache
 from streamgrid.worker.inbound_port import Handler
 from streamgrid.worker.monthly_traffic import TrafficCount
 from streamgrid.worker.pidfiles import Pidfiles, ended_or_frozen
+from streamgrid.worker.runner_process import RunnerProcess
 from streamgrid.worker.spool_servers import SpoolServers
 
 _GRACE_AT_RESTART = 1.0
@@ -73,6 +73,8 @@ class RunnerServices(NamedTuple):
     log_line: Callable[[str, str], None]
     """Takes the job and a line of its output."""
     send: Callable[[RecordsSampled | NotificationsFetched], None]
+    spares: list[RunnerProcess]
+    """The processes that were started ahead of any job."""
 
 
 class RunnerSupervisor:
@@ -177,20 +179,19 @@ class RunnerSupervisor:
             self._on_retirement()
 
     async def _run_process(self, setup: RunnerSetup) -> str:
-        async with BackgroundTasks(log_crash) as background, AsyncExitStack() as stack:
-            near, far = map(stack.enter_context, socket.socketpair())
-            self.sockets = SocketSender(near)
-            stack.callback(self.sockets.close)
-            pidfile = self._services.pidfiles.recording
-            child, streams = await stack.enter_async_context(
-                running("streamgrid.runner", self._log_output, far, pidfile=pidfile)
-            )
-            self._log.info("runner started", pid=child.pid)
-            self._runner = runner = ControlConnection(*streams)
+        if self._services.spares:
+            process = self._services.spares.pop()
+            process.on_output = self._log_output
+        else:
+            process = await RunnerProcess.start(self._services.pidfiles, self._log_output)
+        async with BackgroundTasks(log_crash) as background, aclosing(process):
+            self._log.info("runner started", pid=process.child.pid)
+            self.sockets = process.sockets
+            self._runner = runner = process.connection
             background.spawn(self._listen_to(runner))
             runner.send(setup)
             runner.send(self.assignment)
-            return await ended_or_frozen(child)
+            return await ended_or_frozen(process.child)
 
     async def _listen_to(self, runner: ControlConnection) -> None:
         with suppress(ConnectError):

@@ -37,6 +37,7 @@ from streamgrid.worker.daemon import Worker
 from streamgrid.worker.inbound_port import Handler
 from streamgrid.worker.monthly_traffic import TrafficCount
 from streamgrid.worker.pidfiles import Pidfiles
+from streamgrid.worker.runner_process import RunnerProcess
 
 _NOT_OURS = "the worker is temporary, and runs only the tasks of the command that started it"
 
@@ -51,8 +52,10 @@ class TemporaryWorker(Worker):
 
     @asynccontextmanager
     async def running(self, output: Callable[[str], None]) -> AsyncIterator[None]:
-        """Yields once the worker is set up, which is before it has joined."""
+        """Yields once the worker is set up, but has yet to join. A runner starts meanwhile."""
         stop = asyncio.Event()
+        with suppress(OSError):  # a job will meet this too, and say so
+            self._spare_runners.append(await RunnerProcess.start(Pidfiles(None), output))
         with redirected(partial(show_trouble, self.name, output)):
             self._life = asyncio.create_task(self.run(stop))
         try:
@@ -73,10 +76,15 @@ class TemporaryWorker(Worker):
             self._life.result()
 
     async def _open_state(self, resources: AsyncExitStack) -> None:
+        resources.push_async_callback(self._end_spare_runners)
         resources.callback(shutil.rmtree, self._state_dir, ignore_errors=True)
         self._pidfiles = Pidfiles(None)
         self._counter = TrafficCount(None, self._config)
         self._limiter = RateLimiter()
+
+    async def _end_spare_runners(self) -> None:
+        while self._spare_runners:
+            await self._spare_runners.pop().aclose()
 
     def _runner_setup(self) -> m.RunnerSetup:
         """It may well be behind NAT, so its runners dial at once, and do not wait to be dialled."""

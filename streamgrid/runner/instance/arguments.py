@@ -8,7 +8,7 @@ from typing import Any
 from streamgrid.api import TaskDefinition, TaskError
 from streamgrid.api.options import PathUse, complaint
 from streamgrid.child_process import RESTRICTED
-from streamgrid.errors import StreamgridError, cause_of
+from streamgrid.errors import StreamgridError, cause_of, printable
 from streamgrid.files.confinement import Confinement, OutsideError, path_of
 from streamgrid.pipeline import secrets
 from streamgrid.pipeline.named_files import FOR_LIBRARIES, named_files
@@ -71,5 +71,5 @@ async def files_in_use(definition: TaskDefinition, arguments: dict[str, Any]) ->
             with suppress(OSError, ValueError):  # the task says best why it cannot use the file
                 status = await asyncio.to_thread(os.stat, path)
                 identity = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                files.append(FileInUse(path, str(identity), use is PathUse.WRITE))
+                files.append(FileInUse(printable(str(path)), str(identity), use is PathUse.WRITE))
     return files

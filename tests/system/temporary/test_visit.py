@@ -1,6 +1,7 @@
 """A command's temporary worker in a standing cluster."""
 
 import asyncio
+import os
 import shlex
 import signal
 import sqlite3
@@ -11,7 +12,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from streamgrid import AsyncClient, ConfigError, ConnectError
+from streamgrid import AsyncClient, ConfigError, ConnectError, sync_async
 from streamgrid.client.reach import End, SshOptions
 from tests.system.temporary.copying import copy, copy_between, reaching_files, submit
 from tests.testbed.cluster import STREAMGRID
@@ -27,11 +28,15 @@ def has_forgotten(bed):
     return lambda: stored(bed, "coordinator.db", "SELECT name FROM workers") == set(bed.workers)
 
 
-async def test_local_places_alone_contact_no_cluster(source, out, monkeypatch):
+async def test_local_places_alone_contact_no_cluster_and_need_not_be_utf_8(
+    source, out, monkeypatch
+):
     monkeypatch.setenv("STREAMGRID_TOKEN", "not even a token")
-    async with reaching_files(source, out / "copy") as reached:
-        assert (await copy(reached)).state == "succeeded"
-    assert sha256(out / "copy") == sha256(source)
+    (here := out / os.fsdecode(b"\xfe")).mkdir()
+    (there := out / os.fsdecode(b"\xff")).mkdir()
+    os.link(source, here / "file")
+    assert (await sync_async(here, there)).ok
+    assert sha256(there / "file") == sha256(source)
 
 
 async def test_ssh_places_and_workers_do_not_mix():
