@@ -38,7 +38,7 @@ from streamgrid.tasks.folder import receipts
 from streamgrid.tasks.folder.events import Change, Event, Problem, Receipt, Tally
 from streamgrid.tasks.folder.tree import closing
 
-_TIME_TO_CANCEL, _TRY_AGAIN_AFTER = 5.0, 30.0
+_TIME_TO_CANCEL, _TRY_AGAIN_AFTER, _LOOK_EVERY = 5.0, 30.0, 0.5
 _TOTALS = "files", "sent", "sent_bytes", "transferred", "deleted", "removed"
 _decode = msgspec.msgpack.Decoder(list[Event]).decode
 
@@ -78,6 +78,7 @@ class Transfer:
         self._run, self._began = secrets.token_hex(8), time.monotonic()
         self._working = len(destinations)
         self._idle: set[str] = set()
+        self._held_up: set[str] = set()
         self._told: set[int] = set()
 
     @property
@@ -138,7 +139,10 @@ class Transfer:
         try:
             async with attending(client, Submit(job, spec)) as job:
                 result.job, result.error = job, None
-                async with subtask(self._listen(client, job, result)):
+                async with (
+                    subtask(self._listen(client, job, result)),
+                    subtask(self._note_waits(client, job, result.destination)),
+                ):
                     status = await self._observer.follow(result, client, job)
         except BaseException:
             with suppress(StreamgridError, TimeoutError):  # it was never accepted, or has no way on
@@ -146,9 +150,8 @@ class Transfer:
                     await client.cancel(job)
             raise
         is_at_rest = result.destination in self._idle
-        if status.state is JobState.SUCCEEDED or (
-            status.out_of_time and options.watch and is_at_rest
-        ):
+        is_watching = options.watch and is_at_rest and result.destination not in self._held_up
+        if status.state is JobState.SUCCEEDED or (status.out_of_time and is_watching):
             result.ok = not (result.problem_count and options.watch)
         elif status.out_of_time:
             limit = describe_time_limit(options.time_limit or 0)
@@ -156,6 +159,15 @@ class Transfer:
         elif not (is_at_rest and result.problem_count and status.tasks[READ].state == "failed"):
             result.error = _in_our_terms(status, ends, (self._places[0], self._places[index]))
         return status.out_of_time or status.state is JobState.CANCELLED
+
+    async def _note_waits(self, client: AsyncClient, job: str, destination: str) -> None:
+        """A watch that has lost a worker says nothing more, and so seems to be still up to date."""
+        if self._options.watch and self._options.max_time:
+            async for status in client.watch(job, _LOOK_EVERY):
+                if not status.out_of_time:
+                    (self._held_up.add if status.waiting_for else self._held_up.discard)(
+                        destination
+                    )
 
     async def _listen(self, client: AsyncClient, job: str, result: DestinationResult) -> None:
         async for data in notifications(client, job, READ):

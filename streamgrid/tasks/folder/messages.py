@@ -90,6 +90,8 @@ class Listing(_Message, tag=2):
     """The folder's listings in this pass name all that it has."""
     verifies: bool
     """Files of one size are compared by their contents, whatever their times are."""
+    gone: list[bytes] = []
+    """Names that a watched folder no longer has, so that their unfinished files are of no use."""
 
 
 class Listed(_Message, tag=3):
@@ -106,8 +108,8 @@ class Begin(_Message, tag=5):
     exists: bool = False
     """This repeats what the Want said."""
     is_sparse: bool = False
-    supersedes: bool = False
-    """The receiver's file is an earlier version of this one, and not the only copy of any data."""
+    supersedes: tuple[int, int] | None = None
+    """A file of this size and mtime is an earlier version, and not the only copy of any data."""
 
 
 class Data(_Message, tag=6):
@@ -179,6 +181,8 @@ class Want(_Message, tag=33):
     """The hash of that file, if it matters whether the sender's begins with the same bytes."""
     inode: tuple[int, int] | None = None
     """With a hash, the file's inode and ctime. They show a source that is its own destination."""
+    modified: int = 0
+    """With a hash, the file's mtime."""
 
 
 class Signed(_Message, tag=34):

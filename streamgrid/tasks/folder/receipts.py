@@ -1,9 +1,11 @@
 """A receipts file has a line of JSON for each file that a destination has durably. Calls block."""
 
 import errno
+import fcntl
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from streamgrid.files.durability import ignoring, sync_file
@@ -16,6 +18,8 @@ def append(folder: int, name: str, receipts: Iterable[Receipt], destination: str
     lines = "".join(_line(receipt, destination, now) for receipt in receipts)
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     with open(os.open(name, flags, 0o600, dir_fd=folder), "ab") as file:
+        with suppress(OSError):  # or another destination's lines could look torn while they come
+            fcntl.flock(file, fcntl.LOCK_EX)
         size = os.fstat(file.fileno()).st_size
         is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" * is_torn + lines.encode(errors="backslashreplace"))

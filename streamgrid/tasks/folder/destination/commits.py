@@ -19,7 +19,7 @@ from streamgrid.files.durability import SyncBatch
 from streamgrid.files.staging import move_unless_taken
 from streamgrid.tasks.folder import delta
 from streamgrid.tasks.folder.destination.comparison import hash_file
-from streamgrid.tasks.folder.destination.folders import Folders
+from streamgrid.tasks.folder.destination.folders import Folders, has_time
 from streamgrid.tasks.folder.destination.workspace import Workspace
 from streamgrid.tasks.folder.messages import Stored, StoredFile
 from streamgrid.tasks.folder.tree import FILE, closing, names_in, parent_of, status_of
@@ -34,7 +34,7 @@ class Staged(NamedTuple):
     part: bytes | None = None
     """None if the file is in its place already."""
     exists: bool = False
-    supersedes: bool = False
+    supersedes: tuple[int, int] | None = None
 
 
 class Commits:
@@ -104,7 +104,7 @@ class Commits:
         if (status := status_of(folder, name)) and stat.S_ISDIR(status.st_mode):
             os.rmdir(name, dir_fd=folder)
             self._folders.forget(staged.path)
-        elif status and not staged.supersedes:
+        elif status and not _is_superseded(status, staged, folder):
             self._workspace.save_only_copy(staged.path, status)
         os.rename(staged.part, name, src_dir_fd=folder, dst_dir_fd=folder)
         return True
@@ -177,3 +177,11 @@ class Commits:
         self._folders.touch(b"")
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._tree.root)
+
+
+def _is_superseded(status: os.stat_result, staged: Staged, folder: int) -> bool:
+    """Another source may have put a file of its own in the place of our earlier version."""
+    if staged.supersedes is None:
+        return False
+    size, mtime = staged.supersedes
+    return status.st_size == size and has_time(mtime, status, folder)

@@ -76,7 +76,7 @@ class Comparison:
 
     def has_attributes(self, entry: Entry, status: os.stat_result, file: int) -> bool:
         is_set = self._workspace.restorer.are_set(entry, status, file)
-        return is_set and has_time(entry, status, self._tree.root)
+        return is_set and has_time(entry.mtime, status, self._tree.root)
 
     def update(self, path: bytes, entry: Entry, file: int) -> None:
         self._workspace.change(Action.UPDATE, path)
@@ -109,6 +109,7 @@ class Comparison:
                 yield from self._compare_entries(visit, folder, listing)
                 if is_complete and listing.is_last:
                     self._clear(visit, folder)
+                self._discard_parts(visit.path, folder, listing.gone)
         except OSError as error:
             self._workspace.fail(visit.path, "compared", error)
 
@@ -209,13 +210,13 @@ class Comparison:
         workspace, status = self._workspace, os.fstat(file)
         is_set = self.has_attributes(entry, status, file)
         may_stay = status.st_size == entry.size and (is_set or may_update(status, workspace))
-        if may_stay and not verifies and has_time(entry, status, folder):
+        if may_stay and not verifies and has_time(entry.mtime, status, folder):
             self.update(want.path, entry, file)
             return False
         may_have_grown = workspace.has_only_copy and status.st_size < entry.size
         if (verifies and may_stay) or may_have_grown:
             want.sha256 = yield from hash_file(file)
-            want.inode = status.st_ino, status.st_ctime_ns
+            want.inode, want.modified = (status.st_ino, status.st_ctime_ns), status.st_mtime_ns
         return True
 
     def _can_make(self, folder: bytes, entry: Entry) -> bool:
@@ -251,6 +252,12 @@ class Comparison:
             self._folders.touch(visit.path)
             os.unlink(name, dir_fd=folder)
 
+    def _discard_parts(self, path: bytes, folder: int, names: list[bytes]) -> None:
+        for name in () if self._workspace.is_dry_run else names:
+            if status_of(folder, part := self._workspace.names.part(self._tree.only or name)):
+                self._folders.touch(path)
+                os.unlink(part, dir_fd=folder)
+
 
 def may_update(status: os.stat_result, workspace: Workspace) -> bool:
     """A file with other hard links is replaced instead, as they may be outside the destination."""
@@ -258,7 +265,7 @@ def may_update(status: os.stat_result, workspace: Workspace) -> bool:
 
 
 def _looks_same(entry: Entry, status: os.stat_result, folder: int, name: bytes) -> bool:
-    if entry.mtime != status.st_mtime_ns and not has_time(entry, status, folder):
+    if entry.mtime != status.st_mtime_ns and not has_time(entry.mtime, status, folder):
         return False
     if stat.S_ISREG(status.st_mode):
         return entry.size == status.st_size

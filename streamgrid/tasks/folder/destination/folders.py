@@ -111,7 +111,7 @@ class Folders:
                 return presence
         status = os.fstat(folder := self._tree.folder(path))
         is_set = presence is Presence.OLD and workspace.restorer.are_set(entry, status, folder)
-        is_same = is_set and has_time(entry, status, folder)
+        is_same = is_set and has_time(entry.mtime, status, folder)
         if presence is Presence.OLD and not is_same:
             workspace.change(Action.UPDATE, path)
         if not workspace.is_dry_run:
@@ -149,9 +149,9 @@ class Folders:
             self._workspace.restorer.apply(entry, folder)
 
 
-def has_time(entry: Entry, status: os.stat_result, folder: int) -> bool:
+def has_time(mtime: int, status: os.stat_result, folder: int) -> bool:
     """Some file systems round a time. The ctimes, which they set themselves, show by how much."""
-    if not (error := abs(entry.mtime - status.st_mtime_ns)):
+    if not (error := abs(mtime - status.st_mtime_ns)):
         return True
     unit = math.gcd(_COARSEST, status.st_mtime_ns, status.st_ctime_ns)
     return unit >= 100 and error < math.gcd(unit, os.fstat(folder).st_ctime_ns)

@@ -60,7 +60,7 @@ class Links:
         if status is None or stat.S_IFMT(status.st_mode) != stat.S_IFMT(entry.mode):
             return None
         has_size = not stat.S_ISREG(entry.mode) or status.st_size == entry.size
-        return status if has_size and has_time(entry, status, self._tree.root) else None
+        return status if has_size and has_time(entry.mtime, status, self._tree.root) else None
 
     def _stage(self, path: bytes, first: bytes) -> bytes | None:
         self._folders.touch(parent_of(path))

@@ -11,7 +11,7 @@ from streamgrid.tasks.folder.excludes import Excludes
 from streamgrid.tasks.folder.messages import Abandon, Begin, End, Entry, Same, Signed, Skip, Want
 from streamgrid.tasks.folder.source.batch import SMALL, Batch
 from streamgrid.tasks.folder.source.contents import ChangedError, SourceFile
-from streamgrid.tasks.folder.source.removal import Remover, version_of
+from streamgrid.tasks.folder.source.removal import Remover, identity_of, version_of
 from streamgrid.tasks.folder.source.report import Report
 from streamgrid.tasks.folder.source.walk import GONE, VANISHED
 from streamgrid.tasks.folder.source.wants import Wants
@@ -21,6 +21,8 @@ from streamgrid.tasks.folder.tree import Tree
 class InFlight(NamedTuple):
     status: os.stat_result
     has_travelled: bool
+    identity: str = ""
+    """Only a regular file that is to be removed has one."""
 
 
 class Answers:
@@ -41,8 +43,8 @@ class Answers:
         self._tree, self._excludes, self._wants, self._report = tree, excludes, wants, report
         self._remover, self._watches = remover, watches
         self._present: bytes | None = None
-        self._extended: set[bytes] = set()
-        """The files that begin with all that the receiver's have."""
+        self._extended: dict[bytes, str] = {}
+        """The versions of files that begin with all that the receiver's have."""
 
     def answer(self, want: Want, theirs: Signed | None) -> Generator[None]:
         """Yields whenever the batch is full."""
@@ -66,7 +68,7 @@ class Answers:
         tally.done += is_answered
         tally.done_bytes = done_before + want.size * (is_answered and stat.S_ISREG(want.mode))
         if is_answered:
-            self._extended.discard(want.path)
+            self._extended.pop(want.path, None)
 
     def on_refusal(self, path: bytes) -> None:
         self.in_flight.pop(path, None)
@@ -75,12 +77,12 @@ class Answers:
 
     def stored(self, paths: list[bytes]) -> None:
         files = {path: each for path in paths if (each := self.in_flight.pop(path, None))}
-        for path, (status, has_travelled) in files.items():
+        for path, (status, has_travelled, _) in files.items():
             if has_travelled:
                 self._report.sent(path, status.st_size * stat.S_ISREG(status.st_mode))
         if self._remover:
             self._remover.note_stored(
-                {path: version_of(each.status) for path, each in files.items()}
+                {path: (version_of(each.status), each.identity) for path, each in files.items()}
             )
 
     def _answer_with(
@@ -94,9 +96,10 @@ class Answers:
         file.wait_for_tick()
         entry = describe(status, file.descriptor)
         entry.name = want.path
+        identity = identity_of(file.descriptor, status) if self._remover else ""
         if want.sha256:
-            return (yield from self._compare(file, entry, want))
-        if self._begin(entry, want, status, is_sparse=file.is_sparse):
+            return (yield from self._compare(file, entry, want, identity))
+        if self._begin(entry, want, status, identity, is_sparse=file.is_sparse):
             done_before = self._report.tally.done_bytes
             for piece in file.pieces(theirs):
                 self.batch.add_content(piece)
@@ -107,10 +110,12 @@ class Answers:
                         self.batch.add(Skip(want.path))
                         return True
             self.batch.add(End(file.digest()))
-            self.in_flight[want.path] = InFlight(status, has_travelled=True)
+            self.in_flight[want.path] = InFlight(status, has_travelled=True, identity=identity)
         return True
 
-    def _compare(self, file: SourceFile, entry: Entry, want: Want) -> Generator[None, None, bool]:
+    def _compare(
+        self, file: SourceFile, entry: Entry, want: Want, identity: str
+    ) -> Generator[None, None, bool]:
         for _ in file.skim(want.length):
             self.batch.read += min(want.length, SMALL)
             if self.batch.is_full:
@@ -118,7 +123,7 @@ class Answers:
         is_prefix = file.digest() == want.sha256
         if not (is_prefix and want.length == entry.size):
             if is_prefix:
-                self._extended.add(want.path)
+                self._extended[want.path] = version_of(file.status)
             want.sha256 = b""
             self._wants.put_first(want)
             return False
@@ -128,7 +133,9 @@ class Answers:
         else:
             self.batch.add(Same(entry, want.sha256), entry)
             if not self.is_dry_run:
-                self.in_flight[want.path] = InFlight(file.status, has_travelled=False)
+                self.in_flight[want.path] = InFlight(
+                    file.status, has_travelled=False, identity=identity
+                )
             elif self._remover:
                 self._report.add(Change(Action.REMOVE, want.path))
         return True
@@ -145,17 +152,27 @@ class Answers:
             self.in_flight[want.path] = InFlight(status, has_travelled=True)
 
     def _begin(
-        self, entry: Entry, want: Want, status: os.stat_result, *, is_sparse: bool = False
+        self,
+        entry: Entry,
+        want: Want,
+        status: os.stat_result,
+        identity: str = "",
+        *,
+        is_sparse: bool = False,
     ) -> bool:
         """In a dry run this only says what would happen, and returns False."""
-        path, remover = want.path, self._remover
-        supersedes = (
-            not (remover and want.exists) or path in self._extended or remover.has_kept(path)
-        )
+        path, remover, supersedes = want.path, self._remover, None
+        if remover and want.exists:
+            is_extended = self._extended.get(path) == version_of(status)
+            supersedes = (
+                (want.length, want.modified)
+                if is_extended
+                else remover.earlier_state(path, identity)
+            )
         if not self.is_dry_run:
-            self.batch.add(Begin(entry, want.exists, is_sparse, supersedes and want.exists), entry)
+            self.batch.add(Begin(entry, want.exists, is_sparse, supersedes), entry)
             return True
-        if want.length and not supersedes:
+        if remover and want.length and not supersedes:
             self._report.add(Change(Action.BACKUP, path))
         self._report.sent(path, entry.size * stat.S_ISREG(status.st_mode))
         if remover:

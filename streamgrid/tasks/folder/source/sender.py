@@ -51,8 +51,9 @@ class Sender:
         self.destination = ""
         self.is_done = False
         self._source, self._report = source, report
-        self._tree = tree = _open(source)
-        self._scratch = scratch_tables(walk.TABLE, wants.TABLE, watch.TABLE)
+        self._root, tree = _open(source)
+        self._tree = tree
+        self._scratch = scratch_tables(walk.TABLE, wants.TABLE, *watch.TABLES)
         excludes, path = Excludes([*map(os.fsencode, source.excludes)]), os.fsencode(source.path)
         watches, removes = source.settle is not None, source.ledger is not None
         self._remover = source.ledger and removal.Remover(tree, path, source.ledger)
@@ -134,7 +135,7 @@ class Sender:
     def _reopen(self) -> bool:
         """A folder that is watched for months may be unmounted, or replaced by another."""
         try:
-            self._tree.move_to(_open(self._source, self._tree.only).root)
+            self._tree.move_to(self._source.open_folder(self._root))
         except OSError as error:
             self._report.add(Problem.of(b"", "read", error))
             return False
@@ -240,11 +241,9 @@ class Sender:
             welcome.is_dry_run,
             not welcome.is_dry_run,
         )
-        if self._remover:
-            self._remover.destination, self._walker.removes = (
-                self.destination,
-                not welcome.is_dry_run,
-            )
+        if self._remover and not welcome.is_dry_run:
+            self._remover.begin(self.destination)
+            self._walker.removes = True
         self._may_begin |= bool(self._watcher or self._remover)
 
     def _remove(self) -> None:
@@ -253,8 +252,8 @@ class Sender:
                 self._report.add(event)
 
     def _end_pass(self) -> None:
+        self._report.tally.is_idle |= self._is_in_pass or not self._watcher
         self._is_in_pass = self._is_finishing = False
-        self._report.tally.is_idle = True
         self._wants.end_pass()
         self._remove()
         if self._watcher is None:
@@ -267,12 +266,11 @@ class Sender:
         self._may_begin, self._report.has_problems = True, False
 
 
-def _open(source: Source, only: bytes | None = None) -> Tree:
-    """The tree of a single file has the folder that really holds it."""
-    if not only:
-        try:
-            return Tree(source.open_folder(source.path))
-        except NotADirectoryError:
-            os.stat(source.path.rstrip("/"))
+def _open(source: Source) -> tuple[str, Tree]:
+    """Also returns the root's path. For a single file, that is the folder that really holds it."""
+    try:
+        return source.path, Tree(source.open_folder(source.path))
+    except NotADirectoryError:
+        os.stat(source.path.rstrip("/"))
     folder, name = os.path.split(os.path.realpath(source.path))
-    return Tree(source.open_folder(folder), os.fsencode(name))
+    return folder, Tree(source.open_folder(folder), os.fsencode(name))

@@ -13,7 +13,7 @@ from streamgrid.tasks.folder.events import Problem
 from streamgrid.tasks.folder.excludes import Excludes
 from streamgrid.tasks.folder.messages import Entry, Listing
 from streamgrid.tasks.folder.source import removal
-from streamgrid.tasks.folder.tree import Tree, is_empty, join, names_in
+from streamgrid.tasks.folder.tree import Tree, is_empty, join, names_in, status_of
 
 TABLE = "inodes (identity TEXT PRIMARY KEY, path BLOB) WITHOUT ROWID"
 CHUNK = 500
@@ -77,10 +77,13 @@ class Walker:
 
     def names(self, folder: int) -> Sequence[bytes]:
         """Leaves out what another sync is still writing into the source."""
-        if self._tree.only:
-            return [self._tree.only]
+        if only := self._tree.only:
+            if (status := status_of(folder, only)) and stat.S_ISDIR(status.st_mode):
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+            return [only]
         names = (name for name in names_in(folder) if not staging_names.is_hidden(name))
-        return sorted(removal.put_back(folder, [*names]) if self.removes else names)
+        # A name that is removed and made again meanwhile can come twice.
+        return sorted({*(removal.put_back(folder, [*names]) if self.removes else names)})
 
     def is_excluded(self, path: bytes, name: bytes, status: os.stat_result) -> bool:
         return bool(self._excludes.patterns) and self._excludes.cover(

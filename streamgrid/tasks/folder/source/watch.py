@@ -19,7 +19,10 @@ from streamgrid.tasks.folder.messages import Listing
 from streamgrid.tasks.folder.source.walk import CHUNK, GONE, Scope, Walker
 from streamgrid.tasks.folder.tree import Tree, join
 
-TABLE = "seen (folder, name, version, since, PRIMARY KEY (folder, name)) WITHOUT ROWID"
+TABLES = (
+    "seen (folder, name, version, since, PRIMARY KEY (folder, name)) WITHOUT ROWID",
+    "listed (folder PRIMARY KEY) WITHOUT ROWID",
+)
 """`since` is when a version was first seen, until it is listed. A folder's own row has no name."""
 
 _FOLDER, _MISSING, _UNREADABLE = range(3)
@@ -80,6 +83,7 @@ class Watcher:
     def _start_over(self, now: float) -> None:
         self._scratch.execute("UPDATE seen SET since = ? WHERE since IS NULL", [-math.inf])
         self._compare_at, self._walker.unreadable = now + _COMPARE_EVERY, None
+        self._scratch.execute("DELETE FROM listed")
         self._failed.clear()
 
     def _look_at(
@@ -152,8 +156,15 @@ class Watcher:
         """A missing name must settle too, so a renamed file is not deleted before it is sent."""
         query = "SELECT name FROM seen WHERE folder = ? AND version = ? AND since > ?"
         lingering = [name for (name,) in self._scratch.execute(query, [path, _MISSING, cutoff])]
-        yield from self._walker.list(path, scope, lingering)
         settled = "WHERE folder = ? AND since <= ?"
+        query = f"SELECT name FROM seen {settled} AND version = {_MISSING} LIMIT {CHUNK}"
+        gone = [name for (name,) in self._scratch.execute(query, [path, cutoff])]
+        if self._scratch.execute("INSERT OR IGNORE INTO listed VALUES (?)", [path]).rowcount:
+            scope = scope._replace(is_complete=True)  # which clears what earlier runs have left
+        for each in self._walker.list(path, scope, lingering):
+            if isinstance(each, Listing) and each.is_last:
+                each.gone = gone
+            yield each
         self._scratch.execute(
             f"DELETE FROM seen {settled} AND version = {_MISSING}", [path, cutoff]
         )
