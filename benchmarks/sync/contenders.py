@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.paths.network import DIRECT, bare_links, with_relays
 from benchmarks.ssh import PORT, Server, sshd
+from benchmarks.sync.trees import warm
 from streamgrid.emulation.scenario import Conditions
 from tests.testbed.cluster import STREAMGRID
 from tests.testbed.hosts import Host, output_of
@@ -69,6 +70,7 @@ class Sites:
     async def copy(
         self, contender: Contender, source: Path, copy: Path, limit: float | None = None
     ) -> Run:
+        warm(source, copy)
         return await self.run(contender(self.server, source, copy), limit)
 
     async def run(self, command: Command, limit: float | None = None) -> Run:

@@ -18,7 +18,7 @@ _SHARE = 0.4
 
 
 async def clean(options, folder, targets):
-    warm(tree := options.tree)
+    tree = options.tree
     async with two_sites(folder, LINK) as sites:
         ours = await sites.copy(streamgrid, tree, folder / "copy")
         plain = await _peer(sites, rsync, tree, folder)
@@ -36,7 +36,7 @@ async def lossy(options, folder, targets):
         async with two_sites(folder, LOSSY_LINK) as sites:
             return await _peer(sites, peer, tree, folder, ours.seconds / _SHARE + 1)
 
-    warm(tree := options.tree)
+    tree = options.tree
     async with two_sites(folder, LOSSY_LINK) as sites:
         ours = await sites.copy(streamgrid, tree, folder / "copy")
     plain, _, _ = await asyncio.gather(*map(apart, (rsync, rsync_z, rclone)))
@@ -46,7 +46,7 @@ async def lossy(options, folder, targets):
 
 async def three_paths(options, folder, targets):
     """Relays are workers, so this is the one case that has a standing cluster."""
-    warm(tree := options.tree)
+    tree = options.tree
     async with (
         bed_for(folder, with_relays(dict.fromkeys((DIRECT, "r1", "r2"), LINK))) as bed,
         sshd(bed.links.hosts["b"], folder) as server,
@@ -54,6 +54,7 @@ async def three_paths(options, folder, targets):
         sites, token = Sites(bed.links, server), bed.write("token", bed.token)
         token.chmod(0o600)
         reach = "--coordinator", COORDINATOR, "--token-file", token, "--via=role=relay"
+        warm(tree)
         ours = await sites.run([*STREAMGRID, "sync", *reach, tree, f"b:{folder}/copy"])
         plain = await _peer(sites, rsync, tree, folder)
     _check_copy(targets, tree, folder / "copy", ours)

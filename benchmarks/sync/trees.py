@@ -23,9 +23,9 @@ def extent(tree: Path) -> Extent:
     return Extent(len(sizes), sum(map(int, sizes)))
 
 
-def warm(tree: Path) -> None:
-    """Reads it into the page cache, so that the first contender has no disadvantage."""
-    read = "find", tree, "-type", "f", "-exec", "cat", "{}", "+"
+def warm(*trees: Path) -> None:
+    """Reads those that exist into the page cache, so that every contender starts alike."""
+    read = "find", *filter(Path.exists, trees), "-type", "f", "-exec", "cat", "{}", "+"
     subprocess.run(read, stdout=subprocess.DEVNULL, check=True)
 
 

@@ -1,5 +1,6 @@
 """Packs messages into batches, and compresses those as hard as the link leaves time for."""
 
+import math
 import struct
 import time
 from collections.abc import Sequence
@@ -17,9 +18,11 @@ _HEADER = struct.Struct("!cI")
 _PLAIN, _NEW_STREAM, _SAME_STREAM = b"P", b"N", b"S"
 """Batches share a zstd stream, so that small ones compress well too."""
 _LARGEST = 32 * 2**20
-_LEVELS = (0, 1, 3, 6, 9)
-"""Each takes about twice as long as the one before. At 0 nothing is compressed."""
+_LEVELS, _COSTS = (0, 1, 3, 6, 9), (0, 1, 1.4, 5, 10)
+"""zstd's levels, and how long each takes beside the first. At 0 nothing is compressed."""
 _PERIOD = 0.25
+_HOLD_OFF = 5.0
+"""For this long after the link has been full, it is taken to be too slow for plain batches."""
 _FASTER_THAN_ZSTD = 150e6
 
 
@@ -63,7 +66,11 @@ class Unpacker(Generic[T]):
 
 
 class LevelControl:
-    """Raises the level while the sender waits for the link, and lowers it while the link waits."""
+    """Raises the level while the sender waits for the link, and lowers it while the link waits.
+
+    It does not lower a level that takes little of the time, as among small files, since the link
+    would be no busier for it and the next large file would need it again.
+    """
 
     def __init__(self) -> None:
         self.receiver_load = 0.0
@@ -71,6 +78,7 @@ class LevelControl:
         self._step = _LEVELS.index(3)
         self._began: float | None = None
         self._packing = self._waiting = self._size = 0.0
+        self._link_was_full_at = -math.inf
 
     @property
     def level(self) -> int:
@@ -86,18 +94,24 @@ class LevelControl:
         if self._began is None:
             return
         self._waiting += seconds
-        if (period := time.monotonic() - self._began) < _PERIOD:
+        if (period := (now := time.monotonic()) - self._began) < _PERIOD:
             return
-        if self._waiting < 0.05 * period or self.receiver_load > 0.85:
+        if self._size > _FASTER_THAN_ZSTD * period:
             self._step = max(self._step - 1, 0)
-        elif self._could_afford_more(period):
-            self._step = min(self._step + 1, len(_LEVELS) - 1)
+        elif self._waiting > 0.2 * period and self.receiver_load < 0.85:
+            self._link_was_full_at = now
+            self._step += self._could_afford_more()
+        elif self._waiting < 0.05 * period and self._packing > 0.4 * period:
+            may_be_plain = now > self._link_was_full_at + _HOLD_OFF
+            self._step -= self._step > (0 if may_be_plain else 1)
         self.pause()
 
     def pause(self) -> None:
         """A time in which there is nothing to send says nothing of the link."""
         self._began, self._packing, self._waiting, self._size = None, 0.0, 0.0, 0.0
 
-    def _could_afford_more(self, period: float) -> bool:
-        has_time = self._waiting > max(2 * self._packing, 0.25 * period)
-        return has_time and self.receiver_load < 0.7 and self._size < _FASTER_THAN_ZSTD * period
+    def _could_afford_more(self) -> bool:
+        if self._step in (0, len(_LEVELS) - 1):
+            return self._step == 0
+        cost, next_cost = _COSTS[self._step : self._step + 2]
+        return self._waiting > self._packing * next_cost / cost

@@ -14,6 +14,7 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _TO_PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 _KEPT_OPEN = 16
+_SLASH, _NUL = b"/\0"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -88,7 +89,7 @@ class Tree:
 
 
 def checked(name: bytes) -> bytes:
-    if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
+    if name in (b"", b".", b"..") or _SLASH in name or _NUL in name:
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
     return name
 

@@ -17,7 +17,8 @@ from streamgrid.tasks.folder.destination.opening import Destination
 from streamgrid.tasks.folder.destination.receiver import Receiver
 
 _COMMIT_EVERY = 1.0
-_READ_AHEAD = 8
+_BYTES_AHEAD, _BATCHES_AHEAD = 8 * 2**20, 256
+"""So much is taken ahead of the disk, which keeps the link busy while a commit renames files."""
 
 
 @with_hints(lambda _: PlanHints(), Traits(listens_to="folder.read"))
@@ -65,7 +66,9 @@ class _Conversation:
                     await ctx.wait(self._changed.until(lambda: not self._is_behind()))
 
     def _is_behind(self) -> bool:
-        return len(self._receiver.batches) >= _READ_AHEAD or self._receiver.is_full
+        batches = self._receiver.batches.copy()
+        has_enough = len(batches) >= _BATCHES_AHEAD or sum(map(len, batches)) >= _BYTES_AHEAD
+        return has_enough or self._receiver.is_full
 
     async def _work(self) -> None:
         while True:

@@ -197,7 +197,7 @@ def test_a_batch_that_the_channel_cuts_into_pieces_is_put_together(level):
 
 @pytest.mark.parametrize(
     ("link_rate", "receiver_load", "level"),
-    [(1e6, 0.1, 9), (12e6, 0.1, 6), (2e9, 0.1, 0), (1e6, 0.95, 0)],
+    [(1e6, 0.1, 9), (12e6, 0.1, 6), (2e9, 0.1, 0), (1e6, 0.95, 3)],
 )
 def test_compression_takes_the_time_that_the_link_leaves(
     link_rate, receiver_load, level, monkeypatch
