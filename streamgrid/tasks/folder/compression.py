@@ -85,6 +85,7 @@ class LevelControl:
         return _LEVELS[self._step]
 
     def note_batch(self, size: int, packing: float) -> None:
+        """`packing` is CPU time, which does not grow when the machine is busy with other work."""
         self._began = self._began or time.monotonic()
         self._size += size
         self._packing += packing

@@ -106,7 +106,6 @@ class Sender:
         else:
             self._begin_listing(now)
         self._turn_began = now
-        self._answers.batch.limit = SMALL if self.level.level else LARGE
         is_busy = (not self._listings or self._listing_lead > 0) and self._send_files()
         if self._listings and not (is_busy or self._answers.batch.data):
             self._list(now + _TIME_SLICE)
@@ -177,10 +176,12 @@ class Sender:
         if not batch.messages:
             return None
         messages = [*self._introductions.needed_for(batch.entries), *batch.messages]
-        is_bulk, began = batch.data >= SMALL // 2, time.monotonic()
+        is_bulk, began = batch.data >= SMALL // 2, time.thread_time()
         packed = self._packer.pack(messages, self.level.level or int(not is_bulk))
         if is_bulk:
-            self.level.note_batch(len(packed), time.monotonic() - began)
+            self.level.note_batch(len(packed), time.thread_time() - began)
+            fitting = max(SMALL * batch.data // len(packed), SMALL)  # so it is small once packed
+            self._answers.batch.limit = min(fitting, LARGE) if self.level.level else LARGE
         self._report.tally.transferred += len(packed)
         return packed
 
