@@ -62,6 +62,24 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.fixture
+def small_disk(tmp_path):
+    """Mounts a disk of 16 MB on a folder."""
+    mounted = []
+
+    def small_disk(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        mount = ["mount", "-t", "tmpfs", "-o", "size=16m,mode=700", "tmpfs", folder]
+        if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+            pytest.skip("needs the right to mount a tmpfs")
+        mounted.append(folder)
+        return folder / "filler"
+
+    yield small_disk
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 class Outcome(NamedTuple):
     code: int
     out: str

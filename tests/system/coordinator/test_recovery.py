@@ -2,9 +2,7 @@
 
 import filecmp
 import os
-import shutil
 import signal
-import subprocess
 
 import psutil
 import pytest
@@ -180,24 +178,6 @@ async def stored_checkpoints(folder, job):
     record = await store.find_job(job)
     await store.close()
     return await CheckpointStore(folder.parent).load(job, record.checkpoints)
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    """Mounts a disk of 16 MB on a folder."""
-    mounted = []
-
-    def small_disk(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        mount = ["mount", "-t", "tmpfs", "-o", "size=16m,mode=700", "tmpfs", folder]
-        if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-            pytest.skip("needs the right to mount a tmpfs")
-        mounted.append(folder)
-        return folder / "filler"
-
-    yield small_disk
-    for folder in mounted:
-        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def fill(filler):
