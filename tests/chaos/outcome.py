@@ -22,6 +22,11 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
     log: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def summary(self) -> str:
+        status = self.status
+        return f"{status.elapsed:.1f} s, restarts {status.restarts}, moves {len(status.migrations)}"
+
     async def has_succeeded(self, bed: Bed) -> bool:
         """A job that has not is noted as a problem, and cancelled."""
         if (status := self.status).state != "succeeded":

@@ -27,8 +27,8 @@ SOURCE_SIZE = 4 * 10**6 + 1
 LINKS = Conditions(rate=800e3, delay=0.02, loss=0.005)
 TIME_TO_FINISH = 120
 _RELAYS, _VIA = ("r1", "r2"), {"role": "blind"}
-_SIGNALS = {"SIGKILL": faults.killed, "SIGSTOP": faults.stopped}
-FAULTS: dict[str, Callable] = _SIGNALS | {
+SIGNALS = {"SIGKILL": faults.killed, "SIGSTOP": faults.stopped}
+FAULTS: dict[str, Callable] = SIGNALS | {
     "control cut": partitions.control_cut,
     "data cut": partitions.data_cut,
     "isolated": partitions.isolated,
@@ -59,9 +59,9 @@ class Plan(NamedTuple):
         chance, blows = random.Random(seed), []
         for place in chance.sample(PLACES, chance.choice([2, 3])):
             fault = chance.choice(
-                [*_SIGNALS, "control cut"] if place == "coordinator" else [*FAULTS]
+                [*SIGNALS, "control cut"] if place == "coordinator" else [*FAULTS]
             )
-            has_parts = fault in _SIGNALS and place != "coordinator"
+            has_parts = fault in SIGNALS and place != "coordinator"
             part = chance.choice(["daemon", "runner", "host"]) if has_parts else "host"
             first = blows[0] if blows else Blow("", "host", "", 0.0, 8.0)
             at = first.at + chance.uniform(0, min(first.lasts, 4.0) if blows else first.lasts)
@@ -98,7 +98,7 @@ async def run(bed: KernelBed, source: Path, plan: Plan, expected: str) -> Outcom
         spare = next(each for each in _RELAYS if each != busy)
         workers = dict(zip(PLACES, (None, "a", busy, spare, "v", "b"), strict=True))
         await asyncio.gather(
-            *(_strike(Victim(bed, workers[each.place], each.part), each) for each in plan.blows)
+            *(strike(Victim(bed, workers[each.place], each.part), each) for each in plan.blows)
         )
         with suppress(TimeoutError):
             await bed.client.wait(job, TIME_TO_FINISH)
@@ -126,7 +126,7 @@ async def _submit(bed: KernelBed, source: Path, folder: Path) -> str:
     )
 
 
-async def _strike(victim: Victim, blow: Blow) -> None:
+async def strike(victim: Victim, blow: Blow) -> None:
     await asyncio.sleep(blow.at)
     spells = _FLAPS if blow.fault == "flapping" else 1
     for spell in range(spells):

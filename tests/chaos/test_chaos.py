@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.series import AIMED, OVERLAPPING, run_all
+from tests.chaos.series import AIMED, OVERLAPPING, SYNC, run_all
 from tests.testbed.kernel import why_no_delay_line
 
 
@@ -18,3 +18,11 @@ async def test_faults_that_overlap_on_lossy_links_leave_the_output_whole(tmp_pat
         pytest.skip(reason)
     [outcome] = await run_all(OVERLAPPING, tmp_path, seeds=[1], beds=1)
     assert (outcome.landed, outcome.problems) == (True, [])
+
+
+@pytest.mark.slow
+async def test_a_sync_that_removes_its_source_loses_and_tears_no_file(tmp_path):
+    if reason := why_no_delay_line():
+        pytest.skip(reason)
+    [outcome] = await run_all(SYNC, tmp_path, seeds=[50], beds=1)
+    assert outcome.problems == []
