@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from streamgrid.api.context import Batch, Context
 from streamgrid.api.decorator import Role
+from streamgrid.concurrency import Stopwatch
 from streamgrid.files.confinement import UNCONFINED, Confinement
 from streamgrid.files.permissions import Access
 from streamgrid.records.batch import Problems, Records, Reject
@@ -35,6 +36,8 @@ class RecordContext(Context):
     lineages: int
     wanted_fields: Sequence[str]
     """The fields that the task's consumers will look at."""
+    blocked: Stopwatch
+    """Runs while the task waits for its consumers to make room."""
     private_folder: Path | None = None
     """The task may make this folder in the worker's state directory. None if there is no worker."""
     confinement: Confinement = UNCONFINED

@@ -75,6 +75,8 @@ class LevelControl:
     def __init__(self) -> None:
         self.receiver_load = 0.0
         """A sender that waits for a busy receiver gains nothing by compressing."""
+        self.rate = 0.0
+        """The packed bytes that have lately been sent in a second."""
         self._step = _LEVELS.index(3)
         self._began: float | None = None
         self._packing = self._waiting = self._size = 0.0
@@ -97,12 +99,13 @@ class LevelControl:
         self._waiting += seconds
         if (period := (now := time.monotonic()) - self._began) < _PERIOD:
             return
-        if self._size > _FASTER_THAN_ZSTD * period:
+        self.rate, has_waited = self._size / period, self._waiting > 0.1 * period
+        if self.rate > _FASTER_THAN_ZSTD:
             self._step = max(self._step - 1, 0)
-        elif self._waiting > 0.2 * period and self.receiver_load < 0.85:
+        elif has_waited and self.receiver_load < 0.85:
             self._link_was_full_at = now
             self._step += self._could_afford_more()
-        elif self._waiting < 0.05 * period and self._packing > 0.4 * period:
+        elif not has_waited and self._packing > 0.4 * period:
             may_be_plain = now > self._link_was_full_at + _HOLD_OFF
             self._step -= self._step > (0 if may_be_plain else 1)
         self.pause()

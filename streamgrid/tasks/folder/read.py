@@ -124,9 +124,9 @@ class _Conversation:
                 self._heard.clear()
                 batch, rest = await ctx.wait(self._disk.call(sender.speak))
                 if batch:
-                    began = time.monotonic()
+                    before = ctx.blocked.seconds
                     await ctx.emit(batch)
-                    sender.level.note_wait(time.monotonic() - began)
+                    sender.level.note_wait(ctx.blocked.seconds - before)
                 await self._tell()
                 if rest and not sender.is_done:
                     await ctx.wait(self._rest(rest))

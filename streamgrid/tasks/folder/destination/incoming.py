@@ -20,6 +20,8 @@ _PRIVATE = 0o600
 _TO_WRITE = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _PAGE = bytes(4096)
 _LONGEST_RUN = 16 * 2**20
+_SYNC_EVERY = 16 * 2**20
+"""A large file goes to the disk as it arrives, which leaves little to wait for at its end."""
 
 
 class Incoming:
@@ -58,6 +60,8 @@ class Incoming:
                 )
         if not isinstance(piece, Keep):
             self._write(self.file, data)
+        if self.size % _SYNC_EVERY + len(data) >= _SYNC_EVERY:
+            self._workspace.unsynced.add(self.file)
         self._hash.update(data)
         self.size += len(data)
 

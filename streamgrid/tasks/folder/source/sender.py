@@ -180,8 +180,8 @@ class Sender:
         packed = self._packer.pack(messages, self.level.level or int(not is_bulk))
         if is_bulk:
             self.level.note_batch(len(packed), time.thread_time() - began)
-            fitting = max(SMALL * batch.data // len(packed), SMALL)  # so it is small once packed
-            self._answers.batch.limit = min(fitting, LARGE) if self.level.level else LARGE
+            packed_size = max(self.level.rate * _TIME_SLICE, SMALL)  # large ones cost less time
+            self._answers.batch.limit = min(int(packed_size * batch.data / len(packed)), LARGE)
         self._report.tally.transferred += len(packed)
         return packed
 
