@@ -79,7 +79,8 @@ async def million(options, folder, targets):
             small_tree(source / "deep", count - count // 4, largest=0)
             small_tree(source / "flat", count // 4, largest=0, each=count)
             async with subtask(_note_peaks(peaks)):
-                first, again = [await sites.copy(streamgrid, source, copy) for _ in range(2)]
+                command = streamgrid(sites.server, source, copy)
+                first, again = await sites.run(command), await sites.run(command)
             assert extent(copy).files == count
             times.append(first.seconds)
             memory = ", ".join(f"{role} {peak / 1e6:.0f}" for role, peak in sorted(peaks.items()))
@@ -122,13 +123,12 @@ async def _note_peaks(peaks: dict[str, int]) -> None:
 
 
 def _role(process: psutil.Process) -> str | None:
-    if "streamgrid" not in " ".join(process.cmdline()) or "python" not in process.name():
-        return None
-    is_far = any(parent.name().startswith("sshd") for parent in process.parents()[:4])
-    kind = (
-        "runner" if "python" in process.parent().name() and _role(process.parent()) else "command"
-    )
-    return f"{'receiving' if is_far else 'sending'} {kind}"
+    words = process.cmdline()
+    if "streamgrid.runner" in words:
+        return f"{_role(process.parent())}'s runner"
+    if "streamgrid" in words:
+        return "far worker" if "serve-ssh" in words else "command"
+    return None
 
 
 def _spread(times: list[float]) -> str:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from streamgrid.files.durability import ignoring
+from streamgrid.tasks.folder.listxattrat import surely_has_none
 from streamgrid.tasks.folder.messages import Entry, Names, Xattrs
 
 _REFUSED = errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS
@@ -168,7 +169,7 @@ def _target(file: int, name: bytes | None) -> int | bytes:
 
 
 def _read_xattrs(file: int, name: bytes | None, namespaces: tuple[bytes, ...]) -> Xattrs | None:
-    if not hasattr(os, "listxattr"):
+    if (name and surely_has_none(file, name)) or not hasattr(os, "listxattr"):
         return None
     target, follows = _target(file, name), not name
     try:
