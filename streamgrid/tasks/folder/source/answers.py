@@ -19,10 +19,11 @@ from streamgrid.tasks.folder.tree import Tree
 
 
 class InFlight(NamedTuple):
-    status: os.stat_result
+    size: int
     has_travelled: bool
-    identity: str = ""
-    """Only a regular file that is to be removed has one."""
+    version: str
+    identity: str
+    """Only a file that is to be removed has a version, and only a regular one an identity."""
 
 
 class Answers:
@@ -77,12 +78,12 @@ class Answers:
 
     def stored(self, paths: list[bytes]) -> None:
         files = {path: each for path in paths if (each := self.in_flight.pop(path, None))}
-        for path, (status, has_travelled, _) in files.items():
-            if has_travelled:
-                self._report.sent(path, status.st_size * stat.S_ISREG(status.st_mode))
+        for path, each in files.items():
+            if each.has_travelled:
+                self._report.sent(path, each.size)
         if self._remover:
             self._remover.note_stored(
-                {path: (version_of(each.status), each.identity) for path, each in files.items()}
+                {path: (each.version, each.identity) for path, each in files.items()}
             )
 
     def _answer_with(
@@ -110,7 +111,7 @@ class Answers:
                         self.batch.add(Skip(want.path))
                         return True
             self.batch.add(End(file.digest()))
-            self.in_flight[want.path] = InFlight(status, has_travelled=True, identity=identity)
+            self._await_storing(want.path, status, identity)
         return True
 
     def _compare(
@@ -133,9 +134,7 @@ class Answers:
         else:
             self.batch.add(Same(entry, want.sha256), entry)
             if not self.is_dry_run:
-                self.in_flight[want.path] = InFlight(
-                    file.status, has_travelled=False, identity=identity
-                )
+                self._await_storing(want.path, file.status, identity, has_travelled=False)
             elif self._remover:
                 self._report.add(Change(Action.REMOVE, want.path))
         return True
@@ -149,7 +148,7 @@ class Answers:
         entry.name = want.path
         if self._begin(entry, want, status):
             self.batch.add(End(b""))
-            self.in_flight[want.path] = InFlight(status, has_travelled=True)
+            self._await_storing(want.path, status)
 
     def _begin(
         self,
@@ -179,6 +178,13 @@ class Answers:
             self._report.add(Change(Action.REMOVE, path))
         self.batch.add(Skip(path))
         return False
+
+    def _await_storing(
+        self, path: bytes, status: os.stat_result, identity: str = "", *, has_travelled: bool = True
+    ) -> None:
+        size = status.st_size * stat.S_ISREG(status.st_mode)
+        version = version_of(status) if self._remover else ""
+        self.in_flight[path] = InFlight(size, has_travelled, version, identity)
 
     def _fail(self, path: bytes, error: OSError) -> None:
         is_gone = isinstance(error, GONE)

@@ -24,6 +24,8 @@ from streamgrid.tasks.folder.source.report import Report
 from streamgrid.tasks.folder.tree import Tree
 
 _TIME_SLICE = 0.02
+_MOST_IN_FLIGHT = 65_000
+"""Empty files pack so small that the channel's window alone would admit millions."""
 _DONE = object()
 
 
@@ -159,10 +161,12 @@ class Sender:
             self._end_pass()
 
     def _send_files(self) -> bool:
-        """Returns False once there is nothing to send."""
+        """Returns False once there is nothing that may be sent yet."""
         batch = self._answers.batch
         while not batch.is_full:
             if self._answer is None:
+                if len(self._answers.in_flight) >= _MOST_IN_FLIGHT:
+                    return False
                 batch.messages += self._wants.requests()
                 if (wanted := self._wants.take()) is None:
                     return False

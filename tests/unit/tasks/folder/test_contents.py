@@ -11,7 +11,7 @@ import pytest
 from streamgrid.runner.context import batch_framing
 from streamgrid.tasks.folder import compression, delta
 from streamgrid.tasks.folder.compression import LevelControl, Packer, Unpacker
-from streamgrid.tasks.folder.source import wants
+from streamgrid.tasks.folder.source import sender, wants
 from tests.testbed.conversation import Conversation, converse
 from tests.testbed.trees import contents, make, snapshot
 
@@ -180,6 +180,16 @@ def test_a_file_published_just_before_a_crash_gets_its_receipt_from_the_next_run
     assert (receipt.path, receipt.size, receipt.sha256) == (b"in/a", 4, sha256(b"data").digest())
     assert snapshot(copy) == snapshot(source)
     assert not converse(source, copy, has_receipts=True).receipts
+
+
+def test_the_sender_waits_while_too_many_files_have_yet_to_be_stored(source, copy, monkeypatch):
+    monkeypatch.setattr(sender, "_MOST_IN_FLIGHT", 3)
+    make(source, files := {str(number): b"" for number in range(10)})
+    with Conversation(source, copy) as conversation:
+        conversation.until(lambda: conversation.tally.sent)
+        assert conversation.tally.sent == 3
+        conversation.finish()
+    assert contents(copy) == files
 
 
 @pytest.mark.parametrize("level", [0, 3])
