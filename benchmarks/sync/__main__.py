@@ -23,5 +23,5 @@ if __name__ == "__main__":
         tree={"type": Path, "default": "/usr/share", "help": "a real tree; default: /usr/share"},
         files=100_000,
         size="1GB",
-        runs=3,
+        runs=1,
     )

@@ -37,11 +37,14 @@ def rsync_z(server: Server, source: Path, copy: Path) -> Command:
 
 
 def rclone(server: Server, source: Path, copy: Path) -> Command:
-    """It has eight times its usual connections, and is spared its remote `md5sum` of each file."""
+    """It has eight times its usual connections, and is spared its remote `md5sum` of each file.
+
+    In its usual order they would all be in one folder, where they take turns for a round trip each.
+    """
     login = f"host={server.address},port={PORT},key_file={server.key}"
     remote = f":sftp,{login},disable_hashcheck,shell_type=none:{copy}"
-    flags = "--config=", "--links", "--transfers=32", "--checkers=32"
-    return _made_durable(copy, "rclone", "copy", *flags, source, remote)
+    flags = "--transfers=32", "--order-by=size,mixed", "--max-backlog=-1", "--no-check-dest"
+    return _made_durable(copy, "rclone", "copy", "--config=", "--links", *flags, source, remote)
 
 
 def _made_durable(copy: Path, *command: object) -> Command:

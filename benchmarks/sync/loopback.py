@@ -4,16 +4,19 @@ import asyncio
 import json
 import shutil
 from contextlib import suppress
+from itertools import product
 from statistics import median
 
 import psutil
 
 from benchmarks.memory import peak_of
-from benchmarks.sync.contenders import rclone, rsync, streamgrid, two_sites
+from benchmarks.sync.contenders import rsync, streamgrid, two_sites
 from benchmarks.sync.trees import differences, extent, small_tree, text_file
 from streamgrid.concurrency import subtask
 from tests.testbed.cluster import STREAMGRID, copy_through_relay
 from tests.testbed.files import random_file, same_content
+
+_SHORT_RUNS = 3
 
 
 async def small_files(options, folder, targets):
@@ -22,20 +25,20 @@ async def small_files(options, folder, targets):
     first, unchanged = {}, {}
     async with two_sites(folder, None) as sites:
 
-        async def seconds(contender, tree, name):
-            copy = folder / f"{tree.name}-{contender.__name__}-{name}"
-            return (await sites.copy(contender, tree, copy)).seconds
+        async def again(contender, tree):
+            copy = folder / f"{tree.name}-{contender.__name__}-0"
+            assert extent(tree) == extent(copy)  # which also brings both into the caches
+            return (await sites.run(contender(sites.server, tree, copy))).seconds
 
-        for run in range(options.runs):
-            for each in streamgrid, rsync:
-                first.setdefault(each, []).append(await seconds(each, source, run))
-        for _ in range(options.runs):
-            for each in streamgrid, rsync:
-                times = await seconds(each, source, 0), await seconds(each, one, 0)
-                unchanged.setdefault(each, []).append(times)
-        limit = median(first[streamgrid])
-        if (await sites.copy(rclone, source, folder / "rclone", limit)).is_cut_off:
-            print(f"        rclone: over {limit:.1f} s, with {extent(folder / 'rclone')} there")
+        for number, each in product(range(options.runs), (streamgrid, rsync)):
+            run = await sites.copy(each, source, folder / f"source-{each.__name__}-{number}")
+            first.setdefault(each, []).append(run.seconds)
+        for each in streamgrid, rsync:
+            await sites.copy(each, one, folder / f"one-{each.__name__}-0")
+        for each in (streamgrid, rsync) * _SHORT_RUNS:
+            unchanged.setdefault(each, []).append(
+                (await again(each, source), await again(each, one))
+            )
     assert not differences(source, folder / "source-streamgrid-0")
 
     ours, theirs = (median(first[each]) for each in (streamgrid, rsync))
@@ -96,7 +99,7 @@ async def tiny(options, folder, targets):
     pipeline.write_text(json.dumps({"tasks": tasks}, default=str))
     times = {"sync": [], "run": [], "login": []}
     async with two_sites(folder, None) as sites:
-        for number in range(3 * options.runs):
+        for number in range(_SHORT_RUNS):
             commands = {
                 "sync": streamgrid(sites.server, source, folder / str(number)),
                 "run": (*STREAMGRID, "run", pipeline),

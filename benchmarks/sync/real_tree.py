@@ -21,9 +21,9 @@ async def clean(options, folder, targets):
     tree = options.tree
     async with two_sites(folder, LINK) as sites:
         ours = await sites.copy(streamgrid, tree, folder / "copy")
-        plain = await _peer(sites, rsync, tree, folder)
         compressed = await _peer(sites, rsync_z, tree, folder)
-        await _peer(sites, rclone, tree, folder, plain.seconds)
+        plain = await _peer(sites, rsync, tree, folder)
+        await _peer(sites, rclone, tree, folder, ours.seconds)
     _check_copy(targets, tree, folder / "copy", ours)
     _compare(targets, "clean link", ours, "rsync", plain, 1)
     _compare(targets, "clean link", ours, "rsync -z", compressed, 1.1)

@@ -100,8 +100,7 @@ class Restorer:
         """Whether a file has all of the entry's attributes, its time apart."""
         return (
             entry.mode == status.st_mode
-            and entry.owner in (status.st_uid, _UNCHANGED)
-            and entry.group in (status.st_gid, _UNCHANGED)
+            and _has_owner(entry, status)
             and entry.xattrs == _read_xattrs(file, name, self._namespaces)
         )
 
@@ -110,7 +109,8 @@ class Restorer:
         mode = entry.mode
         target, how = (name, {"dir_fd": file, "follow_symlinks": False}) if name else (file, {})
         try:
-            os.chown(target, entry.owner, entry.group, **how)  # type: ignore[arg-type]
+            if name or not _has_owner(entry, os.fstat(file)):  # looking costs less than changing
+                os.chown(target, entry.owner, entry.group, **how)  # type: ignore[arg-type]
         except OSError as error:
             if error.errno not in _REFUSED:
                 raise
@@ -136,6 +136,10 @@ class Restorer:
         )
         packed = (_ACL_ENTRY.pack(tag, bits, number) for tag, number, bits in sorted(entries))
         return acl[:_ACL_HEADER] + b"".join(packed)
+
+
+def _has_owner(entry: Entry, status: os.stat_result) -> bool:
+    return entry.owner in (status.st_uid, _UNCHANGED) and entry.group in (status.st_gid, _UNCHANGED)
 
 
 def _without(bits: int, mode: int) -> int:
