@@ -25,6 +25,7 @@ from streamgrid.tasks.file.io_thread import Disk
 from streamgrid.tasks.folder import receipts as receipts_file
 from streamgrid.tasks.folder.events import Action, Change, Event, Problem, Receipt, Tally
 from streamgrid.tasks.folder.excludes import Excludes
+from streamgrid.tasks.folder.party import party
 from streamgrid.tasks.folder.source.removal import Ledger
 from streamgrid.tasks.folder.source.report import Report
 from streamgrid.tasks.folder.source.sender import Sender, Source
@@ -88,15 +89,10 @@ async def read(
             "receipts", "the file is inside the folder that is sent; put it elsewhere"
         )
     tally = Tally(**{name: ctx.state.get(name, 0) for name in _KEPT})
+    report = Report(tally, itemizes=itemize)
     with Disk(ctx, path, "read") as disk:
-        sender = await ctx.wait(
-            disk.call(Sender, source, report := Report(tally, itemizes=itemize))
-        )
-        disk.has_worked = True
-        try:
+        async with party(ctx, disk, partial(Sender, source, report)) as sender:
             await _Conversation(ctx, disk, sender, report, receipts, bool(_notify)).hold()
-        finally:
-            await disk.call(sender.close)
     if tally.problems:
         if _destinations > 1 and not _run:
             await ctx.ready_to_commit()  # so that the job's other destinations finish first

@@ -15,6 +15,7 @@ from streamgrid.concurrency import Signal, subtask
 from streamgrid.tasks.file.io_thread import Disk
 from streamgrid.tasks.folder.destination.opening import Destination
 from streamgrid.tasks.folder.destination.receiver import Receiver
+from streamgrid.tasks.folder.party import party
 
 _COMMIT_EVERY = 1.0
 _BYTES_AHEAD, _BATCHES_AHEAD = 8 * 2**20, 256
@@ -36,13 +37,9 @@ async def write(
     if (greeting := await anext(ctx.input, None)) is None:
         return
     with Disk(ctx, path, "write") as disk, Disk(ctx, path, "write") as syncing:
-        receiver = await ctx.wait(ctx.retry(partial(disk.call, Receiver, destination, greeting)))
-        disk.has_worked = syncing.has_worked = True
-        conversation = _Conversation(ctx, disk, syncing, receiver)
-        try:
-            await conversation.hold()
-        finally:
-            await disk.call(receiver.close, is_damaged=conversation.has_failed_sync)
+        syncing.has_worked = True
+        async with party(ctx, disk, partial(Receiver, destination, greeting)) as receiver:
+            await _Conversation(ctx, disk, syncing, receiver).hold()
 
 
 @dataclass
@@ -52,7 +49,6 @@ class _Conversation:
     _syncing: Disk
     """Files go on arriving while the ones before them are synced."""
     _receiver: Receiver
-    has_failed_sync: bool = False
     _changed: Signal = field(default_factory=Signal)
     _replying: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -85,7 +81,7 @@ class _Conversation:
             try:
                 await self._syncing.call(batch.run)
             except Exception:
-                self.has_failed_sync = True
+                receiver.has_failed_sync = True
                 raise
             await self._disk.call(receiver.end_commit)
             await self._reply()

@@ -42,6 +42,8 @@ class Receiver:
     def __init__(self, destination: Destination, greeting: bytes) -> None:
         self.batches, self.replies = deque[bytes](), deque[bytes]()
         """Another thread may add to the first of these, and take from the second."""
+        self.has_failed_sync = False
+        """Then what the page cache shows of the unfinished files may not be on the disk."""
         self._destination = destination
         self._packer, self._unpacker = Packer(), Unpacker[m.Request](_decoder, "folder.read")
         hello = _checked(self._unpacker.unpack(greeting), destination)
@@ -89,11 +91,10 @@ class Receiver:
             m.Welcome(os.fsencode(destination.label), destination.deletes, destination.is_dry_run)
         )
 
-    def close(self, *, is_damaged: bool = False) -> None:
-        """After a sync has failed, what the page cache shows may not be on the disk."""
+    def close(self) -> None:
         self._job = None
-        self._put_aside(is_useless=is_damaged)
-        self._commits.abandon(is_damaged=is_damaged)
+        self._put_aside(is_useless=self.has_failed_sync)
+        self._commits.abandon(is_damaged=self.has_failed_sync)
         self._workspace.unsynced.close()
         self._workspace.scratch.close()
         self._workspace.tree.close()
