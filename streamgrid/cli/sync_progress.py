@@ -1,10 +1,11 @@
 """Following a sync: a live view on a terminal, and a line now and then anywhere else."""
 
+import os
 import sys
 import time
 from collections import deque
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Self
 
 from streamgrid.cli.progress import ProgressFollower
@@ -46,6 +47,10 @@ class SyncProgress(Observer):
         self._live = None
 
     def say(self, message: str) -> None:
+        if not self._is_quiet:
+            self._print(message)
+
+    def _print(self, message: str) -> None:
         if self._live:
             self._live.console.print(
                 printable(message), markup=False, emoji=False, highlight=False, soft_wrap=True
@@ -59,17 +64,19 @@ class SyncProgress(Observer):
         elif self._lists_changes:
             line = self._about(result, printable(str(change)).replace("\n", "\\n"))
             if self._live and sys.stdout.isatty():
-                self.say(line)
+                self._print(line)
             else:
-                sys.stdout.write(line + "\n")
+                with _unless_unread():
+                    sys.stdout.write(line + "\n")
         elif change.action is Action.BACKUP:
-            self.say(self._about(result, change.sentence()))
+            self._print(self._about(result, change.sentence()))
 
     def on_problem(self, result: DestinationResult, message: str) -> None:
-        self.say(self._about(result, message))
+        self._print(self._about(result, message))
 
     def on_progress(self, result: DestinationResult, tally: Tally) -> None:
-        sys.stdout.flush()
+        with _unless_unread():
+            sys.stdout.flush()
         name, now = result.destination, time.monotonic()
         samples = self._samples.setdefault(name, deque())
         if samples and (samples[-1][1].is_idle or tally.done_bytes < samples[0][1].done_bytes):
@@ -88,10 +95,12 @@ class SyncProgress(Observer):
             self._next_line_at[name] = now + _LINE_EVERY
             self.say(self._lines[name])
 
-    async def follow(self, result: DestinationResult, client: AsyncClient, job: str) -> JobStatus:
+    async def follow(
+        self, result: DestinationResult, client: AsyncClient, job: str, reword: Callable[[str], str]
+    ) -> JobStatus:
         if self._is_quiet:
-            return await super().follow(result, client, job)
-        follower = ProgressFollower(output=partial(self.on_problem, result))
+            return await super().follow(result, client, job, reword)
+        follower = ProgressFollower(output=lambda text: self.on_problem(result, reword(text)))
         status = await follower.follow(client, job)
         shares = (path_text.shares(each, in_all=True) for each in path_text.with_paths(status))
         self._shares[result.destination] = "".join(f": {each}" for each in shares if each)
@@ -152,6 +161,16 @@ def summarise(result: DestinationResult, outcome: SyncResult) -> str:
         )
     count = result.problem_count
     return text + (f"; {count:,} problem{'s' * (count > 1)}" if count else "")
+
+
+@contextmanager
+def _unless_unread() -> Iterator[None]:
+    """A sync goes on when the reader of its list of changes has gone, as `head` does."""
+    try:
+        yield
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def _files(count: int) -> str:

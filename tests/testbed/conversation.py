@@ -26,6 +26,7 @@ class Conversation(ExitStack):
         max_delete=None,
         dry_run=False,
         confinement=UNCONFINED,
+        mount=None,
         on_receipts=None,
         **reading,
     ):
@@ -39,7 +40,7 @@ class Conversation(ExitStack):
                 Source(str(source), UNCONFINED.open_folder, **reading), self._report
             )
             unless_made.callback(self.sender.close)
-            place = Destination(path, confinement, path, delete, max_delete, dry_run)
+            place = Destination(path, confinement, path, delete, max_delete, dry_run, mount)
             self.receiver = Receiver(place, self.sender.hello)
             unless_made.callback(self.receiver.close)
             self.push(unless_made.pop_all())

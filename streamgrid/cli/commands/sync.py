@@ -21,6 +21,14 @@ if TYPE_CHECKING:
     from streamgrid.client.reach import SshOptions
 
 
+def _explain_rsyncs_flag(_: click.Context, __: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        raise click.UsageError(
+            "leave out rsync's flags: sync always keeps what -aHAXS does, compresses and shows its "
+            "progress; mind that SOURCE always means rsync's SOURCE/, and that there is only one"
+        )
+
+
 @click.command()
 @click.argument("source")
 @click.argument("destinations", nargs=-1, required=True, metavar="DEST...")
@@ -55,6 +63,13 @@ if TYPE_CHECKING:
 @max_time_option
 @click.option("-i", "--itemize", is_flag=True, help="List each change, as a dry run does.")
 @click.option("-q", "--quiet", is_flag=True, help="Print nothing but problems.")
+@click.option(
+    *(f"-{letter}" for letter in "arvzPHAXS"),
+    is_flag=True,
+    hidden=True,
+    expose_value=False,
+    callback=_explain_rsyncs_flag,
+)
 @json_option
 @ssh_options
 @talks_to_coordinator
@@ -71,6 +86,7 @@ def sync(
     """Make each DEST hold what SOURCE holds.
 
     Each is /path on this machine, WORKER:/path on a cluster, or ssh://[user@]host[:port]/path.
+    What is in SOURCE goes directly into DEST, as with rsync's SOURCE/, with or without a slash.
     Only what differs is sent, and after any interruption the same command goes on from there.
 
     \b

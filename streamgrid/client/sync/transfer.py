@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-import re
 import secrets
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,7 +18,8 @@ from streamgrid.client.async_client import AsyncClient
 from streamgrid.client.attendance import attending
 from streamgrid.client.notifications import notifications
 from streamgrid.client.place import Place
-from streamgrid.client.reach import End, Reached, SshOptions, reaching
+from streamgrid.client.reach import Reached, SshOptions, reaching
+from streamgrid.client.sync import mistakes
 from streamgrid.client.sync.options import READ, SyncOptions
 from streamgrid.client.sync.result import (
     MOST_PROBLEMS,
@@ -27,10 +28,11 @@ from streamgrid.client.sync.result import (
     SyncProblem,
     SyncResult,
 )
+from streamgrid.client.sync.wording import in_our_terms
 from streamgrid.client.time_limit import OutOfTimeError, time_limit
 from streamgrid.client.validation import StrPath
 from streamgrid.concurrency import subtask
-from streamgrid.errors import StreamgridError, cause_of, printable
+from streamgrid.errors import ConfigError, StreamgridError, cause_of, printable
 from streamgrid.protocol.client_messages import Submit
 from streamgrid.protocol.status import JobState, JobStatus
 from streamgrid.protocol.status_text import describe_time_limit
@@ -58,7 +60,9 @@ class Observer:
     def on_progress(self, result: DestinationResult, tally: Tally) -> None:
         pass
 
-    async def follow(self, result: DestinationResult, client: AsyncClient, job: str) -> JobStatus:
+    async def follow(
+        self, result: DestinationResult, client: AsyncClient, job: str, reword: Callable[[str], str]
+    ) -> JobStatus:
         return await client.wait(job)
 
 
@@ -74,6 +78,8 @@ class Transfer:
         self._places = [_place(each) for each in (source, *destinations)]
         self._options, self._observer = options, observer
         options.check(self._places[0], self._places[1:])
+        mistakes.refuse_several_sources(self._places[0], self._places[1:])
+        self._must_be_folder = [str(each).endswith("/") for each in (source, *destinations)]
         self._results = [DestinationResult(str(place)) for place in self._places[1:]]
         self._run, self._began = secrets.token_hex(8), time.monotonic()
         self._working = len(destinations)
@@ -92,8 +98,10 @@ class Transfer:
     async def run(self, **how_to_reach: Any) -> SyncResult:
         """Raises StreamgridError only if the source, or the cluster, cannot be reached."""
         options = self._options
-        if options.receipts and not options.dry_run:
-            self._write_receipts([], "")
+        if not options.dry_run:
+            mistakes.remember(self._places[0], self._places[1:])
+            if options.receipts:
+                self._write_receipts([], "")
         try:
             async with (
                 time_limit(options.time_limit),
@@ -105,6 +113,12 @@ class Transfer:
         except OutOfTimeError as error:
             for result in self._results:
                 result.error = None if result.ok else result.error or str(error)
+        except ConfigError as error:  # there is no cluster, so rsync's host:/path may be meant
+            place = next((each for each in self._places if each.worker), None)
+            if place is None or any(each.login for each in self._places):
+                raise
+            way_out = f"to go through ssh instead, write ssh://{place.worker}{place.path}"
+            raise ConfigError(f"{error}; {way_out}") from None
         return self.result
 
     async def _serve(self, reached: Reached, index: int) -> None:
@@ -115,10 +129,12 @@ class Transfer:
                 is_over = await self._attempt(reached, index, result)
             except StreamgridError as error:
                 result.error, is_over = str(error), False
-            if result.error and result.error != last_error:
-                self._observer.on_problem(result, last_error := result.error)
             self._working -= 1
-            if is_over or not self._options.watch:
+            goes_on = self._options.watch and self._working and not is_over
+            if result.error and result.error != last_error:
+                again = f"; trying again every {_TRY_AGAIN_AFTER:g} s" if goes_on else ""
+                self._observer.on_problem(result, (last_error := result.error) + again)
+            if not goes_on:
                 return
             give_up_at = time.monotonic() + _TRY_AGAIN_AFTER
             while self._working and time.monotonic() < give_up_at:
@@ -132,7 +148,9 @@ class Transfer:
         client, options = reached.client, self._options
         ends = await reached.end(0), await reached.end(index)
         name = options.job_name(self._places[0], self._places[index])
-        spec = options.job(name, *ends, self._run, len(self._results))
+        reword = partial(in_our_terms, ends, (self._places[0], self._places[index]))
+        target = ends[1]._replace(path=ends[1].path + "/" * self._must_be_folder[index])
+        spec = options.job(name, ends[0], target, self._run, len(self._results))
         if spec.max_time:
             spec = replace(spec, max_time=max(spec.max_time - self.result.elapsed, 0.001))
         job = secrets.token_hex(6)
@@ -143,7 +161,7 @@ class Transfer:
                     subtask(self._listen(client, job, result)),
                     subtask(self._note_waits(client, job, result.destination)),
                 ):
-                    status = await self._observer.follow(result, client, job)
+                    status = await self._observer.follow(result, client, job, reword)
         except BaseException:
             with suppress(StreamgridError, TimeoutError):  # it was never accepted, or has no way on
                 async with asyncio.timeout(_TIME_TO_CANCEL):
@@ -157,7 +175,7 @@ class Transfer:
             limit = describe_time_limit(options.time_limit or 0)
             result.error = f"{limit}; the same command goes on from here"
         elif not (is_at_rest and result.problem_count and status.tasks[READ].state == "failed"):
-            result.error = _in_our_terms(status, ends, (self._places[0], self._places[index]))
+            result.error = reword(status.error or f"its job was {status.state}")
         return status.out_of_time or status.state is JobState.CANCELLED
 
     async def _note_waits(self, client: AsyncClient, job: str, destination: str) -> None:
@@ -165,9 +183,8 @@ class Transfer:
         if self._options.watch and self._options.max_time:
             async for status in client.watch(job, _LOOK_EVERY):
                 if not status.out_of_time:
-                    (self._held_up.add if status.waiting_for else self._held_up.discard)(
-                        destination
-                    )
+                    note = self._held_up.add if status.waiting_for else self._held_up.discard
+                    note(destination)
 
     async def _listen(self, client: AsyncClient, job: str, result: DestinationResult) -> None:
         async for data in notifications(client, job, READ):
@@ -179,9 +196,8 @@ class Transfer:
                 ) from None
             for event in events:
                 self._hear(result, event)
-            if self._options.receipts and (
-                stored := [each for each in events if isinstance(each, Receipt)]
-            ):
+            stored = [each for each in events if isinstance(each, Receipt)]
+            if stored and self._options.receipts:
                 await asyncio.to_thread(self._write_receipts, stored, result.destination)
 
     def _hear(self, result: DestinationResult, event: Event) -> None:
@@ -215,15 +231,6 @@ class Transfer:
 
 def _place(given: StrPath) -> Place:
     return Place.parse(given if isinstance(given, str) else os.path.join(".", given))
-
-
-def _in_our_terms(status: JobStatus, ends: Sequence[End], places: Sequence[Place]) -> str:
-    """Leaves out the names of the tasks and of temporary workers, which the user never chose."""
-    error = status.error or f"its job was {status.state}"
-    error = re.sub(r'^task "\w+" on worker "[^"]+" failed: ', "", error)
-    for end, place in zip(ends, places, strict=True):
-        error = error.replace(f"{end.worker}:{end.path}", str(place))
-    return error
 
 
 def sync(source: StrPath, *destinations: StrPath, **options: Any) -> SyncResult:

@@ -203,6 +203,12 @@ class Stored(_Message, tag=35):
     files: list[StoredFile]
 
 
+class Declined(_Message, tag=38):
+    """There is no room for the file now. It will be wanted again."""
+
+    path: bytes
+
+
 class Load(_Message, tag=36):
     share: float
     """How much of the time the receiver has lately been at work."""
@@ -216,4 +222,4 @@ Content = Data | Zeros | Copy | Keep
 Request = (
     Hello | Names | Listing | Listed | Sign | Begin | Content | End | Abandon | Same | Skip | Noted
 )
-Reply = Welcome | Want | Signed | Stored | Load | Finished | Change | Problem
+Reply = Welcome | Want | Signed | Stored | Declined | Load | Finished | Change | Problem

@@ -1,4 +1,7 @@
-"""`folder.write`. It has no state, since the destination itself says how far it has come."""
+"""`folder.write`. The destination itself says how far it has come.
+
+Its state has only `mount`, so that a restart never writes under the mount point of a missing disk.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -32,13 +35,15 @@ async def write(
     dry_run: bool = False,
 ) -> None:
     """Makes a folder hold what `folder.read` sends. Each file appears whole and verified."""
-    label = f"{ctx.worker}:{path}"
-    destination = Destination(path, ctx.confinement, label, delete, max_delete, dry_run)
+    label, mount = f"{ctx.worker}:{path.rstrip('/') or '/'}", ctx.state.get("mount")
+    destination = Destination(path, ctx.confinement, label, delete, max_delete, dry_run, mount)
     if (greeting := await anext(ctx.input, None)) is None:
         return
     with Disk(ctx, path, "write") as disk, Disk(ctx, path, "write") as syncing:
         syncing.has_worked = True
         async with party(ctx, disk, partial(Receiver, destination, greeting)) as receiver:
+            ctx.state["mount"] = receiver.opened.mount
+            ctx.request_checkpoint()
             await _Conversation(ctx, disk, syncing, receiver).hold()
 
 

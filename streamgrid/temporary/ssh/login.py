@@ -48,6 +48,7 @@ _AUTHORITY = re.compile(
     r"(?::(?P<port>[0-9]{1,5}))?"
 )
 _NEEDS_ASKING = re.compile(r"Permission denied|Host key verification failed|authentication fail")
+_HARMLESS = "Warning: Permanently added"
 _LOGIN_TIMEOUT, _SLOW_LOGIN = 150.0, 3.0
 _TIME_TO_EXIT, _TIME_FOR_LAST_WORDS = 3.0, 0.1
 _KEPT_COMPLAINTS = 4096
@@ -68,6 +69,8 @@ class Login(NamedTuple):
         """Admits nothing that ssh could take for an option, or a ProxyCommand's shell for code."""
         if text.startswith("-") or text.rpartition("@")[2].startswith("-"):
             raise ValueError("has a host or a user that begins with a dash")
+        if text.endswith(":"):
+            raise ValueError("has a colon after its host, but no port")
         if not (parts := _AUTHORITY.fullmatch(text)):
             raise ValueError("has no host, or one that cannot be read")
         if (port := int(parts["port"]) if parts["port"] else None) is not None and not _is_port(
@@ -296,4 +299,5 @@ class _Process:
 
 def _last_line(text: bytes) -> str:
     """A login may print anything before the error that matters."""
-    return text.decode(errors="replace").strip().rpartition("\n")[2]
+    lines = text.decode(errors="replace").strip().splitlines()
+    return next((each for each in reversed(lines) if not each.startswith(_HARMLESS)), "")

@@ -1,13 +1,15 @@
 """Opens and locks the destination, once it is known not to overlap the source."""
 
+import errno
 import fcntl
 import os
 import struct
 from contextlib import suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from streamgrid.errors import TaskError, TransientError
+from streamgrid.errors import TaskError, TransientError, cause_of
 from streamgrid.files.confinement import Confinement, OutsideError
 from streamgrid.tasks.folder.messages import Hello
 from streamgrid.tasks.folder.tree import Tree, checked
@@ -23,6 +25,8 @@ class Destination(NamedTuple):
     deletes: bool = False
     max_delete: int | None = None
     is_dry_run: bool = False
+    mount: str | None = None
+    """The mount point that the folder was under, if this job has opened it before."""
 
 
 class Opened(NamedTuple):
@@ -31,9 +35,12 @@ class Opened(NamedTuple):
     """That of the tree's root."""
     was_missing: bool
     """In a dry run it still is, and the tree is then of a folder that has been deleted."""
+    mount: str
 
 
 def open_destination(destination: Destination, hello: Hello, mark: int) -> Opened:
+    if destination.mount and not os.path.ismount(destination.mount):
+        raise TransientError(f"{destination.label} was on {destination.mount}, which is unmounted")
     path, only = _root_of(destination, hello)
     tree, is_missing = _nearest(destination, path, only)
     try:
@@ -46,10 +53,13 @@ def open_destination(destination: Destination, hello: Hello, mark: int) -> Opene
                 raise TransientError(f"another sync of {source} is writing to {destination.label}")
         elif is_missing:
             tree.move_to(_nowhere())
-    except BaseException:
+    except BaseException as error:
         tree.close()
+        if isinstance(error, OSError) and error.errno == errno.EROFS and not destination.mount:
+            raise TaskError(f"cannot write {destination.label}: {cause_of(error)}") from None
         raise
-    return Opened(tree, path, is_missing)
+    real = Path(os.path.realpath(path))
+    return Opened(tree, path, is_missing, str(next(filter(os.path.ismount, (real, *real.parents)))))
 
 
 def _root_of(destination: Destination, hello: Hello) -> tuple[str, bytes | None]:
@@ -60,6 +70,11 @@ def _root_of(destination: Destination, hello: Hello) -> tuple[str, bytes | None]
     with suppress(FileNotFoundError, NotADirectoryError):
         os.close(destination.confinement.open_folder(path, writes=True))
         return path, checked(hello.only)
+    if destination.path.endswith("/"):
+        raise TaskError(
+            f"{destination.label} is not a folder; make it first, or leave out the last slash to "
+            "give the file that name"
+        )
     folder, name = os.path.split(path)
     return folder, checked(os.fsencode(name))
 

@@ -48,7 +48,7 @@ class Receiver:
         self._packer, self._unpacker = Packer(), Unpacker[m.Request](_decoder, "folder.read")
         hello = _checked(self._unpacker.unpack(greeting), destination)
         names = StagingNames(hello.path)
-        self._opened = opened = open_destination(destination, hello, names.mark)
+        self.opened = opened = open_destination(destination, hello, names.mark)
         self._workspace = workspace = Workspace(
             opened.tree,
             names,
@@ -71,6 +71,7 @@ class Receiver:
         """What is left of the pass. Each stage waits until all that came before it is stored."""
         self._incoming: incoming.Incoming | None = None
         self._garbled: set[bytes] = set()
+        self._declined: list[m.Begin] = []
         self._is_in_pass = False
         self._busy, self._period_began = 0.0, time.monotonic()
         self._handlers: dict[type, Callable[[Any], Iterator[None] | None]] = {
@@ -136,8 +137,7 @@ class Receiver:
                     if next(self._job, _DONE) is _DONE:
                         self._job = None
                 elif inbox:
-                    self._job = self._handlers[type(inbox[0])](inbox[0])
-                    inbox.popleft()
+                    self._take_message()
                 elif self.batches:
                     self._unpack(self.batches.popleft())
                 elif self._may_go_on:
@@ -156,6 +156,27 @@ class Receiver:
         began = time.monotonic()
         self._commits.end()
         self._reply(began)
+
+    def _take_message(self) -> None:
+        """On a full disk, what is to be deleted goes first. That needs the whole listing."""
+        message = self._inbox[0]
+        try:
+            self._job = self._handlers[type(message)](message)
+        except OSError as error:
+            if not (needs_room(error) and self._workspace.deletes):
+                raise
+            if self._stages and self._stages[0] == self._deletion.run:
+                self._job = self._stages.popleft()()
+                return
+            begin = (
+                message if isinstance(message, m.Begin) else self._incoming and self._incoming.begin
+            )
+            if self._stages or not begin or not isinstance(message, m.Begin | m.Content):
+                raise
+            self._put_aside()
+            self._workspace.replies.append(m.Declined(begin.entry.name))
+            self._declined.append(begin)
+        self._inbox.popleft()
 
     def _reply(self, began: float) -> None:
         now, replies = time.monotonic(), self._workspace.replies
@@ -190,7 +211,7 @@ class Receiver:
 
     def _check_root(self) -> None:
         """A folder that is written to for months may be renamed, deleted or mounted over."""
-        tree, path, _ = self._opened
+        tree, path = self.opened.tree, self.opened.path
         tree.forget()
         if self._destination.is_dry_run:
             return
@@ -201,8 +222,16 @@ class Receiver:
 
     def _on_listed(self, listed: m.Listed) -> None:
         self._workspace.obstacle = listed.obstacle or self._workspace.obstacle
-        self._stages += (self._deletion.run, self._comparison.unblock, self._links.make)
-        self._stages += (self._tidy, self._finish)
+        self._stages += (self._deletion.run, self._comparison.unblock, self._ask_again)
+        self._stages += (self._links.make, self._tidy, self._finish)
+
+    def _ask_again(self) -> Iterator[None]:
+        while self._declined:
+            entry = (begin := self._declined.pop()).entry
+            want = m.Want(entry.name, entry.mode, entry.size, entry.mtime, begin.exists)
+            want.has_version = entry.size >= delta.WORTH_SIGNING
+            self._workspace.want(want)
+        return iter(())
 
     def _tidy(self) -> Iterator[None]:
         self._commits.end_pass()

@@ -57,5 +57,5 @@ class Workspace:
         if not self.is_dry_run:
             folder, name = self.tree.locate(path)
             next(n for n in count(1) if move_unless_taken(name, b"%s.~%d~" % (name, n), folder))
-        self.change(Action.BACKUP, path)
+        self.change(Action.BACKUP, self.tree.only or path)
         return True

@@ -218,6 +218,8 @@ class Sender:
                 case Problem():
                     self._report.add(reply)
                     self._answers.on_refusal(reply.path)
+                case m.Declined():
+                    self._answers.on_refusal(reply.path)
                 case m.Load():
                     self.level.receiver_load = reply.share
                 case m.Welcome():

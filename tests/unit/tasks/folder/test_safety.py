@@ -252,3 +252,15 @@ def test_acls_are_kept_and_none_is_inherited(source, copy):
             pytest.skip("this file system has no ACLs")
     converse(source, copy)
     assert snapshot(copy) == snapshot(source)
+
+
+def test_a_file_is_not_named_after_a_folder_that_is_missing(source, copy):
+    with pytest.raises(TaskError, match="is not a folder; make it first"):
+        converse(make(source, {"a": b"1"}) / "a", f"{copy}/")
+    assert not copy.exists()
+
+
+def test_nothing_is_written_under_the_mount_point_of_a_disk_that_has_gone(source, copy):
+    with pytest.raises(TransientError, match="which is unmounted"):
+        converse(make(source, {"a": b"1"}), make(copy, {}) / "inbox", mount=str(copy))
+    assert contents(copy) == {}
