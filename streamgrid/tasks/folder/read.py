@@ -69,12 +69,8 @@ async def read(
     """
     ledger = None
     if remove_source:
-        shared = (
-            ctx.private_folder.with_name(_LEDGER)
-            if ctx.private_folder and _destinations > 1
-            else None
-        )
-        ledger = Ledger(shared, _run or ctx.job, _destinations)
+        own = ctx.private_folder if _destinations > 1 else None
+        ledger = Ledger(own and own.with_name(_LEDGER), _run or ctx.job, _destinations)
     source = Source(
         path,
         partial(ctx.confinement.open_folder, writes=remove_source),

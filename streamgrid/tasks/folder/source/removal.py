@@ -213,9 +213,8 @@ def _remove(folder: int, name: bytes, versions: set[str], only_checks: bool) -> 
             if not only_checks and (aside := _move_aside(folder, name, file)):
                 present = status_of(folder, aside)
                 is_same = present and _version_without_ctime(present) in _versions_of(status)
-                if not is_same or (
-                    has_lease and fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_RDLCK
-                ):
+                was_opened = has_lease and fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_RDLCK
+                if was_opened or not is_same:
                     _move_back(folder, aside)
                     return _IN_USE if is_same else _CHANGED
                 name = aside

@@ -60,11 +60,9 @@ class Sender:
         watches, removes = source.settle is not None, source.ledger is not None
         self._remover = source.ledger and removal.Remover(tree, path, source.ledger)
         self._walker = walk.Walker(tree, excludes, self._scratch, removes=False)
-        self._watcher = (
-            None
-            if source.settle is None
-            else watch.Watcher(tree, self._walker, self._scratch, source.settle)
-        )
+        self._watcher: watch.Watcher | None = None
+        if source.settle is not None:
+            self._watcher = watch.Watcher(tree, self._walker, self._scratch, source.settle)
         self._wants = wants.Wants(self._scratch)
         self._answers = Answers(tree, excludes, self._wants, report, self._remover, watches=watches)
         self._packer, self._introductions = Packer(), Introductions()
@@ -76,20 +74,8 @@ class Sender:
         self._may_begin = not (watches or removes)
         """Those two must first hear what the receiver is going to do."""
         self._listing_lead, self._was_listing, self._turn_began = 0.0, False, time.monotonic()
-        self.hello = self._packer.pack(
-            [
-                m.Hello(
-                    path,
-                    tree.location(),
-                    tree.only,
-                    excludes.patterns,
-                    watches,
-                    removes,
-                    source.has_receipts,
-                )
-            ],
-            0,
-        )
+        terms = excludes.patterns, watches, removes, source.has_receipts
+        self.hello = self._packer.pack([m.Hello(path, tree.location(), tree.only, *terms)], 0)
 
     def close(self) -> None:
         for work in (self._listings, self._answer, self._remover):
@@ -121,9 +107,8 @@ class Sender:
         watcher, remover = self._watcher, self._remover
         if not self._may_begin or (watcher and now < watcher.next_round_at):
             return
-        scope = walk.Scope(
-            bool(self._source.checksum or remover), selects=remover.is_unsent if remover else None
-        )
+        verifies = bool(self._source.checksum or remover)
+        scope = walk.Scope(verifies, selects=remover.is_unsent if remover else None)
         if watcher is None:
             self._listings = self._walker.walk(scope)
         elif self._reopen():
@@ -244,10 +229,8 @@ class Sender:
 
     def _welcome(self, welcome: m.Welcome) -> None:
         self.destination, self._deletes = os.fsdecode(welcome.destination), welcome.deletes
-        self._answers.is_dry_run, self._wants.uses_signatures = (
-            welcome.is_dry_run,
-            not welcome.is_dry_run,
-        )
+        self._answers.is_dry_run = welcome.is_dry_run
+        self._wants.uses_signatures = not welcome.is_dry_run
         if self._remover and not welcome.is_dry_run:
             self._remover.begin(self.destination)
             self._walker.removes = True
