@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so `--help` stays quick."""
 
+import gc
 import os
 
 import click
@@ -45,6 +46,7 @@ for group in (  # in the order of `--help`
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # with the usual 700, collecting takes a fifth of the time to start
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # a standard stream is closed, and a socket must not take its number
     os.close(descriptor)

@@ -41,7 +41,7 @@ def lines_in(folder):
 async def test_getting_started_copies_a_file_and_then_does_so_through_a_guest(machines):
     page = "docs/getting-started.md"
     _install, pipeline, run, coordinator, workers, submit = blocks(page, "sh", "yaml")
-    (guest,) = blocks("docs/concepts/trust.md", "sh")
+    (guest,) = blocks("docs/concepts/trust.md", "sh", under="Worker tokens")
     here = machines["here"]
     source, copy = here.home / "README.md", here.home / "README.copy"
     source.write_bytes(os.urandom(10**6))

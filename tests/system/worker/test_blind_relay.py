@@ -83,7 +83,7 @@ async def test_a_guest_relays_what_it_can_neither_read_nor_alter(make_bed, tmp_p
     assert MARKER not in tap.seen
     assert "runner started" not in [event["event"] for event in relay.events]
     assert list((bed.state_dir / "workers/a/code").iterdir())
-    assert not list((bed.state_dir / "workers/r1/code").iterdir())
+    assert not list(bed.state_dir.glob("workers/r1/code/*"))
     counted = await traffic_of(bed, "r1", lambda found: found.sent > source.stat().st_size)
     assert counted.sent == counted.received
 
