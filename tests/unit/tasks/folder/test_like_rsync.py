@@ -18,6 +18,7 @@ from tests.testbed.trees import LONG_AGO, snapshot
 
 NAMES = ["a", "b", "c.tmp", "d e", os.fsdecode(b"\xff\n-x")]
 RSYNC = ["rsync", "-aHAXS", "--modify-window=-1"]
+IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 ROUNDS = int(os.environ.get("STREAMGRID_TEST_ROUNDS", "40"))
 
 
@@ -114,7 +115,7 @@ def without_links(tree):
 @settings(max_examples=ROUNDS)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans(), st.booleans())
 def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory(dir=IN_MEMORY) as folder:
         source, ours, theirs = (Path(folder, name) for name in ("source", "ours", "theirs"))
         (source / "kept").mkdir(parents=True)
         editor = Editor(source, random := Random(seed))

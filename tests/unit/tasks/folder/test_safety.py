@@ -5,6 +5,8 @@ import shutil
 import stat
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -22,25 +24,25 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files
 
 
 @pytest.fixture
-def unprivileged(tmp_path):
+def home():
+    """Unlike `tmp_path`, this folder is within reach of any user who is given it."""
+    with TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def unprivileged(home):
     """A block in which modes count, even if the tests are run by root."""
-
-    @contextmanager
-    def block():
-        if os.geteuid():
-            yield
-            return
-        for folder in tmp_path.parents[:2]:
-            folder.chmod(0o711)
-        for path in (tmp_path, *tmp_path.rglob("*")):
-            os.lchown(path, NOBODY, -1)
-        os.setresuid(NOBODY, NOBODY, 0)
-        try:
-            yield
-        finally:
-            os.setresuid(0, 0, 0)
-
-    return block
+    if os.geteuid():
+        yield
+        return
+    for path in (home, *home.rglob("*")):
+        os.lchown(path, NOBODY, -1)
+    os.setresuid(NOBODY, NOBODY, 0)
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
 
 
 def test_nothing_is_deleted_unless_that_is_asked_for(source, copy):
@@ -69,11 +71,12 @@ def test_a_missing_source_does_not_even_make_the_destination(source, copy):
 
 
 @pytest.mark.parametrize("secret", [b"file", {"inner": b""}])
-def test_a_partly_unreadable_source_deletes_nothing(source, copy, secret, unprivileged):
+def test_a_partly_unreadable_source_deletes_nothing(home, secret):
+    source, copy = home / "source", home / "copy"
     converse(make(source, {"secret": secret, "old": b""}), copy)
     (source / "old").rename(source / "new")
     (source / "secret").chmod(0)
-    with unprivileged():
+    with unprivileged(home):
         done = converse(source, copy, delete=True)
     (source / "secret").chmod(0o700)
     assert done.problems[0] == '"secret" cannot be read: permission denied'
@@ -81,9 +84,10 @@ def test_a_partly_unreadable_source_deletes_nothing(source, copy, secret, unpriv
     assert contents(copy) == {"secret": secret, "old": b"", "new": b""}
 
 
-def test_folders_that_may_not_be_written_are_filled_and_pruned(source, copy, unprivileged):
+def test_folders_that_may_not_be_written_are_filled_and_pruned(home):
+    source, copy = home / "source", home / "copy"
     make(source, {"locked": {"a": b"1", "gone": {"b": b""}}})
-    with unprivileged():
+    with unprivileged(home):
         for change in (lambda: None), lambda: (source / "locked/gone").rename(source / "moved"):
             for folder in source.rglob("*/"):
                 folder.chmod(0o755)
