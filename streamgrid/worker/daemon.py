@@ -34,7 +34,7 @@ from streamgrid.transport.net import devices, rate_limit
 from streamgrid.transport.net.addresses import Address
 from streamgrid.transport.net.rate_limit import RateLimiter
 from streamgrid.transport.security import certificates
-from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT, Role, Tls
+from streamgrid.transport.security.tls import Role, Tls
 from streamgrid.worker import cpu_load
 from streamgrid.worker.allow_and_secrets import apply_allowlist, complete_order, look_up_secrets
 from streamgrid.worker.bundles import BundleCache
@@ -205,7 +205,7 @@ class Worker:
             try:
                 connection = await dialler.dial()
                 try:
-                    joined = await self._join(connection)
+                    joined = await self._join(connection, dialler)
                     backoff.reset()
                     last_error = ""
                     while connection.device:
@@ -214,7 +214,7 @@ class Worker:
                         with ExitStack() as once_joined:
                             once_joined.callback(connection.abort)
                             self._coordinator = connection = better
-                            joined = await self._join(connection)
+                            joined = await self._join(connection, dialler)
                     # Half of the timeout leaves the other half to reconnect in.
                     await self._serve(connection, joined, joined.timeout / 2)
                 finally:
@@ -232,7 +232,7 @@ class Worker:
                     )
             await backoff.pause()
 
-    async def _join(self, connection: ControlConnection) -> m.Joined:
+    async def _join(self, connection: ControlConnection, dialler: CoordinatorDialler) -> m.Joined:
         config = self._config
         try:
             addresses, bound = self._whereabouts(connection)
@@ -255,7 +255,7 @@ class Worker:
                 self._roots.names,
             )
         )
-        answer = await connection.answer(HANDSHAKE_TIMEOUT)
+        answer = await dialler.answer(connection)
         if isinstance(answer, m.Refused):
             if answer.revoked:  # TLS has shown that this is the coordinator's word
                 raise ConfigError(f"{answer.reason}; ask for a new one from `streamgrid token`")

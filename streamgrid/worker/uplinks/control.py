@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from streamgrid.concurrency import Backoff
 from streamgrid.errors import ConnectError, UnreachableError
-from streamgrid.protocol.messages import Joined
+from streamgrid.protocol.messages import Joined, Message
 from streamgrid.protocol.paths import Uplink
 from streamgrid.transport.control_connection import ControlConnection, dial_coordinator
 from streamgrid.transport.coordinator_race import dial_by_devices, discard
 from streamgrid.transport.net.addresses import Address, is_within_host
-from streamgrid.transport.security.tls import Tls
+from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT, Tls
 from streamgrid.worker.monthly_traffic import TrafficCount
 from streamgrid.worker.uplinks.availability import Uplinks
 from streamgrid.worker.uplinks.line_checks import LineChecks
@@ -26,6 +26,7 @@ TICKS = 5
 """How often the connection is looked at in each heartbeat."""
 _UNACKNOWLEDGED, _UNANSWERED, _UNUSABLE = 1.25, 2.0, 3.0
 """These are in heartbeats. The coordinator's kernel acknowledges even while its process is busy."""
+_TIME_TO_ANSWER = 1.0
 
 
 class Plan(NamedTuple):
@@ -77,13 +78,28 @@ class CoordinatorDialler:
         self._uplinks = uplinks
         self._count = count
         self._checks = LineChecks(address, uplinks)
+        self._dial_took, self._unanswered = 0.0, 0
 
     async def dial(self) -> ControlConnection:
         if usable := self._uplinks.usable:
-            return await dial_by_devices(self._address, self._tls, _tiers(usable))
+            return await self._dial_by(_tiers(usable))
         if usable is None or await is_within_host(self._address):
             return await dial_coordinator(self._address, self._tls)
         raise UnreachableError(f"cannot reach the coordinator at {self._address}: no uplink is up")
+
+    async def answer(self, connection: ControlConnection) -> Message:
+        """Awaits the answer to a Join, but leaves time to turn to another uplink if this one died.
+
+        The coordinator counts our silence from the Join on. A slow link has shown itself in the
+        dial, and a busy coordinator gets twice as long at each further try.
+        """
+        patience = HANDSHAKE_TIMEOUT
+        if connection.device and len(self._uplinks.usable or ()) > 1:
+            patience = min(self._dial_took + _TIME_TO_ANSWER * 2**self._unanswered, patience)
+            self._unanswered += patience < HANDSHAKE_TIMEOUT
+        answer = await connection.answer(patience)
+        self._unanswered = 0
+        return answer
 
     async def replacement(
         self, current: ControlConnection, serve: Coroutine[Any, Any, NoReturn], joined: Joined
@@ -121,6 +137,12 @@ class CoordinatorDialler:
             serving.cancel()
             self._checks.interrupt()
 
+    async def _dial_by(self, tiers: Sequence[Sequence[str]]) -> ControlConnection:
+        clock = asyncio.get_running_loop().time
+        began, connection = clock(), await dial_by_devices(self._address, self._tls, tiers)
+        self._dial_took = clock() - began
+        return connection
+
     async def _follow(self, plan: Plan, timeout: float) -> ControlConnection:
         """A connection that works is given up only for one that is quick to shake hands."""
         backoff = Backoff(0.05, 2.0)
@@ -130,5 +152,5 @@ class CoordinatorDialler:
             if plan.tiers:
                 with suppress(ConnectError, TimeoutError):
                     async with asyncio.timeout(timeout if plan.is_urgent else timeout / 2):
-                        return await dial_by_devices(self._address, self._tls, plan.tiers)
+                        return await self._dial_by(plan.tiers)
                 await backoff.pause()
