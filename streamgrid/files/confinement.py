@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath, PurePosixPath
 
 from streamgrid.errors import ConfigError, TaskError, listing
-from streamgrid.files.durability import ignoring, sync_file
+from streamgrid.files.durability import closing, ignoring, sync_file
 
 StrPath = str | os.PathLike[str]
 
@@ -78,7 +78,7 @@ class Confinement:
         """Like `os.scandir`, but an entry's `path` is of no use."""
         with ExitStack() as stack:
             if self.is_confined:
-                descriptor = stack.enter_context(_closing(self.open_folder(path)))
+                descriptor = stack.enter_context(closing(self.open_folder(path)))
                 yield stack.enter_context(os.scandir(descriptor))
             else:
                 yield stack.enter_context(os.scandir(path))
@@ -106,7 +106,7 @@ class Confinement:
             if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
                 os.unlink(name, dir_fd=folder)
                 return
-            with _closing(os.open(name, _TO_LIST, dir_fd=folder)) as inner:
+            with closing(os.open(name, _TO_LIST, dir_fd=folder)) as inner:
                 for each in os.listdir(inner):
                     os.unlink(each, dir_fd=inner)
             os.rmdir(name, dir_fd=folder)
@@ -237,16 +237,8 @@ def _make_lasting(name: str, parent: int) -> None:
         with suppress(FileExistsError):
             os.mkdir(name, dir_fd=parent)
     unsupported = errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EPERM, errno.EROFS
-    with ignoring(*unsupported), _closing(os.open(".", _TO_LIST, dir_fd=parent)) as folder:
+    with ignoring(*unsupported), closing(os.open(".", _TO_LIST, dir_fd=parent)) as folder:
         sync_file(folder)
-
-
-@contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 UNCONFINED = Confinement()

@@ -29,6 +29,14 @@ def ignoring(*codes: int) -> Iterator[None]:
             raise
 
 
+@contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def sync_file(descriptor: int) -> None:
     """On macOS a plain fsync leaves the data in the drive's cache, which a power cut empties."""
     try:

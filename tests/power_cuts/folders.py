@@ -7,9 +7,9 @@ from functools import partial
 from unittest.mock import patch
 
 from streamgrid.files import durability
+from streamgrid.files.durability import closing
 from streamgrid.files.staging import move_unless_taken
 from streamgrid.tasks.folder import receipts
-from streamgrid.tasks.folder.tree import closing
 from tests.power_cuts.sinks import mode_of, moving_by, published
 from tests.testbed.conversation import ALONE, converse
 from tests.testbed.trees import LONG_AGO, contents, make

@@ -33,12 +33,12 @@ from streamgrid.client.time_limit import OutOfTimeError, time_limit
 from streamgrid.client.validation import StrPath
 from streamgrid.concurrency import subtask
 from streamgrid.errors import ConfigError, StreamgridError, cause_of, printable
+from streamgrid.files.durability import closing
 from streamgrid.protocol.client_messages import Submit
 from streamgrid.protocol.status import JobState, JobStatus
 from streamgrid.protocol.status_text import describe_time_limit
 from streamgrid.tasks.folder import receipts
 from streamgrid.tasks.folder.events import Change, Event, Problem, Receipt, Tally
-from streamgrid.tasks.folder.tree import closing
 
 _TIME_TO_CANCEL, _TRY_AGAIN_AFTER, _LOOK_EVERY = 5.0, 30.0, 0.5
 _TOTALS = "files", "sent", "sent_bytes", "transferred", "deleted", "removed"

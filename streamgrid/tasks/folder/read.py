@@ -21,6 +21,7 @@ from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.concurrency import subtask
 from streamgrid.errors import OptionError, printable
+from streamgrid.files.durability import closing
 from streamgrid.tasks.file.io_thread import Disk
 from streamgrid.tasks.folder import receipts as receipts_file
 from streamgrid.tasks.folder.events import Action, Change, Event, Problem, Receipt, Tally
@@ -29,7 +30,6 @@ from streamgrid.tasks.folder.party import party
 from streamgrid.tasks.folder.source.removal import Ledger
 from streamgrid.tasks.folder.source.report import Report
 from streamgrid.tasks.folder.source.sender import Sender, Source
-from streamgrid.tasks.folder.tree import closing
 from streamgrid.units import Duration
 
 _KEPT = "sent", "sent_bytes", "transferred", "deleted", "removed"

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from streamgrid.files.durability import SyncBatch
+from streamgrid.files.durability import SyncBatch, closing
 from streamgrid.files.staging import move_unless_taken
 from streamgrid.tasks.folder import delta
 from streamgrid.tasks.folder.destination.comparison import hash_file
 from streamgrid.tasks.folder.destination.folders import Folders, has_time
 from streamgrid.tasks.folder.destination.workspace import Workspace
 from streamgrid.tasks.folder.messages import Stored, StoredFile
-from streamgrid.tasks.folder.tree import FILE, closing, names_in, parent_of, status_of
+from streamgrid.tasks.folder.tree import FILE, names_in, parent_of, status_of
 
 TABLE = "unpublished (path BLOB PRIMARY KEY) WITHOUT ROWID"
 

@@ -7,6 +7,7 @@ from hashlib import sha256
 
 import msgspec
 
+from streamgrid.files.durability import closing
 from streamgrid.tasks.folder import delta, staging_names
 from streamgrid.tasks.folder.destination.deletion import Deletion
 from streamgrid.tasks.folder.destination.folders import Folders, Presence, has_time
@@ -17,7 +18,6 @@ from streamgrid.tasks.folder.tree import (
     FILE,
     FOLDER,
     checked,
-    closing,
     is_empty,
     join,
     names_in,

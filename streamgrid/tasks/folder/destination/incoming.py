@@ -11,10 +11,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from hashlib import sha256
 
+from streamgrid.files.durability import closing
 from streamgrid.tasks.folder import delta
 from streamgrid.tasks.folder.destination.workspace import Workspace
 from streamgrid.tasks.folder.messages import Begin, Content, Copy, Data, Keep, Signature, Signed
-from streamgrid.tasks.folder.tree import FILE, closing, status_of
+from streamgrid.tasks.folder.tree import FILE, status_of
 
 _PRIVATE = 0o600
 _TO_WRITE = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from streamgrid.errors import TaskError, TransientError
-from streamgrid.files.durability import SyncBatch
+from streamgrid.files.durability import SyncBatch, closing
 from streamgrid.files.full_disk import needs_room
 from streamgrid.tasks.folder import delta
 from streamgrid.tasks.folder import messages as m
@@ -29,7 +29,7 @@ from streamgrid.tasks.folder.events import Problem
 from streamgrid.tasks.folder.excludes import Excludes
 from streamgrid.tasks.folder.scratch import scratch_tables
 from streamgrid.tasks.folder.staging_names import StagingNames
-from streamgrid.tasks.folder.tree import closing, parent_of
+from streamgrid.tasks.folder.tree import parent_of
 
 _TIME_SLICE, _LOAD_PERIOD = 0.05, 0.25
 _MOST_STAGED = 20_000

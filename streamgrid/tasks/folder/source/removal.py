@@ -17,10 +17,10 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from streamgrid.files.durability import ignoring
+from streamgrid.files.durability import closing, ignoring
 from streamgrid.files.staging import move_unless_taken
 from streamgrid.tasks.folder.events import Action, Change, Problem
-from streamgrid.tasks.folder.tree import FILE, Tree, closing, status_of
+from streamgrid.tasks.folder.tree import FILE, Tree, status_of
 
 _ASIDE = b".streamgrid-removing"
 """A file is renamed before its last check, so that the file which is removed is the one checked."""
