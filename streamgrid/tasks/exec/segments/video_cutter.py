@@ -16,10 +16,10 @@ from collections.abc import Callable
 from typing import Any
 
 from streamgrid.errors import TaskError
-from streamgrid.tasks.exec.segments import mpegts
-from streamgrid.tasks.exec.segments.mpegts import PACKET, REMUX
+from streamgrid.tasks import mpegts
+from streamgrid.tasks.mpegts import MAX_HEAD, PACKET, REMUX
 
-_MAX_HEAD, _MAX_FRAME = 2**16, 2**17
+_MAX_FRAME = 2**17
 _MANY_UNFIT = 3
 _UNFIT = "depend on earlier frames (open GOPs or intra refresh)"
 _CLOSE_THEM = "encode it with closed GOPs, or remove segment to run one command on all of it"
@@ -38,9 +38,7 @@ class KeyFrames:
         self._state, self._size, self._warn = state, size, warn
         self._rest: bytearray = state["rest"]
         self._segments: list[bytes] = []
-        self._table_payloads: dict[int, bytes] = {}
-        self._map_pid = mpegts.map_pid(state["pat"]) if state["pat"] else None
-        self._video, self._codec = mpegts.video_of(state["pmt"]) if state["pmt"] else (-1, 0)
+        self._program = mpegts.Program(state)
 
     def feed(self, data: bytes) -> list[bytes]:
         state = self._state
@@ -75,25 +73,21 @@ class KeyFrames:
         if packet[0] != mpegts.SYNC:
             raise IndexError
         pid, starts = (packet[1] & 0x1F) << 8 | packet[2], bool(packet[1] & 0x40)
-        if pid == self._video:
+        if pid == self._program.video:
             if starts or self._state["candidate"]:
                 self._watch_video(packet, starts)
             self._rest += packet
-        elif pid in (mpegts.PAT, self._map_pid):
-            if starts and self._table_payloads.get(pid) != mpegts.payload(packet):
-                self._read_table(pid, mpegts.section(packet))
-                self._table_payloads[pid] = mpegts.payload(packet)
+        elif pid in (mpegts.PAT, self._program.map_pid):
+            if starts:
+                self._read_table(pid, packet)
         elif pid != mpegts.NULL:
             self._keep_whole(pid, packet, starts)
 
-    def _read_table(self, pid: int, table: bytes) -> None:
-        state = self._state
-        if pid == mpegts.PAT:
-            state["pat"], self._map_pid = table, mpegts.map_pid(table)
-        elif state["pmt"][12:] not in (b"", table[12:]):
+    def _read_table(self, pid: int, packet: bytes) -> None:
+        streams = self._state["pmt"][12:]
+        self._program.read(pid, packet)
+        if streams not in (b"", self._state["pmt"][12:]):
             raise TaskError(f"the streams of its input change on the way; {REMUX}")
-        else:
-            state["pmt"], (self._video, self._codec) = table, mpegts.video_of(table)
 
     def _keep_whole(self, pid: int, packet: bytes, starts: bool) -> None:
         """Other streams' frames are interleaved with the video, and must not be cut in two."""
@@ -101,8 +95,7 @@ class KeyFrames:
         missing, packets = unfinished.pop(pid, (0, b""))
         if starts:
             self._rest += packets
-            is_frame = data.startswith(b"\0\0\1")
-            missing, packets = is_frame and 6 + int.from_bytes(data[4:6]), b""
+            missing, packets = mpegts.pes_size(data), b""
         if missing > len(data) and len(packets) < _MAX_FRAME:
             unfinished[pid] = missing - len(data), packets + packet
         else:
@@ -120,9 +113,9 @@ class KeyFrames:
             state["begun"] = True
         if (candidate := state["candidate"]) and candidate["head"] is not None:
             candidate["head"] += data
-            if is_key := mpegts.is_key_frame(candidate["head"], self._codec):
+            if is_key := mpegts.is_key_frame(candidate["head"], self._program.codec):
                 candidate["head"] = None
-            elif is_key is False or len(candidate["head"]) > _MAX_HEAD:
+            elif is_key is False or len(candidate["head"]) > MAX_HEAD:
                 self._pass_over()
 
     def _judge(self, candidate: dict[str, Any], later: tuple[int, int] | None) -> None:

@@ -10,9 +10,10 @@ import pytest
 from streamgrid import ConfigError, TaskError
 from streamgrid.client.validation import load
 from streamgrid.protocol import value_codec
-from streamgrid.tasks.exec.segments import joiner, mpegts
+from streamgrid.tasks import mpegts
+from streamgrid.tasks.exec.segments import joiner
 from streamgrid.tasks.exec.segments.cutter import Cutter
-from streamgrid.tasks.exec.segments.mpegts import PACKET
+from streamgrid.tasks.mpegts import PACKET
 from tests.testbed import footage
 
 needs_ffmpeg = pytest.mark.skipif(bool(footage.MISSING), reason=str(footage.MISSING))

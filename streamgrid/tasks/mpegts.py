@@ -1,19 +1,69 @@
 """As much of MPEG-TS (ISO/IEC 13818-1) as it takes to cut one. Damage raises IndexError."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from streamgrid.errors import TaskError
 
 PACKET, SYNC = 188, 0x47
 PAT, NULL = 0, 0x1FFF
 REMUX = "pass it through `ffmpeg -i INPUT -map 0:v:0 -map 0:a:0? -c copy -f mpegts -` first"
+IN_SYNC = re.compile(rb"\x47(?:.{187}\x47){3}", re.DOTALL)
+"""Four packets in a row, which chance does not make."""
+SYNC_SPAN = 3 * PACKET + 1
+MAX_HEAD = 2**16
+"""How far into a frame to look for its picture."""
 
 _H264, _HEVC = 0x1B, 0x24
 _VIDEO = (0x01, 0x02, _H264, _HEVC)
 _UNIT = re.compile(rb"\x00\x00\x01(.)", re.DOTALL)
 _WRAP = 2**33
 _CRC = 4
+_UNTIMED_VIDEO = b"\0\0\1\xe0\0\0\x80\0\0"
+_END_OF_HEVC_SEQUENCE = _UNTIMED_VIDEO + b"\0\0\1\x48\x01"
+
+
+class Program:
+    """What the latest tables say. They are kept in `state`, as `pat` and `pmt`."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self._payloads: dict[int, bytes] = {}
+        self.map_pid = map_pid(state["pat"]) if state["pat"] else None
+        self.video, self.codec = video_of(state["pmt"]) if state["pmt"] else (-1, 0)
+
+    def read(self, pid: int, packet: bytes) -> None:
+        """Takes a packet in which one of the two tables starts."""
+        if self._payloads.get(pid) == payload(packet):
+            return
+        table = section(packet)
+        if pid == PAT:
+            self._state["pat"], self.map_pid = table, map_pid(table)
+        else:
+            self._state["pmt"], (self.video, self.codec) = table, video_of(table)
+        self._payloads[pid] = payload(packet)
+
+    def lead_in(self, counters: Mapping[int, int]) -> bytes:
+        """Readies a decoder for a key frame, whatever it has missed.
+
+        `counters` has the continuity counter of each stream's last packet before that frame. An
+        HEVC decoder that is told of a new sequence skips the frames that an open GOP predicts from
+        the one before.
+        """
+        units = {PAT: _sealed(self._state["pat"])}
+        units[map_pid(self._state["pat"])] = _sealed(self._state["pmt"])
+        if self.codec == _HEVC:
+            units[self.video] = _END_OF_HEVC_SEQUENCE
+        packets = []
+        for pid in sorted(counters, key=lambda pid: (pid != PAT, pid != self.map_pid)):
+            counter = counters[pid]
+            if pid in units:
+                packets.append(_discontinuity(pid, counter - 1))
+                packets.append(_packet(pid, units[pid], counter))
+            else:
+                packets.append(_discontinuity(pid, counter))
+        return b"".join(packets)
 
 
 def pid_at(data: bytes | bytearray, at: int = 0) -> int:
@@ -25,10 +75,32 @@ def pids_in(packets: bytes | bytearray) -> set[int]:
     return {pid_at(bytes(pair)) for pair in pairs}
 
 
+def counters_in(packets: bytes) -> dict[int, int]:
+    """The continuity counter of each stream's last packet."""
+    pids = (pid_at(packets, at + 1) for at in range(0, len(packets), PACKET))
+    last = dict(zip(pids, packets[3::PACKET], strict=True))
+    return {pid: flags & 0x0F for pid, flags in last.items() if pid != NULL}
+
+
 def payload(packet: bytes) -> bytes:
     if not packet[3] & 0x10:
         return b""
     return packet[5 + packet[4] :] if packet[3] & 0x20 else packet[4:]
+
+
+def is_padded(packet: bytes) -> bool:
+    """Whether the packet had room for more than it carries."""
+    if not packet[3] & 0x20:
+        return False
+    length, flags = packet[4:6]
+    if not length or not flags:
+        return True
+    return not flags & 0x0F and length > (7 if flags & 0x10 else 1)
+
+
+def pes_size(start: bytes) -> int:
+    """The size of the audio frame or the like that has this `start`, or 0 for anything else."""
+    return 6 + int.from_bytes(start[4:6]) if start.startswith(b"\0\0\1") else 0
 
 
 def section(packet: bytes) -> bytes:
@@ -63,7 +135,8 @@ def video_of(pmt: bytes) -> tuple[int, int]:
 def tables(pat: bytes, pmt: bytes, present: Collection[int]) -> bytes:
     """Two packets of tables. They list only the `present` streams, or ffmpeg would fail."""
     kept = (entry for entry in _streams(pmt) if pid_at(entry, 1) in present)
-    return _packet(PAT, pat) + _packet(map_pid(pat), pmt[: _first_stream(pmt)] + b"".join(kept))
+    pmt = pmt[: _first_stream(pmt)] + b"".join(kept)
+    return _packet(PAT, _sealed(pat)) + _packet(map_pid(pat), _sealed(pmt))
 
 
 def times(pes: bytes) -> tuple[int, int] | None:
@@ -124,10 +197,21 @@ def _time_at(pes: bytes, at: int) -> int:
     return (bits >> 33 & 7) << 30 | (bits >> 17 & 0x7FFF) << 15 | bits >> 1 & 0x7FFF
 
 
-def _packet(pid: int, table: bytes) -> bytes:
+def _sealed(table: bytes) -> bytes:
+    """The payload of a packet that holds `table`."""
     table = table[:1] + (0xB000 | len(table) - 3 + _CRC).to_bytes(2) + table[3:]
-    header = bytes([SYNC, 0x40 | pid >> 8, pid & 0xFF, 0x10, 0])
-    return (header + table + _crc(table).to_bytes(_CRC)).ljust(PACKET, b"\xff")
+    return (b"\0" + table + _crc(table).to_bytes(_CRC)).ljust(PACKET - 4, b"\xff")
+
+
+def _packet(pid: int, data: bytes, counter: int = 0) -> bytes:
+    """A payload of less than the full size is made up with zeros, which video may end in."""
+    header = bytes([SYNC, 0x40 | pid >> 8, pid & 0xFF, 0x10 | counter])
+    return (header + data).ljust(PACKET, b"\0")
+
+
+def _discontinuity(pid: int, counter: int) -> bytes:
+    header = bytes([SYNC, pid >> 8, pid & 0xFF, 0x20 | counter % 16, PACKET - 5, 0x80])
+    return header.ljust(PACKET, b"\xff")
 
 
 def _crc(data: bytes) -> int:

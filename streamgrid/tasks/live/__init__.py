@@ -1,0 +1,1 @@
+"""Live streams, which drop what is too old rather than fall behind."""
