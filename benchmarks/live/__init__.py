@@ -1,0 +1,1 @@
+"""Live streams: their delay on a good link, and their lag on a bad one."""
