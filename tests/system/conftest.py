@@ -12,7 +12,7 @@ import pytest
 from streamgrid import new_token
 from streamgrid.emulation.scenario import Conditions
 from streamgrid.transport.net.addresses import Address
-from tests.testbed.cluster import PATIENCE, RELAY, STREAMGRID, Bed
+from tests.testbed.cluster import CRAWL, PATIENCE, RELAY, STREAMGRID, Bed
 from tests.testbed.files import random_file
 
 WORKERS = {"a": {}, "b": {}, "r1": RELAY, "r2": RELAY}
@@ -56,6 +56,12 @@ def source(tmp_path):
 
 
 @pytest.fixture
+def long_source(tmp_path):
+    """At `CRAWL`, a copy of it outlasts any wait of a test, however busy the machine is."""
+    return random_file(tmp_path / "long-source", int(CRAWL * (PATIENCE + 3)))
+
+
+@pytest.fixture
 def out(tmp_path):
     """An empty folder, in which any leftover shows."""
     (tmp_path / "out").mkdir()
@@ -64,12 +70,12 @@ def out(tmp_path):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """Mounts a disk of 16 MB on a folder."""
+    """Mounts a small disk on a folder."""
     mounted = []
 
-    def small_disk(folder):
+    def small_disk(folder, size="16m"):
         folder.mkdir(parents=True, exist_ok=True)
-        mount = ["mount", "-t", "tmpfs", "-o", "size=16m,mode=700", "tmpfs", folder]
+        mount = ["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "tmpfs", folder]
         if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
             pytest.skip("needs the right to mount a tmpfs")
         mounted.append(folder)

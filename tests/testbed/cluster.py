@@ -16,6 +16,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -31,6 +32,8 @@ STREAMGRID = (sys.executable, "-P", "-m", "streamgrid")
 RELAY = {"role": "relay"}
 PATIENCE = 45.0
 MBIT_100 = 100e6 / 8
+CRAWL = 1e6
+"""The rate that keeps a job running until a test has acted on it."""
 _PYTHON_WARNING = re.compile(r"\S:\d+: \w*Warning: ")
 
 
@@ -121,6 +124,10 @@ class Links(ProxyNetwork):
     def set_rate(self, one: str, other: str, rate: float) -> None:
         for link in (one, other), (other, one):
             self.changed[link] = self._script(link, self._now())._replace(rate=rate)
+
+    def open_all(self) -> None:
+        """Lifts the rate of every link, so that a job which was held back can finish."""
+        self.changed.update(dict.fromkeys(permutations(self._names.values(), 2), Conditions(1e9)))
 
     @contextmanager
     def silenced(self, one: str, others: Iterable[str]) -> Iterator[None]:

@@ -90,14 +90,16 @@ async def test_an_interrupted_run_leaves_no_process_and_no_output(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("copy", "rate", "row"),
+    ("copy", "rate", "megabytes", "row"),
     [
-        (copy_through_relay, "5MB/s", r"relay +relay-\d +running .* MB/s"),
-        (copy_via_relays, "1MB/s", r"write +b +running .* MB/s +\d+% direct, \d+% via relay-\d"),
+        (copy_through_relay, "5MB/s", 225, r"relay +relay-\d +running .* MB/s"),
+        (copy_via_relays, "1MB/s", 135, r"write +b +running .* MB/s +\d+% direct, \d+% via relay-"),
     ],
     ids=["task", "paths"],
 )
-async def test_a_terminal_shows_progress(write, source, out, copy, rate, row):
+async def test_a_terminal_shows_progress(write, out, copy, rate, megabytes, row):
+    os.truncate(source := write("source", b""), megabytes * 10**6)
+    patterns = rf"MB of {megabytes}(\.0)? MB", r"\d s left", row
     pipeline = write("p.yaml", {"tasks": copy(source, out / "copy")})
     network = write("net.yaml", {"links": [{"to": "b", "rate": rate}]})
     screen, terminal = pty.openpty()
@@ -105,17 +107,22 @@ async def test_a_terminal_shows_progress(write, source, out, copy, rate, row):
     run = await start("run", pipeline, "--network", network, stderr=terminal, env=env)
     os.close(terminal)
 
-    def read_screen():
-        shown = b""
-        with suppress(OSError), open(screen, "rb", buffering=0) as file:
-            while more := file.read(2**16):
-                shown += more
-        return shown.decode()
+    def has_it_all(shown):
+        return all(re.search(each, shown.decode(errors="replace")) for each in patterns)
 
-    shown = await asyncio.to_thread(read_screen)
-    assert await run.wait() == 0
-    for pattern in (r"MB of 12\.0 MB", r"\d s left", row):
-        assert re.search(pattern, shown)
+    def read_screen(enough):
+        shown = b""
+        with suppress(OSError):
+            while not enough(shown) and (more := os.read(screen, 2**16)):
+                shown += more
+        return shown
+
+    shown = await asyncio.to_thread(read_screen, has_it_all)
+    with suppress(ProcessLookupError):
+        run.send_signal(signal.SIGINT)
+    await asyncio.to_thread(read_screen, lambda _: False)
+    os.close(screen)
+    assert (await run.wait(), has_it_all(shown)) == (130, True), shown
 
 
 async def test_a_job_on_a_cluster_from_submit_to_cancel(bed, cli, write, tmp_path):

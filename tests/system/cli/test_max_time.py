@@ -9,10 +9,10 @@ from tests.testbed.files import sha256
 
 
 @pytest.mark.slow
-async def test_a_job_stops_in_time_and_goes_on_from_there(make_bed, write, source, out, cli):
+async def test_a_job_stops_in_time_and_goes_on_from_there(make_bed, write, long_source, out, cli):
     bed = await make_bed("a", "b")
-    file = write("copy.yaml", {"tasks": copy_via_relays(source, out / "copy")})
-    stopped = await cli("submit", file, "--wait", "--max-rate=2MB/s", "--max-time=2s", env=bed.env)
+    file = write("copy.yaml", {"tasks": copy_via_relays(long_source, out / "copy")})
+    stopped = await cli("submit", file, "--wait", "--max-rate=1MB/s", "--max-time=2s", env=bed.env)
     assert stopped.code == 1
     assert "it reached its time limit of 2 s" in stopped.err
     assert f"--resume {stopped.out.strip()}" in stopped.err
@@ -21,19 +21,19 @@ async def test_a_job_stops_in_time_and_goes_on_from_there(make_bed, write, sourc
 
     ended = await bed.client.wait(await bed.client.submit(file, resume="copy", max_time="1h"))
     assert (ended.state, ended.out_of_time) == ("succeeded", False)
-    assert sha256(out / "copy") == sha256(source)
+    assert sha256(out / "copy") == sha256(long_source)
 
 
 @pytest.mark.slow
-async def test_a_pipe_ends_in_time_even_with_no_coordinator(make_bed, source, out):
+async def test_a_pipe_ends_in_time_even_with_no_coordinator(make_bed, long_source, out):
     bed = await make_bed("a", "b")
-    with source.open("rb") as file:
-        limits = "--max-rate=1MB/s", "--max-time=2s"
+    with long_source.open("rb") as file:
+        limits = "--max-rate=1MB/s", "--max-time=8s"
         pipe = await bed.start_pipe(*limits, "--output", out / "copy", stdin=file)
     await pipe.until(lambda status: status.tasks["sink"].state == "running")
     await bed.coordinator.stop(signal.SIGKILL)
     assert await pipe.exited() == 1
-    assert "it reached its time limit of 2 s\nto go on: run it again" in pipe.err
+    assert "it reached its time limit of 8 s\nto go on: run it again" in pipe.err
     await bed.start_coordinator()
     ended = await bed.client.wait("pipe")
     assert (ended.state, ended.out_of_time, (out / "copy").exists()) == ("failed", True, False)

@@ -102,9 +102,10 @@ async def test_bad_usage(cli, arguments, code, complaint):
 @pytest.mark.slow
 async def test_the_commands_notice_no_cut_link_dead_relay_or_restart(make_bed, tmp_path, out):
     source = random_file(tmp_path / "large", 60 * 10**6)
-    bed = await make_bed(rate=RATE)
+    bed, gate = await make_bed(rate=RATE), tmp_path / "gate"
+    producer = f"echo >> {out}/starts; cat {source}; until [ -e {gate} ]; do sleep 0.05; done"
     pipe = await bed.start_pipe(
-        *(VIA, "--spool=16MiB", "--source-command", f"echo >> {out}/starts; cat {source}"),
+        *(VIA, "--spool=16MiB", "--source-command", producer),
         *("--", "sh", "-c", f"echo >> {out}/starts; sha256sum"),
     )
     await pipe.until(arrived(10e6))
@@ -114,6 +115,8 @@ async def test_the_commands_notice_no_cut_link_dead_relay_or_restart(make_bed, t
     assert not (await pipe.until(arrived(35e6))).restarts
     await bed.coordinator.stop(signal.SIGKILL)
     await bed.start_coordinator()
+    gate.touch()
+    bed.links.open_all()
     assert await pipe.exited() == 0, pipe.err
     assert pipe.out.split()[0] == sha256(source)
     assert (out / "starts").read_text() == "\n\n"
@@ -143,13 +146,14 @@ async def test_a_relay_that_cannot_be_reached_is_mentioned_and_stays_in_the_stat
 async def test_the_runners_at_both_ends_and_the_first_worker_may_die(make_bed, tmp_path):
     source = random_file(tmp_path / "large", 40 * 10**6)
     bed = await make_bed("a", "b", rate=RATE)
-    with source.open("rb") as file:
-        pipe = await bed.start_pipe("--", "sha256sum", stdin=file)
+    pipe = await bed.start_pipe("--", "sha256sum", stdin=subprocess.PIPE)
+    pipe.process.stdin.write(source.read_bytes())
     await pipe.until(arrived(12e6))
     os.kill((await bed.workers["b"].logged("runner started"))["pid"], signal.SIGKILL)
     await pipe.until(lambda status: status.restarts and arrived(24e6)(status))
     await bed.workers["a"].stop(signal.SIGKILL)
     await bed.start_worker("a")
+    pipe.process.stdin.close()
     assert await pipe.exited() == 0, pipe.err
     assert pipe.out.split()[0] == sha256(source)
 
@@ -158,12 +162,13 @@ async def test_the_runners_at_both_ends_and_the_first_worker_may_die(make_bed, t
 async def test_a_pipe_to_a_file_outlives_restarts_of_the_far_worker(make_bed, tmp_path, out):
     source = random_file(tmp_path / "large", 40 * 10**6)
     bed = await make_bed("a", "b", rate=RATE)
-    with source.open("rb") as file:
-        pipe = await bed.start_pipe("--output", out / "copy", stdin=file)
+    pipe = await bed.start_pipe("--output", out / "copy", stdin=subprocess.PIPE)
+    pipe.process.stdin.write(source.read_bytes())
     for size, how in ((14e6, signal.SIGTERM), (28e6, signal.SIGKILL)):
         await pipe.until(arrived(size))
         await bed.workers["b"].stop(how)
         await bed.start_worker("b")
+    pipe.process.stdin.close()
     assert await pipe.exited() == 0, pipe.err
     assert sha256(out / "copy") == sha256(source)
 

@@ -173,18 +173,21 @@ async def test_a_task_that_cannot_be_saved_stays_and_goes_on(
 
 
 @pytest.mark.slow
-async def test_a_subtasks_safe_point_does_not_lose_the_batch_in_hand(bed):
+async def test_a_subtasks_safe_point_does_not_lose_the_batch_in_hand(bed, tmp_path):
+    gate, inputs = tmp_path / "gate", ["source", "hold"]
     job = await bed.submit(
         {
             "source": {"uses": "usertasks:numbers", "with": {"count": 600}, "worker": "a"},
-            "t": {"uses": "usertasks:slow_with_a_ticker", "inputs": ["source"], "labels": RELAY},
+            "hold": {"uses": "usertasks:script", "with": {"steps": [gate]}, "worker": "a"},
+            "t": {"uses": "usertasks:slow_with_a_ticker", "inputs": inputs, "labels": RELAY},
             "sink": {"uses": "usertasks:collect", "inputs": ["t"], "worker": "b"},
         }
     )
-    here = (await flowing(bed, job)).tasks["t"].worker
+    here = (await bed.until(job, lambda status: status.tasks["sink"].bytes_in)).tasks["t"].worker
     await asyncio.gather(
         *(bed.client.migrate(job, "t", w) for w in [other(here), here] * 2), return_exceptions=True
     )
+    gate.touch()
     status = await bed.client.wait(job)
     assert status.migrations
     assert status.tasks["sink"].result == {"t": [*range(600)]}

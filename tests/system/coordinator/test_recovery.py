@@ -9,7 +9,7 @@ import pytest
 
 from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.coordinator.storage.job_store import JobStore
-from tests.testbed.cluster import RELAY, assert_intact, copy_through_relay, scrambled_stream
+from tests.testbed.cluster import CRAWL, RELAY, assert_intact, copy_through_relay, scrambled_stream
 
 BRISK = {"checkpoint_every": "100ms"}
 
@@ -22,8 +22,7 @@ async def saved(bed, job, task="write"):
 
 
 async def assert_copied(bed, job, source, out):
-    bed.links.set("a", "r1", 1e9)
-    bed.links.set("a", "r2", 1e9)
+    bed.links.open_all()
     status = await bed.client.wait(job)
     assert status.state == "succeeded", status.error
     assert filecmp.cmp(source, out / "copy", shallow=False)
@@ -33,13 +32,18 @@ async def assert_copied(bed, job, source, out):
 
 
 @pytest.fixture
+def source(long_source):
+    return long_source
+
+
+@pytest.fixture
 def slow_copy(make_bed, source, out):
     """Starts a copy that lasts until `assert_copied`, and returns once part of it is saved."""
 
     async def slow_copy(*workers, recovery=BRISK, **settings):
         bed = await make_bed(*workers, rate=1e9, **settings)
-        bed.links.set("a", "r1", 1e6)
-        bed.links.set("a", "r2", 1e6)
+        bed.links.set("a", "r1", CRAWL)
+        bed.links.set("a", "r2", CRAWL)
         tasks = copy_through_relay(source, out / "copy")
         job = await bed.submit(tasks, scheduler="static", recovery=recovery)
         return bed, job, await saved(bed, job)
@@ -182,14 +186,14 @@ async def stored_checkpoints(folder, job):
 
 def fill(filler):
     with pytest.raises(OSError, match="No space left"):
-        filler.write_bytes(bytes(20 * 10**6))
+        filler.write_bytes(bytes(70 * 10**6))
 
 
 @pytest.mark.slow
 async def test_a_full_disk_under_the_sink_holds_the_job_until_there_is_room(
     small_disk, slow_copy, source, out
 ):
-    filler = small_disk(out)
+    filler = small_disk(out, "64m")
     bed, job, _ = await slow_copy("a", "r1", "b", recovery=BRISK | {"restarts": 0})
     fill(filler)
     error = f"cannot write b:{out}/copy: no space left on device"
@@ -212,7 +216,6 @@ async def test_a_full_disk_under_the_coordinator_does_not_stop_the_data(
     await bed.until(job, lambda status: "the coordinator's disk" in (status.waiting_for or ""))
     [draft] = out.iterdir()
     size = draft.stat().st_size
-    bed.links.set("a", "r1", 1e7)
     await bed.until(job, lambda _: draft.stat().st_size > size)
     bed.workers["r1"].runners()[0].kill()
     filler.unlink()

@@ -14,13 +14,13 @@ import pytest
 from streamgrid import RequestError, StreamgridError, run_async
 from streamgrid.deploy.embedded.run import RunOptions, running
 from streamgrid.deploy.embedded.state_dir import UNREPORTED
-from tests.testbed.cluster import STREAMGRID, copy_through_relay
+from tests.testbed.cluster import CRAWL, STREAMGRID, copy_through_relay
 
 
-async def test_a_stopped_job_resumes_into_an_edited_pipeline(make_bed, cli, source, out):
+async def test_a_stopped_job_resumes_into_an_edited_pipeline(make_bed, cli, long_source, out):
     bed = await make_bed("a", "r1", "b", rate=1e9)
-    bed.links.set("a", "r1", 1e6)
-    tasks = copy_through_relay(source, out / "copy")
+    bed.links.set("a", "r1", CRAWL)
+    tasks = copy_through_relay(long_source, out / "copy")
     audit = {"uses": "checksum", "inputs": ["read"], "worker": "a"}
     job = await bed.submit(tasks | {"audit": audit, "spare": audit})
     await bed.until(job, lambda status: status.tasks["write"].bytes_in)
@@ -41,7 +41,7 @@ async def test_a_stopped_job_resumes_into_an_edited_pipeline(make_bed, cli, sour
         await bed.client.submit(edited, resume="job")
     flags = "--resume", "job", "--drop-state", "spare", "--wait", "--json"
     status = json.loads((await cli("submit", edited, *flags, env=bed.env)).out)
-    data = source.read_bytes()
+    data = long_source.read_bytes()
     assert (status["state"], status["resumed_from"]) == ("succeeded", job)
     assert status["tasks"]["audit"]["result"] == {"crc32": zlib.crc32(data), "length": len(data)}
     assert [(path.name, path.read_bytes() == data) for path in out.iterdir()] == [("copy", True)]
@@ -61,10 +61,10 @@ async def test_a_job_that_cannot_be_saved_goes_on_unless_told_to_stop_now(make_b
 
 
 @pytest.mark.slow
-async def test_run_resumes_after_ctrl_c_and_after_a_kill(cli, write, source, out, eventually):
+async def test_run_resumes_after_ctrl_c_and_after_a_kill(cli, write, long_source, out, eventually):
     pipeline = {"recovery": {"checkpoint_every": "100ms"}}
-    write("copy.yaml", pipeline | {"tasks": copy_through_relay(source, out / "copy")})
-    write("slow.yaml", {"links": [{"rate": "1MB/s"}]})
+    write("copy.yaml", pipeline | {"tasks": copy_through_relay(long_source, out / "copy")})
+    write("slow.yaml", {"links": [{"rate": CRAWL}]})
     command = "run", "copy.yaml", "--state-dir", "state", "--json"
 
     def written():
@@ -84,7 +84,7 @@ async def test_run_resumes_after_ctrl_c_and_after_a_kill(cli, write, source, out
     inode = draft.stat().st_ino
     outcome = await cli(*command)
     assert (outcome.code, "resuming job" in outcome.err) == (0, True), outcome.err
-    assert filecmp.cmp(source, out / "copy", shallow=False)
+    assert filecmp.cmp(long_source, out / "copy", shallow=False)
     assert (os.listdir(out), (out / "copy").stat().st_ino) == (["copy"], inode)
 
 

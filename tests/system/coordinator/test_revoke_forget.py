@@ -10,9 +10,10 @@ from streamgrid import RequestError
 from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Guest
 from tests.testbed.cluster import (
+    CRAWL,
+    RELAY,
     assert_intact,
     copy_through_relay,
-    copy_via_relays,
     relays_used,
     scrambled_stream,
 )
@@ -54,20 +55,25 @@ async def test_the_tasks_of_a_revoked_guest_restart_elsewhere_and_it_stays_out(m
 
 
 @pytest.mark.slow
-async def test_a_revoked_relay_loses_its_ticket_and_costs_no_restart(make_bed, source, out):
+async def test_a_revoked_relay_loses_its_ticket_and_costs_no_restart(make_bed):
     bed = await make_bed("a", "b", shut_in=["a", "b"], flags={"a": ["--max-rate=5MB/s"]})
     token = Guest.new()
     await start_guest(bed, "r1", token)
-    job = await bed.submit(copy_via_relays(source, out / "copy"))
+    stop = bed.folder / "stop"
+    noise = {"uses": "workloads:noise", "with": {"until": stop}, "worker": "a"}
+    sink = {"uses": "checksum", "inputs": [{"from": "noise", "via": RELAY}], "worker": "b"}
+    job = await bed.submit({"noise": noise, "sink": sink})
     await bed.until(job, relays_used)
 
     assert (await bed.client.revoke(token.id)).workers == ["r1"]
     await bed.client.forget("r1")
     await bed.until(job, lambda status: not any(each.connected for each in status.channels))
     await bed.start_worker("r2", "--label=role=relay")
+    await bed.until(job, lambda status: "r2" in relays_used(status))
+    stop.touch()
     status = await bed.client.wait(job)
     assert (status.state, status.restarts, relays_used(status)) == ("succeeded", 0, {"r1", "r2"})
-    assert (out / "copy").read_bytes() == source.read_bytes()
+    assert status.tasks["sink"].result == status.tasks["noise"].result
 
 
 async def test_only_a_worker_token_can_be_revoked_and_its_id_comes_before_a_name(make_bed):
@@ -82,7 +88,7 @@ async def test_only_a_worker_token_can_be_revoked_and_its_id_comes_before_a_name
 
 
 @pytest.mark.slow
-async def test_a_worker_is_forgotten_only_once_no_job_needs_it(make_bed, cli, source, out):
+async def test_a_worker_is_forgotten_only_once_no_job_needs_it(make_bed, cli, long_source, out):
     async def refuses(reason):
         with pytest.raises(RequestError, match=reason):
             await bed.client.forget("b")
@@ -91,8 +97,8 @@ async def test_a_worker_is_forgotten_only_once_no_job_needs_it(make_bed, cli, so
         outcome = await cli("jobs", *flags, env=bed.env)
         return outcome.out + outcome.err
 
-    bed = await make_bed("a", "r1", "b", rate=1e6)
-    job = await bed.submit(copy_through_relay(source, out / "copy"), scheduler="static")
+    bed = await make_bed("a", "r1", "b", rate=CRAWL)
+    job = await bed.submit(copy_through_relay(long_source, out / "copy"), scheduler="static")
     await bed.until(job, lambda status: status.checkpoint and status.tasks["write"].bytes_in)
     await refuses("is still connected")
     await bed.workers["b"].stop(signal.SIGKILL)

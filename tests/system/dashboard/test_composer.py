@@ -51,7 +51,7 @@ async def composing(env, file):
 
 @in_a_browser
 async def test_the_papers_program_is_composed_run_and_seen_to_move(make_bed, tmp_path, out):
-    bed, source = await make_bed(rate=4e6), random_file(tmp_path / "source", 10**8)
+    bed, source = await make_bed(rate=4e6), random_file(tmp_path / "source", 2 * 10**8)
     async with dashboard(bed.env, cwd=tmp_path) as address, tab(address) as page:
         await page.get_by_role("link", name="Compose").click()
         await add(page, "file.read")
@@ -95,7 +95,7 @@ async def test_the_papers_program_is_composed_run_and_seen_to_move(make_bed, tmp
         await expect(page.locator(".chart")).to_contain_text("error band")
         await page.get_by_role("link", name="r1", exact=True).click()
         await expect(page.locator(".history")).to_contain_text("cores busy")
-    bed.links.changed.clear()
+    bed.links.open_all()
     assert (await bed.client.wait("pipeline")).state == "succeeded"
     assert await same_content(source, out / "copy")
 

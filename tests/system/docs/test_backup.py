@@ -13,7 +13,7 @@ from streamgrid import ConfigError, run_async, validate
 from streamgrid.emulation.scenario import Conditions
 from tests.system.docs.pages import blocks
 from tests.testbed import ROOT
-from tests.testbed.cluster import RELAY, Bed
+from tests.testbed.cluster import CRAWL, RELAY, Bed
 
 (CHECKED,) = blocks("docs/reference/tasks/checksums.md", "yaml")
 (RESTORE,) = blocks("docs/guides/backup.md", "bash")
@@ -89,22 +89,23 @@ def test_a_check_that_cannot_be_made_is_refused(write, paths, option, problem):
 
 
 @needs_tools
-async def test_an_encrypted_backup_outlasts_its_receiver(tmp_path, write, paths, source, out):
+async def test_an_encrypted_backup_outlasts_its_receiver(tmp_path, write, paths, long_source, out):
     workers = {"site-a": {}, "site-b": {}, "r1": RELAY}
     pipeline = write("p.yaml", ENCRYPTED + "recovery: {checkpoint_every: 100ms}\n")
-    async with Bed(tmp_path, workers, Conditions(3e6)) as bed:
-        job = await bed.client.submit(pipeline, variables=paths | {"SOURCE": str(source)})
+    async with Bed(tmp_path, workers, Conditions(CRAWL)) as bed:
+        job = await bed.client.submit(pipeline, variables=paths | {"SOURCE": str(long_source)})
         bed.links.begin()
-        early = await bed.until(job, lambda now: now.checkpoint and now.tasks["write"].bytes_in)
-        await bed.until(job, lambda now: now.checkpoint.number > early.checkpoint.number)
+        early = (await bed.until(job, lambda now: now.tasks["write"].bytes_in)).checkpoint
+        await bed.until(job, lambda now: now.checkpoint not in (None, early))
         await bed.workers["site-b"].stop(signal.SIGKILL)
         assert not (out / "copy").exists()
+        bed.links.open_all()
         await bed.start_worker("site-b")
         status = await bed.client.wait(job)
     assert status.state == "succeeded", status.error
     assert status.recoveries[0].checkpoint
-    assert source.read_bytes()[1000:1032] not in (out / "copy").read_bytes()
-    assert restored(out) == source.read_bytes()
+    assert long_source.read_bytes()[1000:1032] not in (out / "copy").read_bytes()
+    assert restored(out) == long_source.read_bytes()
 
 
 @needs_tools

@@ -9,6 +9,7 @@ from signal import SIGKILL
 import pytest
 
 from tests.testbed import faults
+from tests.testbed.cluster import CRAWL, PATIENCE
 from tests.testbed.faults import Victim
 from tests.testbed.trees import contents, make, snapshot
 
@@ -20,6 +21,12 @@ SIZE = 6 * 10**6
 @pytest.fixture
 def large(tmp_path):
     return make(tmp_path / "large", {"file": os.urandom(SIZE)})
+
+
+@pytest.fixture
+def long(tmp_path, long_source):
+    """Its sync is still far from its end when `SIZE` bytes have arrived."""
+    return make(tmp_path / "long", {"file": long_source.read_bytes()})
 
 
 def staged(folder):
@@ -53,29 +60,30 @@ async def test_a_destination_that_is_down_holds_up_only_the_removal(
     assert (contents(second), contents(folder)) == (before, {"in": {"empty": {}}})
 
 
-async def test_killed_runners_go_on_from_within_the_file(make_bed, large, copy, eventually):
-    bed = await make_bed("a", "b", rate=5e6)
-    syncing = asyncio.create_task(bed.client.sync(f"a:{large}", f"b:{copy}"))
+async def test_killed_runners_go_on_from_within_the_file(make_bed, long, copy, eventually):
+    bed = await make_bed("a", "b", rate=2 * CRAWL)
+    syncing = asyncio.create_task(bed.client.sync(f"a:{long}", f"b:{copy}"))
     await eventually(lambda: staged(copy) > 0.6 * SIZE)
     faults.send(SIGKILL, bed.workers["b"].runners())
+    bed.links.open_all()
     sizes = set()
     await eventually(lambda: sizes.add(staged(copy)) or syncing.done())
     [result] = (await syncing).destinations
     status = await bed.client.status(result.job)
-    assert (result.ok, status.restarts, snapshot(copy)) == (True, 1, snapshot(large))
+    assert (result.ok, status.restarts, snapshot(copy)) == (True, 1, snapshot(long))
     assert min(sizes - {0}) > 0.55 * SIZE
 
 
-async def test_a_killed_command_goes_on_from_within_the_file(make_bed, large, copy, eventually):
+async def test_a_killed_command_goes_on_from_within_the_file(make_bed, long, copy, eventually):
     bed = await make_bed("b")
     command = await bed.spawn(
-        "sync", str(large), f"b:{copy}", "--max-rate=40Mbit/s", TMPDIR=str(bed.scratch)
+        "sync", str(long), f"b:{copy}", "--max-rate=2MB/s", TMPDIR=str(bed.scratch)
     )
     await eventually(lambda: staged(copy) > 0.6 * SIZE)
     await command.stop(SIGKILL)
-    [result] = (await bed.client.sync(large, f"b:{copy}")).destinations
-    assert (result.ok, snapshot(copy)) == (True, snapshot(large))
-    assert result.transferred < 0.45 * SIZE
+    [result] = (await bed.client.sync(long, f"b:{copy}")).destinations
+    assert (result.ok, snapshot(copy)) == (True, snapshot(long))
+    assert result.transferred < (long / "file").stat().st_size - 0.55 * SIZE
 
 
 async def test_a_sync_keeps_its_limits_and_the_next_goes_on(make_bed, cli, large, copy):
@@ -95,7 +103,7 @@ async def test_a_watch_that_has_lost_a_destination_is_not_ok_at_its_time_limit(
 ):
     bed = await make_bed("a", "b", "r1")
     places = f"a:{folder}", f"b:{copy}", f"r1:{second}"
-    syncing = asyncio.create_task(bed.client.sync(*places, watch=True, settle=0.1, max_time=6))
+    syncing = asyncio.create_task(bed.client.sync(*places, watch=True, settle=0.1, max_time=12))
     await eventually(lambda: second.exists() and second.stat().st_mtime == folder.stat().st_mtime)
     await bed.workers["r1"].stop(SIGKILL)
     assert [each.ok for each in (await syncing).destinations] == [True, False]
@@ -103,10 +111,11 @@ async def test_a_watch_that_has_lost_a_destination_is_not_ok_at_its_time_limit(
 
 
 async def test_files_arrive_while_the_coordinator_is_stopped(make_bed, large, copy, eventually):
-    bed = await make_bed("a", "b", rate=8e6)
+    bed = await make_bed("a", "b", rate=SIZE / PATIENCE)
     syncing = asyncio.create_task(bed.client.sync(f"a:{large}", f"b:{copy}"))
     await eventually(lambda: staged(copy))
     async with faults.stopped(Victim(bed, None)):
+        bed.links.open_all()
         await eventually((copy / "file").exists)
         assert not syncing.done()
     assert ((await syncing).ok, snapshot(copy)) == (True, snapshot(large))

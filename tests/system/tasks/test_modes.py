@@ -5,6 +5,7 @@ import os
 import pytest
 
 from streamgrid import run_async
+from tests.testbed.cluster import CRAWL
 
 
 @pytest.fixture(autouse=True)
@@ -51,13 +52,13 @@ async def test_what_a_pipe_writes(make_bed, write, out):
     assert modes(out) == {"600": 0o600, "644": 0o644, "printed": 0o600, "told": 0o664}
 
 
-async def test_a_restart_does_not_forget_that_a_source_was_private(make_bed, write, source, out):
+async def test_a_restart_remembers_that_a_source_was_private(make_bed, write, long_source, out):
     """The private file has been read to its end before the checkpoint."""
-    bed = await make_bed("a", "b", rate=4e6)
+    bed = await make_bed("a", "b", rate=CRAWL)
     (secret := write("secret", "data")).chmod(0o600)
     reads = {
         name: {"uses": "file.read", "with": {"path": path}, "worker": "a"}
-        for name, path in {"secret": secret, "public": source}.items()
+        for name, path in {"secret": secret, "public": long_source}.items()
     }
     sink = {"uses": "file.write", "with": {"path": out / "copy"}, "inputs": [*reads], "worker": "b"}
     job = await bed.submit(reads | {"write": sink}, recovery={"checkpoint_every": "100ms"})
@@ -67,6 +68,7 @@ async def test_a_restart_does_not_forget_that_a_source_was_private(make_bed, wri
     await bed.until(job, lambda status: status.checkpoint.number > early.checkpoint.number)
     assert set(modes(out).values()) == {0o600}
     bed.workers["b"].runners()[0].kill()
+    bed.links.open_all()
     status = await bed.client.wait(job)
     assert (status.state, status.restarts, modes(out)) == ("succeeded", 1, {"copy": 0o600})
 

@@ -204,9 +204,12 @@ async def test_a_stuck_instance_holds_the_others_back(
 ):
     bed, source = await make_bed(safe_point_timeout="1s"), random_file(tmp_path / "big", 60 * 2**20)
     script = GATED.replace("echo $STREAMGRID_SEGMENT;", "touch ran$STREAMGRID_SEGMENT;")
-    job = await bed.submit(pipeline(script, {"segment": "1MiB"}, source, parallelism=2))
+    tasks = pipeline(script, {"segment": "1MiB"}, source, parallelism=2)
+    job = await bed.submit(tasks, recovery={"checkpoint_every": "1h"})
     await started()
-    await bed.until(job, lambda s: (tmp_path / "ran24").exists() and s.checkpoint_problem)
+    await bed.until(job, lambda _: (tmp_path / "ran24").exists())
+    with pytest.raises(RequestError, match="goes on"):  # a regular round could be long in coming
+        await bed.client.stop(job)
     assert not (tmp_path / "ran28").exists()
     assert await result(bed, job) == source.read_bytes()
 

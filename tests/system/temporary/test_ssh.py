@@ -69,7 +69,7 @@ class Hosts:
         assert "Traceback" not in said
         assert "Warning" not in said
         assert '"event"' not in said
-        assert await within(10, lambda: not self.strays()), self.strays()
+        assert await within(PATIENCE, lambda: not self.strays()), self.strays()
         assert not list(self.scratch.iterdir())
         return said
 
@@ -137,8 +137,8 @@ async def test_with_no_open_port_data_goes_through_ssh(hosts, small, out):
     assert sha256(out / "there") == sha256(out / "here") == sha256(small)
 
 
-async def test_the_job_outlives_ssh_and_a_reboot(hosts, source, out):
-    command = await hosts.start(source, "ssh://nas/~/copy", STREAMGRID_SSH_PORTS="none")
+async def test_the_job_outlives_ssh_and_a_reboot(hosts, long_source, out):
+    command = await hosts.start(long_source, "ssh://nas/~/copy", STREAMGRID_SSH_PORTS="none")
     await hosts.until_arrived(2e6)
     assert not any("sgw" in line for line in hosts.farm.command_lines().values())
     next(each for each in hosts.farm.processes("laptop") if each.name() == "ssh").kill()
@@ -146,14 +146,15 @@ async def test_the_job_outlives_ssh_and_a_reboot(hosts, source, out):
     hosts.farm.lose("nas")
     await hosts.servers["nas"].wait()
     await command.stderr.readuntil(b"cannot log in to nas")
+    hosts.farm.links.set("laptop", "nas", 1e8)
     await hosts.boot("nas")
     assert "1: succeeded after 2 restarts" in await hosts.outcome(command)
-    assert sha256(out / "copy") == sha256(source)
+    assert sha256(out / "copy") == sha256(long_source)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-async def test_a_command_that_is_ended_leaves_nothing(hosts, source, out, how):
-    command = await hosts.start(source, "ssh://nas/~/copy")
+async def test_a_command_that_is_ended_leaves_nothing(hosts, long_source, out, how):
+    command = await hosts.start(long_source, "ssh://nas/~/copy")
     await hosts.until_arrived(1)
     (os.killpg if how is signal.SIGINT else os.kill)(command.pid, how)
     assert "lost" not in await hosts.outcome(command)

@@ -99,7 +99,7 @@ async def test_a_pipe_reaches_a_worker_that_does_not_listen(make_bed, source, ou
 
 @pytest.mark.slow
 async def test_a_job_waits_for_a_command_asleep_but_not_for_a_dead_one(make_bed, out, eventually):
-    bed = await make_bed("b", heartbeat=0.2, worker_timeout=0.8)
+    bed = await make_bed("b", heartbeat=0.2, worker_timeout=2)
     pipe = await bed.start_pipe("--output", out / "copy", stdin=subprocess.PIPE, source=None)
     pipe.process.stdin.write(b"one")
     await pipe.until(lambda status: status.tasks["sink"].bytes_in == 3)

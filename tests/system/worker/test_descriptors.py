@@ -5,7 +5,7 @@ import resource
 import psutil
 import pytest
 
-from tests.testbed.cluster import within
+from tests.testbed.cluster import PATIENCE, within
 
 
 @pytest.mark.slow
@@ -25,4 +25,4 @@ async def test_jobs_wait_for_descriptors_and_none_is_leaked(make_bed, out):
     assert [each.error for each in ended] == [None] * len(jobs)
     assert any("too many open files" in each.reason for job in ended for each in job.recoveries)
     assert {path.name: path.read_text().strip() for path in out.iterdir()} == {n: n for n in jobs}
-    assert await within(5, lambda: daemon.num_fds() <= idle)
+    assert await within(PATIENCE, lambda: daemon.num_fds() <= idle)

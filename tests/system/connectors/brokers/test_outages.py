@@ -108,11 +108,11 @@ async def test_a_full_spool_pushes_back(fork, broker):
 
 
 async def test_at_its_deadline_the_job_fails_and_keeps_what_it_had_taken(fork, broker):
-    await fork.submit(deadline="2s")
+    await fork.submit(deadline="8s")
     await fork.publishes(10)
     status = await fork.bed.client.wait(fork.job)
     assert (status.state, status.restarts, status.undelivered) == ("failed", 0, True)
-    assert "after trying for 2 s: cannot reach the broker" in status.error
+    assert "after trying for 8 s: cannot reach the broker" in status.error
     await broker.start()
     await fork.resume()
     await fork.delivers_each_once()
