@@ -71,6 +71,8 @@ class PlanHints(NamedTuple):
     """Running the job again loses and repeats nothing that this task reads or publishes."""
     resumable: bool = True
     """Another job can go on from where this task was stopped."""
+    deterministic: bool = False
+    """After a restart it sends the same bytes again, provided that it is given the same."""
 
 
 ROLE = "<role>"

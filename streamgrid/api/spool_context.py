@@ -1,4 +1,4 @@
-"""What the built-in tasks that have a spool server see beyond the public context."""
+"""What the built-in tasks that have a spool see beyond the public context."""
 
 import math
 from abc import abstractmethod
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streamgrid.api.record_context import RecordContext
+from streamgrid.records.gaps import Gap
 
 
 class SpoolServerInfo(NamedTuple):
@@ -16,6 +17,17 @@ class SpoolServerInfo(NamedTuple):
     """The spool server is the command that started the job."""
     is_ending: bool = False
     """The job is draining."""
+
+
+class Outlet(NamedTuple):
+    """How a task's outputs stand."""
+
+    room: int
+    """The bytes that the fullest of them would take without a wait."""
+    delay: float
+    """The seconds that data takes on the slowest of them, when that is full."""
+    is_sending: bool
+    """Some data is still on a link."""
 
 
 class SpoolContext(RecordContext):
@@ -42,6 +54,32 @@ class SpoolContext(RecordContext):
     @abstractmethod
     def has_only_copy(self) -> bool:
         """The task's data is from a source that may forget it at the next commit."""
+
+    @property
+    @abstractmethod
+    def is_repeatable(self) -> bool:
+        """After a restart, the task's input is the very same bytes again."""
+
+    @property
+    @abstractmethod
+    def is_live(self) -> bool:
+        """What the task has no room for is dropped before it is sent, so it should hold little."""
+
+    @abstractmethod
+    def withhold_credit(self, withholds: bool) -> None:
+        """Has the producers count what an unmovable task takes meanwhile as not yet taken."""
+
+    @property
+    @abstractmethod
+    def outlet(self) -> Outlet: ...
+
+    @abstractmethod
+    async def until_room(self) -> None:
+        """Returns once `emit` would not have to wait."""
+
+    @abstractmethod
+    def count_gap(self, gap: Gap, *, is_new: bool) -> None:
+        """Counts a gap. Unless it is new, it is the latest one, which has grown."""
 
     @abstractmethod
     async def until_draining(self) -> None:

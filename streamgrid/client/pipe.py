@@ -28,6 +28,7 @@ from streamgrid.protocol.job_spec import (
 )
 from streamgrid.protocol.rate_schedule import RateSchedule
 from streamgrid.protocol.status import JobStatus, WorkerState, WorkerStatus
+from streamgrid.records.gaps import LiveCut
 from streamgrid.spooling.endpoints.command import Command
 from streamgrid.spooling.spool import DEFAULT_CAPACITY, LEAST_CAPACITY
 from streamgrid.transport.security.tokens import is_client_token
@@ -53,6 +54,8 @@ class PipeOptions(NamedTuple):
     mode: str | None
     max_rate: RateSchedule | None = None
     max_time: float | None = None
+    max_lag: float | None = None
+    cut_at: LiveCut | None = None
 
 
 @asynccontextmanager
@@ -74,8 +77,7 @@ async def piping(
     async with AsyncExitStack() as stack:
         if pipe.source is None:
             own = await stack.enter_async_context(own_worker(client, ["stdin"], output))
-            pinned = replace(spec.tasks["source"], worker=own.name)
-            spec = replace(spec, tasks=spec.tasks | {"source": pinned})
+            spec = _spec(pipe._replace(source=own.name, name=spec.name))
         spec = stack.enter_context(stdio.attached(spec, output, source))
         try:
             async with attending(client, Submit(job, spec, start_within=_START_WITHIN)):
@@ -125,16 +127,21 @@ def _spec(pipe: PipeOptions) -> JobSpec:
             parse_mode(pipe.mode)
         except ValueError as error:
             raise ConfigError(f"--mode: {error}") from None
+    source = pinned("stdin", pipe.source, (), spool=spool)
+    tasks = {"source": replace(source, deterministic=True, max_lag=pipe.max_lag)}
+    if pipe.max_lag:
+        from streamgrid.pipeline.plan.live import live_task  # which is slow to import
+
+        tasks["source.live"] = live_task("source", pipe.source, pipe.max_lag, pipe.cut_at)
+    *_, sender = tasks
     if pipe.output is None:
-        sink = pinned("exec", pipe.target, ("source",), command=list(pipe.command), spool=spool)
+        sink = pinned("exec", pipe.target, (sender,), command=list(pipe.command), spool=spool)
     elif os.path.isabs(pipe.output):
         writing = {"if_exists": pipe.if_exists or "fail", "mode": pipe.mode}
-        sink = pinned("file.write", pipe.target, ("source",), path=pipe.output, **writing)
+        sink = pinned("file.write", pipe.target, (sender,), path=pipe.output, **writing)
     else:
         raise ConfigError(f'--output is a path on worker "{pipe.target}", so start it with /')
-    if pipe.via is not None:
-        sink = replace(sink, via={"source": pipe.via})
-    tasks = {"source": pinned("stdin", pipe.source, (), spool=spool), "sink": sink}
+    tasks["sink"] = sink if pipe.via is None else replace(sink, via={sender: pipe.via})
     scheduler = SchedulerSpec("adaptive", value_codec.encode({}))
     return JobSpec(
         name, tasks, scheduler, recovery=_RECOVERY, max_rate=pipe.max_rate, max_time=pipe.max_time

@@ -7,8 +7,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from streamgrid.api.options import Names
 from streamgrid.pipeline import requirements
-from streamgrid.protocol.job_spec import MAX_PARALLELISM, NAME, NAME_RULE, RecoverySpec
-from streamgrid.units import Duration
+from streamgrid.protocol.job_spec import (
+    DEFAULT_BACKLOG,
+    MAX_PARALLELISM,
+    NAME,
+    NAME_RULE,
+    RecoverySpec,
+)
+from streamgrid.records.gaps import LiveCut
+from streamgrid.units import Duration, Size
 
 _RECOVERY = RecoverySpec()
 
@@ -39,6 +46,9 @@ class EdgeModel(Section):
     via: dict[str, str] | None = Field(
         None, description="Also use relays with these labels, whenever that is faster"
     )
+    live: bool | None = Field(
+        None, description="Whether the max_lag of that task may drop data on this stream"
+    )
 
 
 def _expand(edge: object) -> object:
@@ -61,6 +71,13 @@ class TaskModel(PluginModel):
     key: Names = Field([], description="Records with equal values of these go to one instance")
     on_error: Literal["fail", "skip"] = Field("fail", description="What a bad record does")
     rejects: str | None = Field(None, description="The file in which skipped records are kept")
+    max_lag: Duration | None = Field(
+        None, gt=0, description="Have a source drop what would reach a live sink later than this"
+    )
+    cut_at: LiveCut | None = Field(None, description="Where max_lag may cut a stream of bytes")
+    max_backlog: Size = Field(
+        DEFAULT_BACKLOG, ge=2**20, description="The most disk for a recording beside max_lag"
+    )
 
     @property
     def inputs(self) -> list[str]:

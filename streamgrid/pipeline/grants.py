@@ -12,6 +12,7 @@ from msgspec.structs import fields, replace
 
 from streamgrid.errors import ConfigError, RequestError, listing
 from streamgrid.pipeline.named_files import named_files, options_of
+from streamgrid.pipeline.task_types import LIVE
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.grants import ClientTerms, Grant, is_own_worker, lies_in, normal
 from streamgrid.protocol.job_spec import NAME, JobSpec, TaskSpec
@@ -23,13 +24,15 @@ _OPTIONS = {
     },
     "folder.write": {"path", "delete", "max_delete", "dry_run"},
     "stdin": {"spool"},
+    LIVE: {"max_lag", "cut_at", "max_backlog"},
     "file.write": {"path", "if_exists", "mode"},
 }
-_JOBS = (["folder.read", "folder.write"], ["stdin", "file.write"])
+_JOBS = (["folder.read", "folder.write"], ["stdin", "file.write"], ["stdin", LIVE, "file.write"])
 _JOB_FIELDS = {"name", "tasks", "scheduler", "recovery", "max_rate", "max_time"}
 _TASK_FIELDS = {
     *("uses", "options", "inputs", "worker", "via", "spool_server", "client"),
     *("movable", "checkpoint", "resumable", "replayable", "unsaveable_while"),
+    *("deterministic", "max_lag"),
 }
 _SCHEDULERS = ("adaptive", "static")
 _LEAST_CHECKPOINT_INTERVAL = 0.1
@@ -87,7 +90,8 @@ def _parse_one(text: str) -> Grant:
 def _job_problems(spec: JobSpec) -> Iterator[str]:
     tasks = list(spec.tasks.values())
     is_copy = [task.uses for task in tasks] in _JOBS
-    if not is_copy or [task.inputs for task in tasks] != [(), (next(iter(spec.tasks)),)]:
+    chain = [(), *((name,) for name in spec.tasks)]
+    if not is_copy or [task.inputs for task in tasks] != chain[:-1]:
         yield f"may not submit this job: {ONLY_COPIES}"
     for name in set_beyond(spec, _JOB_FIELDS):
         yield f"may not give a job {name}"
@@ -112,7 +116,11 @@ def _task_problems(task: TaskSpec, terms: ClientTerms) -> Iterator[str]:
     is_at_home = is_own_worker(task.worker or "", terms.token)
     if (task.spool_server or task.uses == "stdin") and not (is_at_home and task.spool_server):
         yield "may send only its own machine's input, so leave out --from"
-    if task.uses != "stdin" and not (options.get("path") and isinstance(options["path"], str)):
+    if task.uses == LIVE and not is_at_home:
+        yield "may keep a queue only on its own machine"
+    if task.uses not in ("stdin", LIVE) and not (
+        options.get("path") and isinstance(options["path"], str)
+    ):
         yield f"must give {task.uses} a path"
     for _, path, writes in named_files(task.uses, options):
         usable = (each for each, may_write in terms.folders.items() if may_write or not writes)

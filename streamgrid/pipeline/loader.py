@@ -19,10 +19,11 @@ from streamgrid.pipeline.bundle import Bundle, included
 from streamgrid.pipeline.file_format import PipelineModel, PluginModel, TaskModel
 from streamgrid.pipeline.job_limits import with_limits
 from streamgrid.pipeline.path_options import Paths
-from streamgrid.pipeline.plan import checksum_verify, conversations, rejects
+from streamgrid.pipeline.plan import checksum_verify, conversations, live, rejects
 from streamgrid.pipeline.plan.parallelism import expand
 from streamgrid.pipeline.plan.stage_checks import Stage, check_stages
 from streamgrid.pipeline.secrets import SECRET_NAME, Placeholder, as_written, fill_secrets
+from streamgrid.pipeline.task_types import COMMAND
 from streamgrid.pipeline.yaml.document import Document, DocumentError
 from streamgrid.pipeline.yaml.parser import Place
 from streamgrid.protocol import value_codec
@@ -141,8 +142,11 @@ class _Checker:
         stages = self._in_order(checksum_verify.with_comparisons(stages, self._complain))
         check_stages(stages, self._complain)
         self.document.raise_problems()
+        is_local = self.paths.are_local
+        stages = live.with_buffers(stages, self.model, self._complain, is_local=is_local)
+        self.document.raise_problems()
         try:
-            return expand(stages)
+            return expand(self._in_order(stages))
         except ValueError as error:
             self.document.refuse(("tasks",), str(error))
 
@@ -192,6 +196,7 @@ class _Checker:
             resumable=hints.resumable,
             unsaveable_while=hints.unsaveable_while,
             replayable=hints.replayable or definition.replayable or definition.role == "transform",
+            deterministic=hints.deterministic,
             secrets=secrets,
             requires=tuple(dict.fromkeys([*self.model.requires, *task.requires])),
         )
@@ -220,7 +225,11 @@ class _Checker:
         return tuple(dict.fromkeys(names))
 
     def _lift_settings(self, name: str, task: TaskModel, options: Options) -> None:
-        lifted = [key for key in rejects.SETTINGS if key in task.options.keys() - options.defaults]
+        own = set(options.defaults)
+        if task.uses == COMMAND and (task.max_lag or "max_lag" in task.options):
+            own.remove("cut_at")  # which is otherwise for its segments
+        settings = (*rejects.SETTINGS, *live.SETTINGS)
+        lifted = [key for key in settings if key in task.options.keys() - own]
         if given := {key: task.options.pop(key) for key in lifted}:
             place, validate = ("tasks", name, "with"), TaskModel.model_validate
             if parsed := self.document.check({"uses": "", **given}, place, validate, dict):

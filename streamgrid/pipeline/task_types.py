@@ -7,12 +7,17 @@ loader has no need of this: it asks each task's definition.
 RELAY = "relay"
 CUT, JOIN = "exec.cut", "exec.join"
 """The loader puts these helpers beside other tasks, and they only pass data on."""
+LIVE, BACKLOG = "live.shed", "live.backlog"
+"""The loader puts one of these between a source with `max_lag` and each of its consumers."""
+PASSING_ON = (CUT, JOIN, LIVE, BACKLOG)
 PART_OF = {"aggregate.combine": "aggregate", "checksum.compare": "checksum"}
 """For each of the loader's other helpers, the type whose work it shares."""
 RUNNING_CODE = ("map", "exec")
 """These run a user's function or command, and so may use the job's files."""
 COMMAND = "exec"
 FILE_READ = "file.read"
+STORING = ("file.write", "s3.write")
+"""Beside a live sink, these are recordings."""
 SPOOLING = ("tcp.listen", "tcp.connect")
 """These take data before they send it, and a later job can go on from their spool."""
 RESIZING = ("compress", "decompress")

@@ -79,6 +79,10 @@ class Order(Struct, frozen=True):
     """The task has moved. This instance is held until it has delivered its snapshot."""
     duplex: tuple[str, ...] = ()
     """The input and the output, at most one of each, whose streams may carry replies."""
+    repeatable: bool = False
+    """After a restart, the task's input is the very same bytes again."""
+    live: bool = False
+    """The task's data is from a source with `max_lag`, so little of it may be on its way."""
 
 
 class Assignment(Struct, frozen=True, tag=True):
@@ -225,6 +229,8 @@ class InstanceReport(Struct, frozen=True):
     """Which of those two it waits for."""
     command_silence: float = 0.0
     """The seconds for which the task's command has been silent, once that is worth telling."""
+    lag: float | None = None
+    """The age of the oldest data that the task has yet to pass on, if its stream is endless."""
     result: bytes | None = None
     error: str | None = None
     fault: Fault = Fault.CRASH

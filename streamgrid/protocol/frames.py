@@ -32,6 +32,8 @@ class Kind(IntEnum):
     READY = 16
     RESUME = 17
     ACK = 18
+    MARK = 19
+    """Its number is a count of frames, and its payload a moment by the consumer's clock."""
     # Outside any channel.
     MESSAGE = 32
     CHUNK = 33
@@ -68,7 +70,8 @@ class Frame(NamedTuple):
         return HEADER.size + len(self.payload)
 
 
-_POSITION, _RECEIPT = struct.Struct("!QQ"), struct.Struct("!QQII")
+_POSITION, _RECEIPT = struct.Struct("!QQd"), struct.Struct("!QQII")
+_MOMENT = struct.Struct("!d")
 
 
 class ConsumerPosition(NamedTuple):
@@ -78,6 +81,8 @@ class ConsumerPosition(NamedTuple):
     """The number of frames handed to the task."""
     received: int
     """The number of frames that have arrived whole."""
+    clock: float = 0.0
+    """The consumer's monotonic time."""
 
     def pack(self) -> bytes:
         return _POSITION.pack(*self)
@@ -86,7 +91,24 @@ class ConsumerPosition(NamedTuple):
     def unpack(cls, payload: bytes | memoryview) -> Self:
         if len(payload) < _POSITION.size:
             raise ProtocolError("a position is cut short")
-        return cls(*_POSITION.unpack_from(payload))
+        consumed, received, clock = _POSITION.unpack_from(payload)
+        return cls(consumed, received, _finite(clock))
+
+
+def pack_moment(moment: float) -> bytes:
+    return _MOMENT.pack(moment)
+
+
+def unpack_moment(payload: bytes | memoryview) -> float:
+    if len(payload) < _MOMENT.size:
+        raise ProtocolError("a mark is cut short")
+    return _finite(*_MOMENT.unpack_from(payload))
+
+
+def _finite(time: float) -> float:
+    if not abs(time) < 2**64:
+        raise ProtocolError(f"{time} is not a time")
+    return time
 
 
 class Receipt(NamedTuple):

@@ -13,6 +13,7 @@ NAME_RULE = "up to 63 letters, digits, dots, dashes and underscores, with no dot
 MAX_PARALLELISM = 256
 STDIO = ("stdin", "stdout")
 """The task types whose spool server is the client."""
+DEFAULT_BACKLOG = 16 * 2**30
 
 
 def as_name(text: str) -> str:
@@ -83,6 +84,10 @@ class TaskSpec(Struct, frozen=True):
     """Running the job again loses and repeats nothing of this task's."""
     client: ClientTerms | None = None
     """What the task is held to, if a client token submitted it."""
+    deterministic: bool = False
+    """After a restart it sends the same bytes again, provided that it is given the same."""
+    max_lag: float | None = None
+    """The task is a source, whose consumers are the loader's live and backlog tasks."""
 
     @property
     def why_unsaveable(self) -> str | None:
@@ -171,6 +176,17 @@ class JobSpec(Struct, frozen=True):
             if name in reaching:
                 reaching.update(task.inputs)
         return reaching
+
+    def with_repeatable_input(self) -> set[str]:
+        """Returns the tasks that a restart gives the very same bytes again."""
+        found: set[str] = set()
+        for name, task in self.tasks.items():
+            for source in task.inputs if len(task.inputs) == 1 else ():
+                producer = self.tasks[source]
+                is_steady = producer.deterministic and not producer.needs
+                if is_steady and (source in found or not producer.inputs):
+                    found.add(name)
+        return found
 
     def regions(self) -> list[tuple[str, ...]]:
         """Returns the groups of tasks that streams join. Each is saved, and goes back, as one."""

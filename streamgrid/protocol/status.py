@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 
 from streamgrid.files.permissions import OPEN, Access
+from streamgrid.records.gaps import Gap
 
 LINKS_TO_BE_MEASURED, TASKS_TO_START = "links to be measured", "its tasks to start"
 """What any job waits for at first. Neither calls for anything from its user."""
@@ -71,6 +72,10 @@ class Counters(Struct, frozen=True):
     """Who may read all that has gone into the task."""
     guarded: int = 0
     """The cells of a CSV that got a ' in front, lest a spreadsheet run them."""
+    dropped: int = 0
+    """The bytes that `max_lag` has dropped."""
+    gaps: int = 0
+    latest_gaps: tuple[Gap, ...] = ()
 
     @property
     def volume(self) -> int:
@@ -97,6 +102,12 @@ class TaskStatus(Struct, frozen=True):
     """Why a stream has stayed broken, by the task at its other end."""
     worker_away: bool = False
     """The task is live, but its worker is not connected to the coordinator."""
+    lag: float | None = None
+    """For a sink of an endless stream, the age in seconds of the oldest data that it awaits."""
+    dropped: int = 0
+    """The bytes that a source's `max_lag` has dropped, summed over its live consumers."""
+    gaps: int = 0
+    latest_gaps: tuple[Gap, ...] = ()
 
 
 class PathState(StrEnum):

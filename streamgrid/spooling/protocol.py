@@ -13,6 +13,7 @@ BLOCK = 256 * 2**10
 
 class SpoolOp(IntEnum):
     DATA = 0
+    """From a source's server, its offset is when it arrived, in monotonic microseconds."""
     # From the task.
     OPEN = 1
     COMMIT = 2
@@ -48,6 +49,9 @@ class OpenRequest(Struct, frozen=True, kw_only=True):
     endpoint: str = ""
     """The endpoint's `module:Class`. A spool server that already has an endpoint ignores this."""
     options: dict[str, Any] = {}
+    repeatable: bool = False
+    """Every instance of the sink is given the same bytes, so they need not wait for a commit."""
+    live: bool = False
 
 
 def pack(op: SpoolOp, offset: int, payload: bytes) -> list[bytes]:

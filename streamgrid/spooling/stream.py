@@ -3,6 +3,9 @@
     source:   endpoint ──▶ spool ──▶ task      kept until it is committed
     sink:     task ──▶ spool ──▶ endpoint      delivered once it is committed
 
+A sink whose input is *repeatable* delivers at once instead. After a restart it passes over what it
+already has, and compares that with as much as is still in its spool.
+
 One thread reads or writes the endpoint. The public methods of `SpooledStream` are for the threads
 that serve the task.
 
@@ -21,6 +24,7 @@ import msgspec
 from streamgrid.errors import TaskError, cause_of
 from streamgrid.files.durability import make_lasting_folder
 from streamgrid.files.full_disk import needs_room
+from streamgrid.spooling.arrival_times import ArrivalTimes
 from streamgrid.spooling.endpoints import Endpoint, spawn
 from streamgrid.spooling.protocol import BLOCK, OpenRequest, SpoolMessage, SpoolOp
 from streamgrid.spooling.spool import Spool
@@ -33,6 +37,12 @@ _SYNC_EVERY = 0.01
 """Syncs begin at least these seconds apart, so that a trickle of lines does not wear the disk."""
 _MAX_UNSYNCED = 16 * 2**20
 """A disk that falls this far behind holds up the endpoint."""
+_SAME_AGE = 0.05
+"""One message holds no data that arrived further apart than this."""
+_DIFFERS = (
+    "after a restart its input differs from what it had already delivered, by byte {}; "
+    "the source's data has changed or was lost"
+)
 
 
 class SpooledStream:
@@ -53,6 +63,9 @@ class SpooledStream:
         self._is_true_end = is_true_end
         self._spool = Spool(None, request.capacity)  # empty, until `start` has opened the real one
         self._committed = self._delivered = self._sent = 0
+        self._received = 0
+        """The offset of the next byte that a sink's task will send."""
+        self._arrivals = ArrivalTimes()
         self._synced: int | None = None
         """The offset up to which the spool is on the disk, if it is one that is synced."""
         self._can_sync = True
@@ -104,12 +117,13 @@ class SpooledStream:
     def rewind(self, offset: int, warned: int) -> None:
         """Starts serving a new instance of the task, which has dealt with all before `offset`."""
         self._sent, self._warnings_sent, self._last_sent = offset, warned, {}
-        self._silence_sent, self._outage_sent = 0, ""
-        is_in_spool = max(self._committed, self._spool.start) <= offset <= self._spool.end
+        self._received, self._silence_sent, self._outage_sent = offset, 0, ""
+        earliest = 0 if self._request.repeatable else max(self._committed, self._spool.start)
+        is_in_spool = earliest <= offset <= self._spool.end
         self._may_send = is_in_spool and not self._request.is_sink
         if not is_in_spool:
             self.fail(f"it cannot go back to byte {offset}, since its spool has moved on")
-        if self._request.is_sink and not self._failure:
+        if self._request.is_sink and not (self._failure or self._request.repeatable):
             self._attempt(lambda: self._spool.truncate(offset))
 
     def handle(
@@ -118,17 +132,20 @@ class SpooledStream:
         if self._failure:
             return
         if op is SpoolOp.DATA:
-            self._attempt(lambda: self._append(payload, is_present))
+            self._attempt(lambda: self._receive(payload, is_present))
         elif op is SpoolOp.CLOSE and not self._request.is_sink:
             if not self._closed:
                 self._endpoint.stop_reading()
             self._closed = True
         elif offset > self._spool.end:
             self.fail(f"its spool lacks the bytes before {offset}")
+        elif op is SpoolOp.CLOSE and offset < self._spool.end:
+            self.fail(_DIFFERS.format(offset))
         else:
             self._committed = max(self._committed, offset)
             self._closed |= op is SpoolOp.CLOSE
             if not self._request.is_sink:
+                self._arrivals.release(offset)
                 self._attempt(lambda: self._spool.release(offset))
         self.changed.notify_all()
 
@@ -148,19 +165,21 @@ class SpooledStream:
             return self._if_changed(SpoolOp.ACCESS, 0, access)
         if self._may_send and (ready := self._spool.end - self._unsynced - self._sent) > 0:
             try:
-                data = self._spool.read(self._sent, min(ready, BLOCK))
+                arrived = self._arrivals.of(self._sent) or 0.0
+                alike = self._arrivals.end_by(arrived + _SAME_AGE) - self._sent
+                data = self._spool.read(self._sent, min(ready, alike, BLOCK))
             except (OSError, TaskError) as error:
                 self._may_send = False
                 self.fail(f"cannot read its spool: {cause_of(error)}")
             else:
                 self._sent += len(data)
-                return SpoolOp.DATA, 0, data
+                return SpoolOp.DATA, round(arrived * 1e6), data
         if self._may_send and self._unsynced and self._can_sync:
             return None  # the end of the stream comes after that data
         if self._failure:
             return self._if_changed(SpoolOp.FAILED, 0, self._failure.encode(errors="replace"))
         if self._request.is_sink:
-            spooled = self._if_changed(SpoolOp.SPOOLED, self._spool.end)
+            spooled = self._if_changed(SpoolOp.SPOOLED, self._received)
             if progress := spooled or self._if_changed(SpoolOp.DELIVERED, self._delivered):
                 return progress
         elif self._closed:
@@ -170,6 +189,24 @@ class SpooledStream:
     @property
     def _unsynced(self) -> int:
         return 0 if self._synced is None else self._spool.end - self._synced
+
+    @property
+    def _deliverable(self) -> int:
+        return self._spool.end if self._request.repeatable else self._committed
+
+    def _receive(self, data: bytes, is_present: Callable[[], bool]) -> None:
+        spool, start = self._spool, self._received
+        known = min(len(data), spool.end - start)
+        at = max(start, spool.start)
+        while at < start + known:
+            kept = spool.read(at, start + known - at)
+            if not data.startswith(kept, at - start):
+                raise TaskError(_DIFFERS.format(at + len(kept)))
+            at += len(kept)
+        if known < len(data):
+            self._append(data[known:], is_present)
+        if is_present():
+            self._received = min(start + len(data), spool.end)
 
     def _if_changed(self, op: SpoolOp, offset: int, payload: bytes = b"") -> SpoolMessage | None:
         """The message, unless it would repeat the last one with this operation."""
@@ -185,18 +222,20 @@ class SpooledStream:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         spool = self._spool = Spool(folder, request.capacity, offset, checked=not request.is_sink)
         self._committed = offset
+        if is_takeover and endpoint.resumable:
+            self._recover(spool, offset)
+        self._arrivals.add(spool.end, time.monotonic())
         if is_takeover and not endpoint.resumable:
             raise TaskError(
                 f"{endpoint.name} was lost when the worker or the job stopped, and cannot be taken "
                 "up in mid-stream; start the job afresh"
             )
-        if is_takeover:
-            self._recover(spool, offset)
         if folder and endpoint.resumable:
             # A server that was killed has left data that only looks as if it were on the disk.
             self._synced, self._can_sync = spool.start, False
             make_lasting_folder(folder)
             self._synced, self._can_sync = spool.sync(spool.start), True
+        endpoint.is_live = request.live
         endpoint.start(self, is_sink=request.is_sink)
 
     def _recover(self, spool: Spool, offset: int) -> None:
@@ -219,8 +258,10 @@ class SpooledStream:
             return held < self._request.capacity and self._unsynced < _MAX_UNSYNCED
 
         while data := self._endpoint.read():
+            arrived = time.monotonic()
             with self.changed:
                 self._append(data, lambda: not self._closed)
+                self._arrivals.add(self._spool.end, arrived)
                 self.changed.notify_all()
                 self.changed.wait_for(lambda: has_room() or self._failure)
                 if self._failure or self._closed:
@@ -252,11 +293,11 @@ class SpooledStream:
         while True:
             with self.changed:
                 self.changed.wait_for(
-                    lambda: self._delivered < self._committed or self._closed or self._failure
+                    lambda: self._delivered < self._deliverable or self._closed or self._failure
                 )
                 if self._failure:
                     return
-                if not (due := self._committed - self._delivered):
+                if not (due := self._deliverable - self._delivered):
                     break
                 data = self._spool.read(self._delivered, min(due, BLOCK))
             self._endpoint.write(data)

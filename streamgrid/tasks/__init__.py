@@ -35,6 +35,8 @@ _HELPERS = {
     "checksum.compare": "streamgrid.tasks.checksum:compare",
     "exec.cut": "streamgrid.tasks.exec.segments.cutter:cut",
     "exec.join": "streamgrid.tasks.exec.segments.joiner:join",
+    "live.backlog": "streamgrid.tasks.live.backlog:backlog",
+    "live.shed": "streamgrid.tasks.live.shed:shed",
 }
 """The tasks that the loader adds beside others. Stored jobs hold these names."""
 

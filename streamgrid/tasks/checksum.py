@@ -25,7 +25,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 def _hints(options: Mapping[str, Any]) -> PlanHints:
     if options["expect"] is not None and not _DIGEST.fullmatch(options["expect"]):
         raise OptionError("expect", "it must be the 64 characters of a checksum task's digest")
-    return PlanHints("bytes", "bytes")
+    return PlanHints("bytes", "bytes", deterministic=True)
 
 
 @with_hints(_hints, Traits(comparer="checksum.compare"))

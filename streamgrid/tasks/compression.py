@@ -61,7 +61,9 @@ async def compress(
 
 
 @with_hints(
-    lambda _: PlanHints("bytes", "bytes", unsaveable_while="it is inside a very long frame")
+    lambda _: PlanHints(
+        "bytes", "bytes", unsaveable_while="it is inside a very long frame", deterministic=True
+    )
 )
 @task(role="transform")
 async def decompress(ctx: RecordContext, codec: Codec = "zstd") -> None:

@@ -7,7 +7,7 @@ from streamgrid.api.record_context import FileBoundary, RecordContext
 from streamgrid.records.batch import Records
 
 
-@with_hints(lambda _: PlanHints(passes=True))
+@with_hints(lambda _: PlanHints(passes=True, deterministic=True))
 @task(role="transform")
 async def relay(ctx: RecordContext) -> None:
     """Passes everything on. Moving it changes the path that the data takes."""

@@ -20,11 +20,14 @@ from streamgrid.concurrency import BackgroundTasks, Signal, first_of
 from streamgrid.errors import OptionError, StreamgridError, cause_of
 from streamgrid.files.confinement import path_of
 from streamgrid.files.permissions import Access
+from streamgrid.spooling.arrival_times import ArrivalTimes
 from streamgrid.spooling.protocol import BLOCK, HEADER, OpenRequest, SpoolMessage, SpoolOp, pack
 from streamgrid.spooling.spool import LEAST_CAPACITY, Spool, sync
 from streamgrid.tasks.input_checks import expect_bytes
 
 _SERVER_SOCKETS = "streamgrid-*/end"
+_HURRY = 0.2
+"""A live sink that must wait for checkpoints asks for one this often."""
 
 
 class EndpointSpec(NamedTuple):
@@ -46,7 +49,10 @@ async def run_source(ctx: SpoolContext, spec: EndpointSpec) -> None:
         async with BackgroundTasks(ctx.fail) as closing:
             closing.spawn(client.close_when_draining())
             while (message := await ctx.wait(client.receive()))[0] is SpoolOp.DATA:
-                await ctx.emit(data := message[2])
+                _, arrived, data = message
+                ctx.note_backlog(arrived / 1e6)
+                await ctx.emit(data)
+                ctx.note_backlog(None)
                 ctx.state["offset"] += len(data)
 
 
@@ -64,10 +70,13 @@ async def run_sink(ctx: SpoolContext, spec: EndpointSpec) -> bytes:
             raise
         listening = await stack.enter_async_context(BackgroundTasks(ctx.fail))
         listening.spawn(progress.follow())
+        if ctx.is_live:
+            listening.spawn(progress.hurry_checkpoints())
         ctx.on_checkpoint(progress.make_durable)
         async for batch in ctx.input:
             client.send(SpoolOp.DATA, payload=expect_bytes(ctx, batch))
             ctx.state["offset"] += len(batch)
+            progress.note_batch()
             await ctx.wait(progress.until_room())
         await progress.until_spooled()
         await ctx.ready_to_commit()
@@ -75,12 +84,16 @@ async def run_sink(ctx: SpoolContext, spec: EndpointSpec) -> bytes:
         return await ctx.wait(progress.result())
 
 
-async def _find_server(ctx: SpoolContext) -> SpoolServerInfo:
+def check_saved_spool(ctx: SpoolContext) -> None:
     """Saved state comes from the coordinator, so it may name no folder but one of the spools."""
     if ctx.confinement.is_confined and ctx.private_folder and "spool" in ctx.state:
         spool = Path(ctx.state["spool"])
         if spool.parent != ctx.private_folder.parent or spool.name == "..":
             raise TaskError(f"its saved spool {spool} is not in its worker's state directory")
+
+
+async def _find_server(ctx: SpoolContext) -> SpoolServerInfo:
+    check_saved_spool(ctx)
     return await ctx.spool_server()
 
 
@@ -179,6 +192,8 @@ async def _connected(
             resumed=ctx.resumed,
             warned=ctx.state.get("warned", 0),
             folder=ctx.state.get("spool"),
+            repeatable=is_sink and ctx.is_repeatable,
+            live=ctx.is_live,
             **spec._asdict(),
         )
         client.send(
@@ -194,7 +209,11 @@ async def _connected(
 
 
 class _SinkProgress:
-    """How far a sink's spool server has come."""
+    """How far a sink's spool server has come.
+
+    A live sink gives no credit while its endpoint is behind, so that what the endpoint has no time
+    for is dropped at the source. It still takes what has been sent, and so holds up no barrier.
+    """
 
     def __init__(self, ctx: SpoolContext, client: _SpoolClient, capacity: int) -> None:
         self._ctx = ctx
@@ -204,7 +223,22 @@ class _SinkProgress:
         self._offsets = {SpoolOp.SPOOLED: -1, SpoolOp.DELIVERED: 0}
         self._committed = 0
         self._result: bytes | None = None
+        self._arrivals = ArrivalTimes()
         ctx.on_commit(self._note_commit)
+
+    @property
+    def _deliverable(self) -> int:
+        return self._ctx.state["offset"] if self._ctx.is_repeatable else self._committed
+
+    def note_batch(self) -> None:
+        self._arrivals.add(self._ctx.state["offset"], self._ctx.input_since)
+        self._review()
+
+    async def hurry_checkpoints(self) -> None:
+        while True:
+            await self._changed.until(lambda: self._deliverable < self._ctx.state["offset"])
+            self._ctx.request_checkpoint()
+            await asyncio.sleep(_HURRY)
 
     async def follow(self) -> None:
         while self._result is None:
@@ -213,7 +247,7 @@ class _SinkProgress:
     async def update(self) -> None:
         op, self._offsets[op], payload = await self._client.receive()
         self._result = payload if op is SpoolOp.DONE else None
-        self._changed.notify()
+        self._review()
 
     async def until_spooled(self) -> None:
         offset = self._ctx.state["offset"]
@@ -233,7 +267,7 @@ class _SinkProgress:
             return bool(offset - offsets[SpoolOp.DELIVERED] < self._capacity)
 
         def is_stuck() -> bool:
-            return not has_room() and offsets[SpoolOp.DELIVERED] >= self._committed
+            return not has_room() and offsets[SpoolOp.DELIVERED] >= self._deliverable
 
         await self._changed.until(lambda: offset - offsets[SpoolOp.SPOOLED] <= 4 * BLOCK)
         while not has_room():
@@ -249,4 +283,11 @@ class _SinkProgress:
 
     async def _note_commit(self, saved: dict[str, Any]) -> None:
         self._committed = saved["offset"]
+        self._review()
+
+    def _review(self) -> None:
+        self._arrivals.release(delivered := self._offsets[SpoolOp.DELIVERED])
+        self._ctx.note_backlog(self._arrivals.of(delivered))
+        if self._ctx.is_live:
+            self._ctx.withhold_credit(delivered < self._deliverable)
         self._changed.notify()

@@ -21,7 +21,7 @@ def _stdio_hints(options: Mapping[str, Any], **kinds: Any) -> PlanHints:
     return PlanHints(**kinds, resumable=False)
 
 
-@with_hints(lambda options: _stdio_hints(options, gives="bytes"))
+@with_hints(lambda options: _stdio_hints(options, gives="bytes", deterministic=True))
 @task(movable=False, role="source")
 async def stdin(ctx: SpoolContext, spool: Size = DEFAULT_CAPACITY) -> None:
     """Sends the standard input of `streamgrid run`."""
@@ -42,7 +42,7 @@ def _tcp_hints(options: Mapping[str, Any]) -> PlanHints:
     if options[ROLE] == "transform":
         raise OptionError("port", "data goes one way, so a task has inputs or consumers, not both")
     if options[ROLE] == "source":
-        return PlanHints(gives="bytes", resumable=options["forever"])
+        return PlanHints(gives="bytes", resumable=options["forever"], deterministic=True)
     if options["forever"]:
         raise OptionError("forever", "it is for a source, and no task has this one as its input")
     return PlanHints(takes="bytes", resumable=False)

@@ -17,7 +17,7 @@ from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.status import Counters
 from streamgrid.protocol.value_codec import UnencodableError
-from streamgrid.runner.context.record_context import RunningRecordContext
+from streamgrid.runner.context.live_context import RunningLiveContext
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.driver import encode_result
@@ -73,7 +73,7 @@ class TrialInstance:
         self._machine = Machine(order)
         self._changed = Signal()
         self._lists = ListChannels(case, origin.taken if origin else 0, on_output, self._on_wait)
-        self.ctx = RunningRecordContext(
+        self.ctx = RunningLiveContext(
             "test", "local", self._machine, self._lists, self._changed, self._tell, _no_spool_server
         )
         if origin:

@@ -21,6 +21,8 @@ class SinkContext:
     """
 
     job, name, worker = "job", "sink", "worker"
+    is_live = is_repeatable = False
+    input_since = 0.0
     confinement = UNCONFINED
     lineage, lineages, stop_reason, has_only_copy = 0, 1, None, True
 
@@ -71,6 +73,7 @@ class SinkContext:
         pass
 
     temporary_file = look_for = count_guarded = warn = note_silence = note_outage = _ignore
+    note_backlog = _ignore
 
     async def _checkpoint(self):
         self._uncommitted = value_codec.encode(self.state, "the state")

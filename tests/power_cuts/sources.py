@@ -1,13 +1,17 @@
-"""Scenarios of the spool of a source that never ends, such as `tcp.listen` with `forever`."""
+"""Scenarios of the spool of a source that never ends, and of a recording's backlog."""
 
+import asyncio
 import re
 from functools import partial
 from queue import Queue
 from unittest.mock import patch
 
+from streamgrid.api.spool_context import Outlet
 from streamgrid.spooling import spool, stream
 from streamgrid.spooling.endpoints import Endpoint
 from streamgrid.spooling.protocol import OpenRequest, SpoolOp
+from streamgrid.tasks.live.backlog import backlog
+from tests.power_cuts.sink_context import SinkContext
 
 WHOLE_LINES = re.compile(rb"([0-9]{3}[a-c]\n)*")
 
@@ -77,7 +81,34 @@ async def endless_source(disk, *, from_format_1=False):
             source.abort()
 
 
+class BacklogContext(SinkContext):
+    """The link carries nothing until the input has ended."""
+
+    outlet = Outlet(2**20, 0.0, False)
+
+    def __init__(self, disk, batches):
+        super().__init__(disk, batches, saves={1, 3})
+        self.private_folder = disk.root / "spools" / "job.backlog"
+        self.sent, self._has_ended = b"", asyncio.Event()
+        self.until_room = self._has_ended.wait
+
+    async def wait(self, awaitable):
+        self._has_ended.set()
+        return await awaitable
+
+    async def emit(self, data):
+        self.sent += data
+
+
+async def recordings_backlog(disk):
+    """All that a checkpoint has covered is still there to be sent."""
+    ctx = BacklogContext(disk, batches := [b"one ", b"two ", b"three ", b"four"])
+    await backlog(ctx, max_backlog=2**20)
+    assert ctx.sent == b"".join(batches)
+
+
 SCENARIOS = {
+    "recording's backlog": recordings_backlog,
     "endless source": endless_source,
     "endless source, from format 1": partial(endless_source, from_format_1=True),
 }

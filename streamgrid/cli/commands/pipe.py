@@ -16,7 +16,7 @@ from streamgrid.cli.shared_options import (
     say,
     talks_to_coordinator,
 )
-from streamgrid.units import format_duration, format_rate, format_size, parse_size
+from streamgrid.units import format_duration, format_rate, format_size, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from streamgrid.client import AsyncClient
@@ -61,6 +61,17 @@ _STOPPED = "the pipe was stopped before its end"
 @click.option(
     "--name", help="The job's. A second pipe of one name is refused while the first runs."
 )
+@click.option(
+    "--max-lag",
+    type=parse_duration,
+    metavar="DURATION",
+    help="Drop the oldest data rather than deliver it later than this.",
+)
+@click.option(
+    "--cut-at",
+    type=click.Choice(["lines", "keyframes"]),
+    help="What --max-lag drops: lines, or MPEG-TS video up to a key frame.  [default: lines]",
+)
 @max_rate_option
 @max_time_option
 @json_option
@@ -86,6 +97,10 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
     for flag, value in ("--if-exists", flags["if_exists"]), ("--mode", flags["mode"]):
         if value is not None and not flags["output"]:
             raise click.UsageError(f"{flag} goes with --output")
+    if flags["max_lag"] is not None and flags["max_lag"] <= 0:
+        raise click.UsageError("--max-lag must be more than 0, such as 2s")
+    if flags["cut_at"] and not flags["max_lag"]:
+        raise click.UsageError("--cut-at goes with --max-lag")
     options = PipeOptions(via=dict(map(parse_label, via)) if via else None, **flags)
 
     async def send(client: "AsyncClient") -> "JobStatus":

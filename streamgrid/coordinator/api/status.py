@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -58,6 +59,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
 
     record, live = job.record, job.record.live_tasks()
     reports = {name: report for name in live if (report := job.report_of(name))}
+    sinks = set(record.spec.sinks())
     tasks = {
         name: TaskStatus(
             task.placement.worker if task.placement else None if task.live else task.home,
@@ -72,6 +74,8 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
             flow(name),
             connection_errors=reports[name].connection_errors if name in reports else {},
             worker_away=name in live and live[name].worker not in job.cluster.connected,
+            lag=reports[name].lag if name in reports and name in sinks else None,
+            **_drops(record, name),
         )
         for name, task in record.tasks.items()
     }
@@ -101,6 +105,19 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
         undelivered=is_kept(record),
         out_of_time=record.out_of_time and record.outcome is not JobState.SUCCEEDED,
     )
+
+
+def _drops(job: JobRecord, name: str) -> dict[str, Any]:
+    """A source shows what the tasks beside it have dropped."""
+    if not job.spec.tasks[name].max_lag:
+        return {}
+    counters = [job.tasks[each].counters for each in job.spec.consumers()[name]]
+    latest = (gap for each in counters for gap in each.latest_gaps)
+    return {
+        "dropped": sum(each.dropped for each in counters),
+        "gaps": sum(each.gaps for each in counters),
+        "latest_gaps": tuple(sorted(latest, key=lambda gap: gap.began)),
+    }
 
 
 def _checkpoint_status(job: Job) -> CheckpointStatus | None:

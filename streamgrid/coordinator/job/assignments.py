@@ -13,6 +13,7 @@ from streamgrid.coordinator.job.endless_jobs import (
 from streamgrid.coordinator.job.job_record import JobRecord, Placement
 from streamgrid.coordinator.job.migration import Migrator
 from streamgrid.coordinator.job.relays import Relays
+from streamgrid.pipeline.task_types import BACKLOG, LIVE
 from streamgrid.protocol.assignments import HANDOVER, Assignment, Order, Peer
 from streamgrid.protocol.status import TaskState
 
@@ -29,7 +30,9 @@ def orders_by_worker(
     job: JobRecord, migrator: Migrator, checkpoints: Checkpoints, relays: Relays, cluster: Cluster
 ) -> dict[str, list[Order]]:
     consumers, live = job.spec.consumers(), job.live_tasks()
-    carriers = carriers_of(job)
+    carriers, repeatable = carriers_of(job), job.spec.with_repeatable_input()
+    types = {name: task.uses for name, task in job.spec.tasks.items()}
+    live_branches = job.spec.downstream(name for name in types if types[name] == LIVE)
     ending = sources_to_end(job) if job.drain else ()
 
     def peer(name: str) -> Peer:
@@ -93,6 +96,8 @@ def orders_by_worker(
             has_only_copy=name in carriers,
             is_ending=job.drain is not None,
             deadline=job.spec.recovery.deadline,
+            repeatable=name in repeatable,
+            live=name in live_branches or spec.uses == BACKLOG,
             duplex=(
                 *(source for source in spec.inputs if is_duplex(source, name)),
                 *(consumer for consumer in consumers[name] if is_duplex(name, consumer)),

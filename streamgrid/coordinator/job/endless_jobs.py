@@ -13,7 +13,7 @@ from streamgrid.coordinator.job.failover import Failover
 from streamgrid.coordinator.job.job_record import JobRecord
 from streamgrid.coordinator.job.placement import Placer
 from streamgrid.errors import listing
-from streamgrid.pipeline.task_types import SPOOLING
+from streamgrid.pipeline.task_types import BACKLOG, SPOOLING
 from streamgrid.protocol.assignments import InstanceReport
 from streamgrid.units import format_duration
 
@@ -23,16 +23,21 @@ def endless_sources(job: JobRecord) -> list[str]:
 
     That holds for a source that acknowledges as it goes, or feeds only sinks that publish so.
     A command or a connection commits as well, but half of its stream may be worse than none.
-    Whatever feeds an orphan carrier counts too, since that task delivers only once its input ends.
+    Whatever feeds an orphan carrier counts too, since that task delivers only once its input ends,
+    and so does a source that is being recorded by way of a backlog.
     """
     spec = job.spec
     committers = {name for name in job.stable_rounds if spec.tasks[name].resumable}
     feeding_others = spec.upstream(set(spec.sinks()) - committers)
     feeding_orphans = spec.upstream(job.orphan_carriers)
+    recorded = spec.upstream(name for name, task in spec.tasks.items() if task.uses == BACKLOG)
     own = {
         name
         for name in _open_ended(job)
-        if name in job.endless or name in committers or name not in feeding_others
+        if name in job.endless
+        or name in committers
+        or name in recorded
+        or name not in feeding_others
     }
     return [name for name in spec.sources() if name in own or name in feeding_orphans]
 

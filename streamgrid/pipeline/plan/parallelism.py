@@ -135,7 +135,7 @@ class _Expansion:
         groups, via = dict[str, str](), dict[str, dict[str, str]]()
         for source in stage.spec.inputs:
             inputs += (feeders := self._feeders(source, name, index))
-            written = self._stages[source].serves or source
+            written = self._stages[source].serves or self._stages[source].stands_for or source
             groups |= {each: written for each in feeders if each != written}
             if (labels := self._via(source, name)) is not None:
                 via |= dict.fromkeys(feeders, labels)

@@ -30,6 +30,8 @@ class Stage(NamedTuple):
     """For each input that has a `via`, its labels."""
     deals: bool = False
     """The stage says which of its consumer's instances gets each record."""
+    stands_for: str | None = None
+    """The source whose name its consumer sees as the origin of its batches."""
 
     def with_spec(self, **changes: object) -> "Stage":
         return self._replace(spec=replace(self.spec, **changes))

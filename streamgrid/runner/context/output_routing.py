@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from streamgrid.api.spool_context import Outlet
 from streamgrid.errors import TaskError
 from streamgrid.protocol.frames import NO_LINEAGE, Frame, Kind
 from streamgrid.protocol.job_spec import OutputRoute, Wiring
@@ -59,6 +60,19 @@ class Router:
         return all(sender.has_room(overdraft) for sender in self._needed) and all(
             any(sender.has_room(overdraft) for sender in pool) for pool in self._pools
         )
+
+    @property
+    def outlet(self) -> Outlet:
+        connections = [sender.connection for sender in self._consumers if sender.connection]
+        return Outlet(
+            min((sender.room for sender in self._consumers), default=0),
+            max((each.horizon for each in connections), default=0.0),
+            any(each.is_sending for each in connections),
+        )
+
+    def mark(self, lag: float, *, ahead: int = 0) -> None:
+        for sender in self._consumers:
+            sender.mark(lag, ahead=ahead)
 
     def pack(self, batch: bytes | Records) -> Shipment:
         copies = [split.pack(batch, self._as_json) for split in self._splits]

@@ -339,6 +339,9 @@ class RunningContext(SpoolContext):
     async def _send(self, shipment: Shipment) -> None:
         lineage = self.lineage
         await self._pacer.wait_to_emit(OVERDRAFT)
+        self._ship(shipment, lineage)
+
+    def _ship(self, shipment: Shipment, lineage: int | None) -> None:
         self._bytes_out += shipment.size
         self._router.send(shipment, lineage)
 

@@ -58,7 +58,9 @@ class Channels:
         for name, peer in order.inputs.items():
             self.inputs[name].inbox.ended = peer.finished  # as it had, at the checkpoint
         self.outputs = {
-            name: ChannelSender(SendWindow(setup.max_window), changed.notify, partial(broken, name))
+            name: ChannelSender(
+                SendWindow(setup.max_window, live=order.live), changed.notify, partial(broken, name)
+            )
             for name in order.outputs
         }
         self._ends: dict[str, ChannelEnd] = {**self.inputs, **self.outputs}

@@ -31,8 +31,8 @@ from streamgrid.protocol.assignments import (
 )
 from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.protocol.status_text import describe_connection_errors
+from streamgrid.runner.context.live_context import RunningLiveContext
 from streamgrid.runner.context.outages import Outage
-from streamgrid.runner.context.record_context import RunningRecordContext
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance import failures
 from streamgrid.runner.instance.arguments import arguments_for, confine, files_in_use
@@ -76,7 +76,7 @@ class Instance:
         self._timers: dict[type[ev.Event], asyncio.TimerHandle] = {}
         self.channels = Channels(order, setup, dial, self._changed, self._tell)
         self.succession = Succession(setup, self.channels, self._background)
-        self.ctx = RunningRecordContext(
+        self.ctx = RunningLiveContext(
             setup.job,
             setup.worker,
             self.machine,
@@ -296,6 +296,7 @@ class Instance:
             outage=outage.cause if outage else None,
             outage_of=outage.of if outage else "server",
             command_silence=self.ctx.command_silence,
+            lag=self.ctx.lag,
             error=self._error,
             fault=self._fault,
         )

@@ -10,6 +10,8 @@ from streamgrid.errors import TaskError, cause_of
 from streamgrid.files.permissions import OPEN, Access, access_of
 from streamgrid.spooling.protocol import BLOCK
 
+LIVE_BUFFER = 16 * 2**10
+
 
 def spawn(work: Callable[..., object], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, daemon=True)
@@ -34,6 +36,8 @@ class Endpoint:
     """The endpoint gives whole lines, so another can take over from it. Its spool is synced."""
     access: Access = OPEN
     """Who may read a source's data. This is valid once the endpoint has started."""
+    is_live = False
+    """Set before the start for a sink that should buffer no more than LIVE_BUFFER."""
 
     def start(self, host: EndpointHost, *, is_sink: bool) -> None:
         pass

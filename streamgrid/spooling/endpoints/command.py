@@ -14,7 +14,7 @@ from typing import IO
 from streamgrid import user_commands
 from streamgrid.errors import TaskError
 from streamgrid.files.permissions import PRIVATE
-from streamgrid.spooling.endpoints import Endpoint, EndpointHost, spawn
+from streamgrid.spooling.endpoints import LIVE_BUFFER, Endpoint, EndpointHost, spawn
 from streamgrid.spooling.protocol import BLOCK
 from streamgrid.units import format_size
 from streamgrid.user_commands import Silence
@@ -60,7 +60,9 @@ class Command(Endpoint):
 
     def start(self, host: EndpointHost, *, is_sink: bool) -> None:
         self._host, self._is_sink = host, is_sink
-        self._outlet, self._inlet = user_commands.open_pipe(_PIPE_SIZE)
+        self._outlet, self._inlet = user_commands.open_pipe(
+            LIVE_BUFFER if self.is_live else _PIPE_SIZE
+        )
         if is_sink:
             self._keeper = user_commands.Program(_KEEP_OPEN, None, {}).start(
                 stdout=self._inlet, stderr=subprocess.DEVNULL, start_new_session=True

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from streamgrid.errors import TaskError, cause_of
-from streamgrid.spooling.endpoints import Endpoint, EndpointHost, spawn
+from streamgrid.spooling.endpoints import LIVE_BUFFER, Endpoint, EndpointHost, spawn
 from streamgrid.spooling.endpoints.syslog_framing import Framing
 from streamgrid.spooling.protocol import BLOCK
 from streamgrid.units import format_duration
@@ -47,6 +47,9 @@ class _Tcp(Endpoint):
         sock.settimeout(None)
         _reset_on_close(sock, True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self.is_live:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, LIVE_BUFFER)
         for name, value in _KEEPALIVE.items():
             with suppress(AttributeError):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

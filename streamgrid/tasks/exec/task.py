@@ -28,7 +28,7 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
     _check(role, options["command"], segment, cut_at, options["join"])
     spool_client.check_spool(options["spool"])
     if role == "source":
-        return PlanHints(gives="bytes", resumable=False)
+        return PlanHints(gives="bytes", resumable=False, deterministic=True)
     if role == "sink":
         return PlanHints(takes="bytes", resumable=False)
     if segment is None:

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 from streamgrid.api import InputPath, TaskError, task
 from streamgrid.api.decorator import with_hints
-from streamgrid.api.plan_hints import PlanHints, Traits
+from streamgrid.api.plan_hints import DataKind, PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import OptionError, cause_of
 from streamgrid.files.confinement import Confinement, OutsideError
@@ -128,7 +128,9 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
     if options["rotated"] and glob.is_glob(options["path"]):
         raise OptionError("rotated", "it is for one log; give each its own task, without a glob")
     follow = options["follow"]
-    return PlanHints(gives="bytes" if is_raw else "records", replayable=not follow)
+    is_fixed = is_raw and not (follow or glob.is_glob(options["path"]))
+    gives: DataKind = "bytes" if is_raw else "records"
+    return PlanHints(gives=gives, replayable=not follow, deterministic=is_fixed)
 
 
 @with_hints(_hints, Traits(reads_files=True))

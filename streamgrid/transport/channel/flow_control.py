@@ -3,28 +3,36 @@
 The window is twice what the consumer has lately taken, at its best, within the connection's
 horizon. While the window is the limit that doubles it each time; once the link or the consumer is,
 it stops growing. So it fills a long fast link, yet leaves little to replay or hand over otherwise.
+
+What has been sent can no longer be dropped. So the window of a *live* channel may become far
+smaller, and it is shut while a frame has been out for longer than a full path explains.
 """
 
 from collections import deque
 
 MIN_WINDOW = 512 * 2**10
+MIN_LIVE_WINDOW = 8 * 2**10
 DEFAULT_CAP = 32 * 2**20
 _LOCAL_CAP = 2 * 2**20
 """Within one runner there is no link to fill, so more would only cost memory."""
 _TURNAROUND = 0.025
 """No horizon is shorter, since a busy process takes time to come back to a channel."""
 _MEMORY = 3.0
+_LIVE_SLACK = 0.1
 
 
 class SendWindow:
-    def __init__(self, cap: int = DEFAULT_CAP) -> None:
+    def __init__(self, cap: int = DEFAULT_CAP, *, live: bool = False) -> None:
+        self.is_live = live
+        self.is_shut = False
+        self._least = MIN_LIVE_WINDOW if live else MIN_WINDOW
         self._configured_cap = cap
         self.reset()
 
     def reset(self, *, local: bool = False) -> None:
         """Forgets the link, since a new connection may lead elsewhere."""
         self._cap = min(self._configured_cap, _LOCAL_CAP) if local else self._configured_cap
-        self.size = min(MIN_WINDOW, self._cap)
+        self.size = min(self._least, self._cap)
         self._consumed = 0
         self._counting_since: float | None = None
         self._peaks: deque[tuple[float, float]] = deque()  # falling rates, oldest first
@@ -49,7 +57,11 @@ class SendWindow:
             rate, self._consumed, self._counting_since = self._consumed / seconds, 0, now
             self._note_peak(rate, now)
         peak = max(self._peaks[0][1] if self._peaks else 0.0, self._consumed / horizon)
-        self.size = min(max(MIN_WINDOW, round(2 * peak * horizon)), self._cap)
+        self.size = min(max(self._least, round(2 * peak * horizon)), self._cap)
+
+    def observe_oldest(self, age: float, horizon: float) -> None:
+        """Takes the seconds for which a live channel's oldest frame has been waiting."""
+        self.is_shut = age > horizon + _LIVE_SLACK
 
     def _note_peak(self, rate: float, now: float) -> None:
         while self._peaks and self._peaks[-1][1] <= rate:

@@ -12,16 +12,18 @@ consumer send different kinds of frame, so a frame's kind says which of the two 
 import asyncio
 import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from streamgrid.concurrency import Stopwatch
 from streamgrid.errors import ProtocolError
-from streamgrid.protocol.frames import ConsumerPosition, Frame, Kind
+from streamgrid.protocol.frames import ConsumerPosition, Frame, Kind, pack_moment, unpack_moment
 from streamgrid.protocol.status import PathState, PathStatus
 from streamgrid.transport.channel.buffers import Inbox, Outbox
 from streamgrid.transport.channel.flow_control import DEFAULT_CAP, SendWindow
+from streamgrid.transport.channel.marks import Marks, PeerClock
 from streamgrid.transport.net.connection import Connection, Listener, LocalConnection
 
 _MAX_STALE_CONNECTIONS = 10
@@ -196,6 +198,9 @@ class ChannelSender(ChannelEnd):
         self._last_flush = 0.0
         self._stale_connections = 0
         self._awaited: int | None = None
+        self._peer_clock = PeerClock()
+        self._put_at: deque[float] = deque()
+        """When each frame in the outbox of a live channel was put there."""
 
     @property
     def round_trip(self) -> float | None:
@@ -206,19 +211,32 @@ class ChannelSender(ChannelEnd):
         """The size of the window, while it is as large as it may be."""
         return self._window.size if self._window.is_capped else None
 
+    @property
+    def room(self) -> int:
+        return 0 if self._window.is_shut else self._window.size - self.outbox.held
+
     def has_room(self, overdraft: int = 0) -> bool:
-        return self.outbox.held < self._window.size + overdraft
+        return self.room + overdraft > 0
 
     def put(self, frame: Frame) -> None:
         if self.released:
             return
         self.outbox.put(frame)
+        if self._window.is_live:
+            self._put_at.append(time.monotonic())
+            self._review_oldest()
         if not self.has_room():
             self.backed_up.set(True)
         if time.monotonic() - self._last_flush > _IDLE:
             self._flush_now()
         else:
             self._flush_soon()
+
+    def mark(self, lag: float, *, ahead: int = 0) -> None:
+        """Tells the consumer the age of the latest frame, or of one that is so many `ahead`."""
+        if self.connection and self.connected and self.connection.writable:
+            moment = self._peer_clock.convert(time.monotonic() - lag, self.round_trip or 0.0)
+            self.connection.send(Frame(Kind.MARK, self.outbox.emitted + ahead, pack_moment(moment)))
 
     def tick(self) -> None:
         """Call this about once a second."""
@@ -228,11 +246,13 @@ class ChannelSender(ChannelEnd):
 
     def release(self) -> None:
         self.outbox = Outbox()
+        self._review_oldest()
         self.backed_up.set(False)
         super().release()
 
     def _greet(self, connection: Connection) -> None:
         self._window.reset(local=isinstance(connection, LocalConnection))
+        self._peer_clock = PeerClock()
         connection.send(Frame(Kind.READY))
 
     def _handle(self, connection: Connection, frame: Frame) -> None:
@@ -246,7 +266,11 @@ class ChannelSender(ChannelEnd):
                 self._window.limit_to(frame.number)
             held = self.outbox.held
             self.outbox.acknowledge(position.consumed)
-            self._window.observe(held - self.outbox.held, connection.horizon, time.monotonic())
+            now = time.monotonic()
+            self._peer_clock.observe(position.clock, now)
+            self._window.observe(held - self.outbox.held, connection.horizon, now)
+            if self._put_at:
+                self._review_oldest()
             if self.outbox.held < held or not self.has_room():
                 self.backed_up.set(not self.has_room())
             self._flush_soon()
@@ -254,6 +278,12 @@ class ChannelSender(ChannelEnd):
             self._pass_to_reverse(frame)
         else:
             raise ProtocolError(f"a producer got an unexpected {frame.kind.name} frame")
+
+    def _review_oldest(self) -> None:
+        while len(self._put_at) > self.outbox.emitted - self.outbox.consumed:
+            self._put_at.popleft()
+        age = time.monotonic() - self._put_at[0] if self._put_at else 0.0
+        self._window.observe_oldest(age, self.connection.horizon if self.connection else 0.0)
 
     def _is_stale(self, position: ConsumerPosition) -> bool:
         """A connection that the consumer gave up on may still arrive, but not again and again."""
@@ -286,18 +316,34 @@ class ChannelReceiver(ChannelEnd):
         self.inbox = Inbox()
         self.input_ready = Stopwatch()
         """Runs while a frame has arrived that the task has yet to take."""
+        self.marks = Marks()
         self._window = window
         self._unacknowledged = 0
+        self._withheld_from: int | None = None
 
     def take(self) -> Frame:
         frame = self.inbox.take()
+        self._acknowledge(frame)
+        self.input_ready.set(bool(self.inbox))
+        if self.marks.waiting:
+            self.marks.advance(self.inbox.consumed, time.monotonic())
+        return frame
+
+    def withhold_credit(self, withholds: bool) -> None:
+        """Meanwhile the producer does not hear what is taken, so only barriers can follow that."""
+        if withholds and self._withheld_from is None:
+            self._withheld_from = self.inbox.consumed
+        elif not withholds and self._withheld_from is not None:
+            self._unacknowledged += self.inbox.consumed > self._withheld_from
+            self._withheld_from = None
+            self._flush_soon()
+
+    def _acknowledge(self, frame: Frame) -> None:
         if frame.kind is Kind.END or self._unacknowledged + frame.size > _TRICKLE:
             self._flush_soon()
         elif not self._unacknowledged:
             asyncio.get_running_loop().call_later(_ACK_DELAY, self._flush_now)
         self._unacknowledged += frame.size
-        self.input_ready.set(bool(self.inbox))
-        return frame
 
     def _greet(self, connection: Connection) -> None:
         self._send_position(connection, Kind.RESUME, self._window)
@@ -308,6 +354,10 @@ class ChannelReceiver(ChannelEnd):
                 raise ProtocolError(f"its producer overran the window of {self._window} bytes")
             self.inbox.receive(frame)
             self.input_ready.set(True)
+        elif frame.kind is Kind.MARK:
+            self.marks.add(frame.number, unpack_moment(frame.payload))
+            self.marks.advance(self.inbox.consumed, time.monotonic())
+            self._acknowledge(frame)  # so that the producer reads our clock anew
         elif self.reverse and frame.kind in (Kind.RESUME, Kind.ACK):
             self._pass_to_reverse(frame)
         elif frame.kind is not Kind.READY:
@@ -319,5 +369,6 @@ class ChannelReceiver(ChannelEnd):
 
     def _send_position(self, connection: Connection, kind: Kind, window: int = 0) -> None:
         self._unacknowledged = 0
-        position = ConsumerPosition(self.inbox.consumed, self.inbox.received)
+        consumed = self.inbox.consumed if self._withheld_from is None else self._withheld_from
+        position = ConsumerPosition(consumed, self.inbox.received, time.monotonic())
         connection.send(Frame(kind, window, position.pack()))

@@ -79,6 +79,10 @@ class Bond(Connection):
     def is_silent(self) -> bool:
         return self.machine.is_silent(time.monotonic())
 
+    @property
+    def is_sending(self) -> bool:
+        return not self.machine.outgoing.has_all_arrived
+
     def paths(self) -> tuple[PathStatus, ...]:
         """A way that is connected from the other end has not failed, and is only counted."""
         now, shown = time.monotonic(), []

@@ -53,6 +53,10 @@ class SendStream:
         return bool(self.backlog) and self.sent < self._limit
 
     @property
+    def has_all_arrived(self) -> bool:
+        return not self.backlog and self._arrived == self.sent
+
+    @property
     def has_lost(self) -> bool:
         return bool(self._lost)
 

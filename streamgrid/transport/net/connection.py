@@ -72,6 +72,11 @@ class Connection(ABC):
         return False
 
     @property
+    def is_sending(self) -> bool:
+        """Whether some of what was sent is not yet known to have arrived."""
+        return False
+
+    @property
     def has_lost_address(self) -> bool:
         """Whether this host no longer has the connection's address, which raises no error."""
         return False
