@@ -14,7 +14,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "streamgrid needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	test -e $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/python -m compileall -q streamgrid
 	touch $@
@@ -29,7 +29,7 @@ reference: $(INSTALLED)
 	$(BIN)/python -m tests.reference
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 # The unit tests again: with the lowest version of each dependency, and on another Python.
 test-lowest: $(INSTALLED)
@@ -41,7 +41,7 @@ test-python: $(INSTALLED)
 define test_apart
 	$(BIN)/uv venv --quiet --clear --python $(1) .venv/$@
 	$(BIN)/uv pip install --quiet --python .venv/$@ $(2) --editable '.[dev]'
-	.venv/$@/bin/pytest --numprocesses 2 tests/unit $(ARGS)
+	.venv/$@/bin/pytest --numprocesses 2 --dist worksteal tests/unit $(ARGS)
 endef
 
 fuzz: $(INSTALLED)

@@ -27,7 +27,7 @@ async def one_round(folder, count, links):
     workers = {"a": {}, "b": {}} | {name: RELAY for pair in HOMES.values() for name in pair}
     pauses, faults, stop = defaultdict(list), cycle(FAULTS.items()), folder / "stop"
     async with Bed(folder, workers, links) as bed:
-        job = await bed.submit(scrambled_stream(stop), scheduler="static")
+        job = await bed.submit(scrambled_stream(stop, rate=None), scheduler="static")
         for task, (home, _) in HOMES.items():
             await bed.client.migrate(job, task, home)
         for number, task in zip(range(count), cycle(HOMES)):

@@ -97,7 +97,7 @@ async def benchmark(options, folder, targets):
     workers, stop = {"a": {}, "b": {}} | dict.fromkeys(RELAYS, RELAY), folder / "stop"
     samples = defaultdict(list)
     async with Bed(folder, workers, Conditions(RATE), keep_jobs=options.jobs // 5) as bed:
-        job = await bed.submit(scrambled_stream(stop), scheduler="static")
+        job = await bed.submit(scrambled_stream(stop, rate=None), scheduler="static")
         await bed.until(job, lambda status: status.tasks["sink"].bytes_in)
         async with asyncio.TaskGroup() as group:
             chores = [*map(group.create_task, (keep_sampling(bed, samples), keep_moving(bed, job)))]

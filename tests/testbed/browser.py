@@ -9,7 +9,9 @@ from playwright.async_api import async_playwright
 
 from tests.testbed.cluster import PATIENCE, STREAMGRID
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+_PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
+"""The first is the cheapest, because the others draw their own toolbars even when headless."""
+CHROMIUM = next(filter(None, map(shutil.which, _PROGRAMS)), None)
 _OFFLINE = [
     "--disable-gpu",
     "--disable-quic",

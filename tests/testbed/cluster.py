@@ -32,6 +32,8 @@ STREAMGRID = (sys.executable, "-P", "-m", "streamgrid")
 RELAY = {"role": "relay"}
 PATIENCE = 45.0
 MBIT_100 = 100e6 / 8
+BRISK_RATE = 32e6
+"""A source at this rate fills an emulated link, but does not take every core on loopback."""
 CRAWL = 1e6
 """The rate that keeps a job running until a test has acted on it."""
 _PYTHON_WARNING = re.compile(r"\S:\d+: \w*Warning: ")
@@ -244,9 +246,8 @@ class Bed:
 
     async def start_coordinator(self) -> None:
         config = self.write("coordinator.yaml", self._settings)
-        self.coordinator = await self.spawn(
-            "coordinator", "--config", str(config), under=self._launcher(None)
-        )
+        flags = [f"--config={config}"] if self._settings else []  # a file makes it slower to start
+        self.coordinator = await self.spawn("coordinator", *flags, under=self._launcher(None))
         self.address = (await self.coordinator.logged("listening"))["address"]
 
     async def start_worker(self, name: str, *flags: str) -> Daemon:
@@ -296,7 +297,7 @@ class Bed:
 
     async def until(self, job: str, condition: Callable[[JobStatus], object]) -> JobStatus:
         async with asyncio.timeout(PATIENCE):
-            async for status in self.client.watch(job, 0.02):
+            async for status in self.client.watch(job, 0.05):
                 if condition(status):
                     return status
         raise AssertionError(f"the job ended first: {status}")
@@ -370,10 +371,11 @@ def copy_via_relays(source: Path, copy: Path) -> dict[str, Any]:
     return {"read": read, "write": write | {"inputs": [{"from": "read", "via": RELAY}]}}
 
 
-def scrambled_stream(stop: Path) -> dict[str, Any]:
+def scrambled_stream(stop: Path, rate: float | None = BRISK_RATE) -> dict[str, Any]:
     """Flows from "a" to "b" until `stop` exists. `assert_intact` then checks every hop."""
+    options = {"until": stop, "rate": rate}
     return {
-        "source": {"uses": "workloads:noise", "with": {"until": stop}, "worker": "a"},
+        "source": {"uses": "workloads:noise", "with": options, "worker": "a"},
         "relay": {"uses": "relay", "inputs": ["source"], "labels": RELAY},
         "scramble": {"uses": "workloads:scramble", "inputs": ["relay"], "labels": RELAY},
         "sink": {"uses": "checksum", "inputs": ["scramble"], "worker": "b"},

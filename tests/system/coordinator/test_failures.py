@@ -9,6 +9,11 @@ from tests.testbed.cluster import RELAY, copy_through_relay
 NO_RESTARTS = {"restarts": 0, "checkpoint_every": "1h"}
 
 
+@pytest.fixture
+async def bed(make_bed):
+    return await make_bed("a", "r1", "b")
+
+
 async def failure(bed, tasks, **pipeline):
     status = await bed.client.wait(await bed.submit(tasks, recovery=NO_RESTARTS, **pipeline))
     assert status.state == "failed"

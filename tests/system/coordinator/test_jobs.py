@@ -10,6 +10,11 @@ from streamgrid import Client, RequestError
 from tests.testbed.cluster import RELAY, copy_through_relay
 
 
+@pytest.fixture
+async def bed(make_bed):
+    return await make_bed("a", "r1", "b")
+
+
 def user(name, worker="a", inputs=(), needs=None, **options):
     task = {"uses": f"usertasks:{name}", "with": options, "inputs": list(inputs)}
     return task | {"needs": needs or {}, "worker": worker}
@@ -139,7 +144,8 @@ async def test_a_blocked_sink_stops_the_source_and_cancel_leaves_no_output(bed, 
     assert list(out.iterdir()) == []
 
 
-async def test_the_blocking_client(bed, write, tmp_path):
+async def test_the_blocking_client(make_bed, write, tmp_path):
+    bed = await make_bed("r1", "r2")
     idle = {"uses": "usertasks:idle", "with": {"gate": "${GATE}"}, "labels": RELAY}
     pipeline = write("p.yaml", {"tasks": {"t": idle}})
 

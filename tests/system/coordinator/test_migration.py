@@ -26,7 +26,7 @@ def idle(tmp_path, name="idle", **options):
 
 @pytest.mark.slow
 async def test_every_task_of_a_busy_stream_moves_anywhere(bed, tmp_path):
-    tasks = scrambled_stream(tmp_path / "stop")
+    tasks = scrambled_stream(tmp_path / "stop", rate=None)
     for task in tasks.values():
         task |= {"worker": None, "labels": {}}
     job, dice = await bed.submit(tasks, scheduler="static"), random.Random(0)
@@ -194,7 +194,8 @@ async def test_a_subtasks_safe_point_does_not_lose_the_batch_in_hand(bed, tmp_pa
 
 
 @pytest.mark.slow
-async def test_a_tasks_own_timeout_does_not_wake_it_while_it_is_parked(bed, tmp_path):
+async def test_a_tasks_own_timeout_does_not_wake_it_while_it_is_parked(make_bed, tmp_path):
+    bed = await make_bed("r1", "r2")
     job = await bed.submit(idle(tmp_path, "counts_timeouts", log=tmp_path / "log"))
     for worker in ("r2", "r1", "r2"):
         await bed.client.migrate(job, "t", worker)

@@ -3,6 +3,11 @@
 import pytest
 
 
+@pytest.fixture
+async def bed(make_bed):
+    return await make_bed("a", "b")
+
+
 def reading(path, **more):
     return {"uses": "file.read", "with": {"path": path, "format": "csv"}, "worker": "a", **more}
 

@@ -10,7 +10,7 @@ import pytest
 
 from streamgrid import RequestError
 from streamgrid.transport.net.addresses import Address
-from tests.testbed.cluster import RELAY, assert_intact, relays_used, scrambled_stream
+from tests.testbed.cluster import BRISK_RATE, RELAY, assert_intact, relays_used, scrambled_stream
 from tests.testbed.files import sha256
 
 RATE = 8e6
@@ -18,8 +18,9 @@ RATE = 8e6
 
 def stream(stop, via=RELAY):
     edge = {"from": "source", "via": via} if via is not None else "source"
+    options = {"until": stop, "rate": BRISK_RATE}
     return {
-        "source": {"uses": "workloads:noise", "with": {"until": stop}, "worker": "a"},
+        "source": {"uses": "workloads:noise", "with": options, "worker": "a"},
         "sink": {"uses": "checksum", "inputs": [edge], "worker": "b"},
     }
 
