@@ -23,10 +23,6 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # what has been imported need not be searched again after each test
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("slow; run it with `make test ARGS=--slow`")
@@ -53,6 +49,8 @@ def new_loop():
 @pytest.fixture(autouse=True)
 def collected_garbage():
     """What a test leaves unclosed must warn now, and not in whichever test the collector runs."""
+    gc.collect()
+    gc.freeze()  # what is older than the test need not be searched again
     yield
     gc.collect()
 

@@ -100,8 +100,8 @@ async def test_control_fails_over_and_returns_unnoticed(tmp_path):
         await until_shown(bed, lambda uplinks: uplinks["fibre"].control)
 
         await bed.links.set_state("a", "fibre", "removed")
-        worker = await until_shown(bed, lambda uplinks: uplinks["lte"].control)
-        assert (hosts(worker), worker.uplinks[1].state) == ([lte], "missing")
+        await until_shown(bed, lambda uplinks: uplinks["fibre"].state == "missing")
+        assert hosts(await until_shown(bed, lambda uplinks: uplinks["lte"].control)) == [lte]
         assert not departures(bed)
 
 
