@@ -2,6 +2,8 @@
 
 from itertools import product
 
+import pytest
+
 from benchmarks.paper import plot
 from benchmarks.paper.__main__ import report
 from benchmarks.paper.results import (
@@ -47,6 +49,7 @@ def test_the_report_is_made_from_the_raw_file_alone(tmp_path):
     assert [run.trial.seed for run in plot.runs_to_plot(results)] == [6, 6, 6]
 
 
+@pytest.mark.slow
 def test_a_slow_scheduler_or_a_bad_copy_misses_its_target(tmp_path):
     assert report(experiment(adaptive=104.0), tmp_path).missed == len(FULL_SIZES)
     results = experiment(adaptive=102.0)

@@ -72,6 +72,7 @@ async def test_an_active_job_and_a_stopped_one_go_on_under_the_same_tokens(sampl
 
 
 @WITH_RELAY_TASKS
+@pytest.mark.slow
 async def test_jobs_that_had_relay_tasks_go_on_without_them(tmp_path, old):
     workers = {"a": {}, "b": {}, "r1": {"role": "relay"}}
     async with bed_from(SAMPLES / old, tmp_path, workers) as bed:

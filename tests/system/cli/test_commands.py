@@ -49,6 +49,7 @@ async def test_the_demo_moves_its_relay_adds_up_paths_and_verifies_its_copy(cli)
     assert "verified" in outcome.err
 
 
+@pytest.mark.slow
 async def test_run_keeps_stdout_for_data_and_sets_its_exit_status(cli, write):
     odd = {"uses": "usertasks:echo", "with": {"value": "\x1b[2J"}}
     outcome = await cli("run", write("p.yaml", {"tasks": {"t": odd}}))
@@ -65,6 +66,7 @@ async def test_run_keeps_stdout_for_data_and_sets_its_exit_status(cli, write):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 async def test_an_interrupted_run_leaves_no_process_and_no_output(
     write, source, out, eventually, tmp_path, how
 ):
@@ -173,6 +175,7 @@ async def test_a_worker_that_never_joins(make_bed, cli, write):
     assert "has not started" in (await cli("migrate", "p", "t", "a", env=bed.env)).err
 
 
+@pytest.mark.slow
 async def test_tasks_and_schema_describe_the_built_ins(cli):
     described = (await cli("tasks")).out
     assert 'if_exists: fail | replace | append | backup (default "fail")' in described

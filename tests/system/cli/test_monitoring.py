@@ -75,6 +75,7 @@ async def test_logs_follow_every_worker_to_the_end(bed, cli):
     assert len([line async for line in bed.client.logs("job", tail=2)]) == 2
 
 
+@pytest.mark.slow
 async def test_logs_keep_tracebacks_when_every_daemon_is_gone(bed):
     await bed.client.wait(await talk(bed, crash=True))
     await bed.workers["b"].stop(signal.SIGKILL)
@@ -96,6 +97,7 @@ async def test_a_flood_of_prints_loses_its_middle_and_says_so(bed):
     assert (await bed.client.status("job")).restarts == 0
 
 
+@pytest.mark.slow
 async def test_a_secret_is_in_no_log_and_no_sample(bed):
     (secrets := bed.folder / "secrets").mkdir()
     (secrets / "pw").write_text("correct horse")
@@ -106,6 +108,7 @@ async def test_a_secret_is_in_no_log_and_no_sample(bed):
     assert record["login"] == "me:<secret>"
 
 
+@pytest.mark.slow
 async def test_tap_shortens_what_a_task_sends_or_a_sink_takes(bed, cli):
     await talk(bed)
     for task in ("speak", "listen"):

@@ -174,6 +174,7 @@ async def test_a_pipe_to_a_file_outlives_restarts_of_the_far_worker(make_bed, tm
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
+@pytest.mark.slow
 async def test_a_blocked_sink_pushes_back_through_capped_spools(make_bed, tmp_path):
     bed, cap, gate = await make_bed("a", "b", safe_point_timeout=1), 2 * 2**20, tmp_path / "gate"
     os.mkfifo(gate)
@@ -303,6 +304,7 @@ async def test_run_takes_stdin_and_stdout_with_or_without_checkpoints(write, mid
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 async def test_standard_streams_are_refused_where_there_are_none(cli, write):
     tasks = {"in": {"uses": "stdin"}, "out": {"uses": "stdout", "inputs": ["in"]}}
     pipeline = write("p.yaml", {"tasks": tasks})

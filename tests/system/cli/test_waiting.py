@@ -33,6 +33,7 @@ async def test_following_begins_while_the_coordinator_is_down(make_bed, cli, tmp
         assert (follower.returncode, b"succeeded" in printed) == (0, True)
 
 
+@pytest.mark.slow
 async def test_a_pipe_waits_a_while_for_a_worker_that_has_never_joined(make_bed, out, monkeypatch):
     bed = await make_bed("a")
     sending = await bed.start_pipe("--source-command=echo hello", "--output", out / "copy")
@@ -47,6 +48,7 @@ async def test_a_pipe_waits_a_while_for_a_worker_that_has_never_joined(make_bed,
             pass
 
 
+@pytest.mark.slow
 async def test_run_shows_a_traceback_at_the_first_failure_and_not_at_each(cli, write):
     write("buggy.py", "from streamgrid import task\n@task\nasync def it(ctx):\n    1 / 0\n")
     pipeline = write("p.yaml", {"tasks": {"t": {"uses": "buggy:it"}}, "recovery": {"restarts": 2}})

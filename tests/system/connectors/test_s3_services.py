@@ -66,6 +66,7 @@ def signers(server):
     return {proof and tuple(proof.partition("=")[2].split("/")[0:3:2]) for proof in proofs}
 
 
+@pytest.mark.slow
 def test_parts_do_not_grow_where_they_must_be_equal(server, store, monkeypatch):
     store.equal_parts = True
     for name, size in {"_FIRST_SIZE": 100, "_EQUAL_SIZE": 300, "_GROW_AFTER": 2}.items():
@@ -85,6 +86,7 @@ def test_google_has_no_conditional_writes(server, store):
     assert not [name for name in sent if "checksum" in name or "trailer" in name]
 
 
+@pytest.mark.slow
 async def test_a_conflict_is_followed_by_a_new_upload(make_bed, server, store):
     store.conflicts, bed = 1, await make_bed("a")
     source = {"uses": "file.read", "with": {"path": bed.write("x", "data")}, "worker": "a"}
@@ -95,6 +97,7 @@ async def test_a_conflict_is_followed_by_a_new_upload(make_bed, server, store):
 
 
 @pytest.mark.parametrize("denied", WRITE_ONLY)
+@pytest.mark.slow
 def test_keys_that_may_only_write(server, store, denied):
     store.denied, store.objects = denied, {"old": b"theirs"}
     put(server)
@@ -153,6 +156,7 @@ def test_a_server_that_ignores_ranges_is_not_believed(server, store, monkeypatch
 
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "AWS_CA_BUNDLE"])
+@pytest.mark.slow
 def test_a_private_authority(server, store, tmp_path, monkeypatch, variable):
     monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
     with serving(store, privately_certified(tmp_path)) as secure:
@@ -285,6 +289,7 @@ async def through(bed, server, *steps, **given):
     return records
 
 
+@pytest.mark.slow
 async def test_each_object_is_decoded_as_a_file_of_its_own(make_bed, server, store):
     bed, csv = await make_bed("a"), ("decode", {"format": "csv"})
     unpack = "decompress", {"codec": "gzip"}

@@ -29,6 +29,7 @@ async def connect(bed, context):
     return ControlConnection(*streams)
 
 
+@pytest.mark.slow
 async def test_a_worker_may_start_before_the_coordinator(make_bed):
     bed = await make_bed("a")
     assert await bed.coordinator.stop() == 0
@@ -130,6 +131,7 @@ async def test_a_coordinator_without_a_token_makes_one_and_says_how_to_join(make
     assert token.read_text().strip() not in str(coordinator.events)
 
 
+@pytest.mark.slow
 async def test_a_worker_without_flags_waits_for_the_token_to_be_made(make_bed):
     bed = await make_bed("a")
     worker = await bed.spawn(
@@ -145,6 +147,7 @@ async def test_a_malformed_request_is_refused_at_once_with_its_cause(make_bed):
         await bed.client.jobs("all")
 
 
+@pytest.mark.slow
 async def test_a_config_file_sets_up_a_worker_and_flags_override_it(make_bed, write):
     bed = await make_bed("a")
     write("etc/secret", bed.token + "\n")

@@ -42,6 +42,7 @@ async def cancel_once_flowing(bed, job):
     assert (await bed.client.cancel(job)).state == "cancelled"
 
 
+@pytest.mark.slow
 async def test_run_shows_warnings_as_they_come_and_delivers_on_ctrl_c(write, out, eventually):
     log = write("logs/other", "").with_name("app.log")
     tasks = rolling(out, {"uses": "file.read", "with": {"path": log, "follow": True}})
@@ -65,6 +66,7 @@ async def test_a_command_that_feeds_rolling_files_is_delivered(make_bed, out):
     assert published(out) == "1\n2\n3\n"
 
 
+@pytest.mark.slow
 async def test_what_a_command_wrote_before_it_failed_is_delivered(make_bed, out, tmp_path):
     bed = await make_bed("a")
     script = f"seq 3; until [ -e {tmp_path}/gate ]; do sleep 0.02; done; exit 3"

@@ -44,6 +44,7 @@ async def test_files_that_cannot_be_used(bed, source, out, write, tmp_path):
 
 
 @pytest.mark.parametrize("worker", ["a", "b"])
+@pytest.mark.slow
 async def test_an_output_that_is_the_input_under_another_name(bed, write, out, worker):
     source = write("tiny", "the only copy")
     (out / "alias").symlink_to(source)
@@ -53,6 +54,7 @@ async def test_an_output_that_is_the_input_under_another_name(bed, write, out, w
     assert (source.stat().st_ino, source.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 
+@pytest.mark.slow
 async def test_a_file_size_limit_under_the_sink(make_bed, source, out):
     resource = pytest.importorskip("resource")
     if not hasattr(resource, "prlimit"):
@@ -65,6 +67,7 @@ async def test_a_file_size_limit_under_the_sink(make_bed, source, out):
     assert list(out.iterdir()) == []
 
 
+@pytest.mark.slow
 async def test_files_that_change_under_a_running_job(make_bed, source, out):
     bed = await make_bed("a", "r1", "b", rate=1e9)
     for meddle, cause in [
@@ -102,6 +105,7 @@ async def test_a_sink_that_has_all_its_data_publishes_nothing_if_another_branch_
     assert list(out.iterdir()) == []
 
 
+@pytest.mark.slow
 async def test_tasks_that_misbehave_fail_their_own_job_only(make_bed, tmp_path):
     bed = await make_bed("a")
     bystander = await bed.submit(
@@ -147,6 +151,7 @@ async def test_tasks_that_misbehave_fail_their_own_job_only(make_bed, tmp_path):
     assert (await bed.client.wait(bystander)).state == "succeeded"
 
 
+@pytest.mark.slow
 async def test_schedulers_that_misbehave_fail_their_own_job_only(make_bed, tmp_path):
     bed = await make_bed("r1", "r2", scheduler_timeout="1s")
     tasks = {"t": {"uses": "usertasks:idle", "with": {"gate": tmp_path / "gate"}, "labels": RELAY}}

@@ -35,6 +35,7 @@ async def run(bed, tasks, name="job"):
     return status
 
 
+@pytest.mark.slow
 async def test_several_copies_at_once_leave_their_files_and_nothing_else(bed, source, out, write):
     sources = {"large": source, "tiny": write("tiny", b"x"), "empty": write("empty", b"")}
     statuses = await asyncio.gather(
@@ -70,6 +71,7 @@ async def test_fan_out_through_the_built_in_tasks(bed, source, out):
     assert status.tasks["sum"].result == {"crc32": zlib.crc32(data), "length": len(data)}
 
 
+@pytest.mark.slow
 async def test_records_fan_in_and_out_with_their_types_whether_local_or_not(bed):
     status = await run(
         bed,
@@ -84,6 +86,7 @@ async def test_records_fan_in_and_out_with_their_types_whether_local_or_not(bed)
     assert status.tasks["two"].result == {"near": [*range(3000)]}
 
 
+@pytest.mark.slow
 async def test_a_file_is_there_for_the_task_that_needs_it(bed, source, out):
     again = {"uses": "file.read", "needs": {"path": "write"}, "worker": "b"}
     check = {"again": again, "sum": {"uses": "checksum", "inputs": ["again"]}}
@@ -91,6 +94,7 @@ async def test_a_file_is_there_for_the_task_that_needs_it(bed, source, out):
     assert status.tasks["sum"].result["crc32"] == zlib.crc32(source.read_bytes())
 
 
+@pytest.mark.slow
 async def test_a_consumer_that_stops_early_does_not_hold_up_its_producer(bed, source, out):
     await run(
         bed, copy_through_relay(source, out / "copy") | {"head": user("first_batch", "b", ["read"])}
@@ -98,6 +102,7 @@ async def test_a_consumer_that_stops_early_does_not_hold_up_its_producer(bed, so
     assert (out / "copy").read_bytes() == source.read_bytes()
 
 
+@pytest.mark.slow
 async def test_replace_and_append_keep_the_files_mode_and_links(bed, out, write):
     (target := write("out/target", b"old ")).chmod(0o640)
     (out / "link").symlink_to(target)
@@ -108,6 +113,7 @@ async def test_replace_and_append_keep_the_files_mode_and_links(bed, out, write)
     assert (out / "link").is_symlink()
 
 
+@pytest.mark.slow
 async def test_each_job_keeps_its_own_code_even_on_a_worker_that_joins_later(make_bed, write):
     bed = await make_bed("a")
     write(
@@ -122,6 +128,7 @@ async def test_each_job_keeps_its_own_code_even_on_a_worker_that_joins_later(mak
     assert [(await bed.client.wait(job)).tasks["t"].result for job in (old, new)] == [1, 2]
 
 
+@pytest.mark.slow
 async def test_a_blocked_sink_stops_the_source_and_cancel_leaves_no_output(bed, out, write):
     with (huge := write("huge", b"")).open("wb") as file:
         file.truncate(10**10)

@@ -77,6 +77,7 @@ async def test_metrics_and_health(watched):
     assert await get(worker, "/health") == (503, "not connected to the coordinator\n")
 
 
+@pytest.mark.slow
 async def test_there_is_no_such_port_unless_asked_for(make_bed, cli):
     bed = await make_bed("a")
     for daemon in bed.daemons:

@@ -43,6 +43,7 @@ async def test_every_task_of_a_busy_stream_moves_anywhere(bed, tmp_path):
 
 
 @pytest.mark.parametrize(("task", "neighbour"), [("relay", "a"), ("scramble", "b")])
+@pytest.mark.slow
 async def test_a_move_off_a_dead_link(make_bed, tmp_path, task, neighbour):
     bed = await make_bed(rate=2e7)
     job = await bed.submit(scrambled_stream(tmp_path / "stop"), scheduler="static")
@@ -67,6 +68,7 @@ async def test_a_move_onto_a_dead_link_is_aborted_and_costs_nothing(make_bed, tm
     assert (len(status.migrations), len(status.aborted_migrations)) == (0, 1)
 
 
+@pytest.mark.slow
 async def test_dropped_connections_resume_exactly(make_bed, tmp_path):
     bed = await make_bed("a", "r1", "b", rate=2e7)
     job = await bed.submit(scrambled_stream(tmp_path / "stop"))
@@ -116,6 +118,7 @@ async def test_paper_places_by_measured_bandwidth_and_leaves_a_link_that_slows(m
     assert_intact(await bed.client.wait(job))
 
 
+@pytest.mark.slow
 async def test_a_task_that_has_returned_moves_with_what_it_has_yet_to_deliver(bed, tmp_path):
     gate = tmp_path / "gate"
     job = await bed.submit(
@@ -203,6 +206,7 @@ async def test_a_tasks_own_timeout_does_not_wake_it_while_it_is_parked(make_bed,
     assert (await bed.client.wait(job)).tasks["t"].result == len((tmp_path / "log").read_text())
 
 
+@pytest.mark.slow
 async def test_a_task_moves_while_its_producer_has_yet_to_start(bed, tmp_path):
     later = {"uses": "usertasks:echo", "needs": {"value": "t"}, "worker": "a"}
     relay = {"uses": "relay", "inputs": ["later"], "labels": RELAY}
@@ -239,6 +243,7 @@ async def test_a_drained_worker_can_be_stopped_without_harm(bed, tmp_path):
         assert_intact(await bed.client.wait(job))
 
 
+@pytest.mark.slow
 async def test_drain_names_what_has_to_stay(make_bed, source, out):
     bed = await make_bed("a", "r1", "b", rate=5e5)
     await flowing(bed, await bed.submit(copy_through_relay(source, out / "copy")), "write")

@@ -51,6 +51,7 @@ async def test_no_item_is_lost_or_repeated_when_the_coordinator_restarts(make_be
     assert taken == list(range(100_000))
 
 
+@pytest.mark.slow
 async def test_the_items_of_a_restarted_task_follow_those_that_had_come(make_bed):
     bed, taken = await make_bed("a"), []
     job = await submit(bed, last=40, size=2**19)

@@ -51,6 +51,7 @@ def slow_copy(make_bed, source, out):
     return slow_copy
 
 
+@pytest.mark.slow
 async def test_each_runner_is_killed_in_turn(make_bed, tmp_path):
     bed = await make_bed("a", "r1", "b", rate=2e7)
     job = await bed.submit(scrambled_stream(tmp_path / "stop"), recovery=BRISK)
@@ -96,6 +97,7 @@ async def test_a_pinned_task_waits_for_its_worker_whose_old_runner_is_ended(slow
     await assert_copied(bed, job, source, out)
 
 
+@pytest.mark.slow
 async def test_a_job_fails_at_its_deadline_and_cancel_clears_up_later(slow_copy, out, eventually):
     bed, job, _ = await slow_copy("a", "r1", "b", recovery=BRISK | {"deadline": "300ms"})
     await bed.workers["b"].stop()
@@ -120,6 +122,7 @@ async def test_a_relay_that_is_cut_off_from_every_worker_restarts_elsewhere(make
     assert "was cut off" in status.recoveries[0].reason
 
 
+@pytest.mark.slow
 async def test_sigterm_moves_what_can_move(slow_copy, source, out):
     bed, job, status = await slow_copy()
     assert await bed.workers[status.tasks["relay"].worker].stop() == 0
@@ -127,6 +130,7 @@ async def test_sigterm_moves_what_can_move(slow_copy, source, out):
     assert (status.restarts, len(status.migrations)) == (0, 1)
 
 
+@pytest.mark.slow
 async def test_a_source_that_changed_is_reported_not_spliced(slow_copy, source, out):
     bed, job, _ = await slow_copy("a", "r1", "b")
     before = source.stat()
@@ -138,6 +142,7 @@ async def test_a_source_that_changed_is_reported_not_spliced(slow_copy, source, 
     assert os.listdir(out) == []
 
 
+@pytest.mark.slow
 async def test_a_task_that_always_crashes_fails_with_its_traceback(make_bed):
     bed = await make_bed("a")
     job = await bed.submit({"t": {"uses": "usertasks:fail_at_end"}}, recovery={"restarts": 2})

@@ -49,6 +49,7 @@ async def test_a_stopped_job_resumes_into_an_edited_pipeline(make_bed, cli, long
         await bed.client.submit(edited, resume=job)
 
 
+@pytest.mark.slow
 async def test_a_job_that_cannot_be_saved_goes_on_unless_told_to_stop_now(make_bed, tmp_path):
     bed = await make_bed("a")
     options = {"gate": tmp_path / "gate", "poison": True}
@@ -88,6 +89,7 @@ async def test_run_resumes_after_ctrl_c_and_after_a_kill(cli, write, long_source
     assert (os.listdir(out), (out / "copy").stat().st_ino) == (["copy"], inode)
 
 
+@pytest.mark.slow
 async def test_a_run_that_succeeded_unseen_is_not_done_again(write, out):
     tasks = {
         "read": {"uses": "file.read", "with": {"path": write("line", "once")}},

@@ -364,6 +364,7 @@ async def test_a_task_whose_worker_is_away_says_so_and_a_failed_sample_claims_no
         await expect(page.locator(".panel .code")).to_be_hidden()
 
 
+@pytest.mark.slow
 async def test_commands_name_their_own_flags_and_the_zone(make_bed, cli):
     bed = await make_bed("a", "b")
     job = await submit_chatter(bed, "sink")
@@ -372,6 +373,7 @@ async def test_commands_name_their_own_flags_and_the_zone(make_bed, cli):
     assert " JST " in (await cli("jobs", env=bed.env | {"TZ": "JST-9"})).out
 
 
+@pytest.mark.slow
 async def test_a_function_that_fails_a_job_leaves_its_traceback(make_bed, write, out):
     bed = await make_bed("a")
     code = "def rate(n):\n    return 1 / n\ndef it(record):\n    return {'r': rate(record['n'])}\n"

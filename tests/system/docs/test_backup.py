@@ -55,6 +55,7 @@ def restored(out):
 @pytest.mark.parametrize(
     ("pipeline", "forger"), [(BACKUP, "repack"), (CHECKED, "keep_the_crc")], ids=["config", "page"]
 )
+@pytest.mark.slow
 async def test_a_forged_copy_is_never_published(write, paths, out, pipeline, forger):
     forged = pipeline.replace("relay: {uses: relay", f'relay: {{uses: "forgers:{forger}"')
     status = await run_async(write("forged.yaml", forged), variables=paths)
@@ -65,6 +66,7 @@ async def test_a_forged_copy_is_never_published(write, paths, out, pipeline, for
     assert os.listdir(out) == ["copy"]
 
 
+@pytest.mark.slow
 async def test_a_command_does_not_see_the_end_of_a_forged_copy(write, paths, out):
     sink = f"uses: exec, with: {{command: [sh, -c, 'cat >/dev/null; touch {out}/whole']}}"
     forged = CHECKED.replace('uses: file.write, with: {path: "${COPY}"}', sink)
@@ -89,6 +91,7 @@ def test_a_check_that_cannot_be_made_is_refused(write, paths, option, problem):
 
 
 @needs_tools
+@pytest.mark.slow
 async def test_an_encrypted_backup_outlasts_its_receiver(tmp_path, write, paths, long_source, out):
     workers = {"site-a": {}, "site-b": {}, "r1": RELAY}
     pipeline = write("p.yaml", ENCRYPTED + "recovery: {checkpoint_every: 100ms}\n")
@@ -110,6 +113,7 @@ async def test_an_encrypted_backup_outlasts_its_receiver(tmp_path, write, paths,
 
 @needs_tools
 @pytest.mark.parametrize(("size", "instances"), [(0, 1), (3 * 2**20, 2)])
+@pytest.mark.slow
 async def test_an_encrypted_backup_is_a_whole_archive(write, paths, out, size, instances):
     write("small", data := os.urandom(size))
     pipeline = ENCRYPTED.replace("inputs: [pack]", f"inputs: [pack]\n    parallelism: {instances}")
@@ -121,6 +125,7 @@ async def test_an_encrypted_backup_is_a_whole_archive(write, paths, out, size, i
 
 
 @needs_tools
+@pytest.mark.slow
 async def test_segments_that_could_not_be_decrypted_are_no_success(write, paths, source, out):
     unjoined = ENCRYPTED.replace("join: tar", "")
     with pytest.raises(ConfigError, match=r"set join: tar .* docs/guides/backup\.md"):

@@ -55,6 +55,7 @@ async def test_the_backup_checks_itself(paths):
     assert tasks["write"].bytes_in < tasks["sent"].result["length"]
 
 
+@pytest.mark.slow
 async def test_the_orders_are_priced(out):
     status = await run_async(CONFIGS / "orders/pipeline.yaml", variables={"OUT": str(out)})
     assert (out / "priced.csv").read_text().splitlines() == [
@@ -67,6 +68,7 @@ async def test_the_orders_are_priced(out):
     assert status.tasks["price"].rejected == 1
 
 
+@pytest.mark.slow
 async def test_the_errors_of_three_sites_are_counted(out):
     await run_async(CONFIGS / "errors/pipeline.yaml", variables={"OUT": str(out)})
     assert sorted((out / "errors.csv").read_text().splitlines()[1:]) == [
@@ -76,6 +78,7 @@ async def test_the_errors_of_three_sites_are_counted(out):
     ]
 
 
+@pytest.mark.slow
 async def test_the_documented_pipeline_scenario_and_scheduler(write, paths):
     write("widest.py", *blocks("docs/reference/scheduler-api.md", "python", under="Schedulers"))
     status = await run_async(
@@ -96,6 +99,7 @@ async def test_the_documented_tasks(write):
     assert (await run_async(write("p.yaml", {"tasks": tasks}))).tasks["total"].result == 5050
 
 
+@pytest.mark.slow
 async def test_the_documented_client(make_bed, write, paths, tmp_path):
     bed = await make_bed("r1")
     for name in ("site-a", "site-b"):

@@ -38,6 +38,7 @@ def lines_in(folder):
     return [line for file in files for line in gzip.decompress(file.read_bytes()).decode().split()]
 
 
+@pytest.mark.slow
 async def test_getting_started_copies_a_file_and_then_does_so_through_a_guest(machines):
     page = "docs/getting-started.md"
     _install, pipeline, run, coordinator, workers, submit = blocks(page, "sh", "yaml")
@@ -173,6 +174,7 @@ async def test_a_log_is_shipped_through_a_rotation_and_a_stop(machines, eventual
     assert lines_in(shipped) == ["one", "two", "three"]
 
 
+@pytest.mark.slow
 async def test_a_folder_and_a_stream_are_piped(machines):
     on_office, pipes, compressed, make_token, on_relay, relayed = guide("pipe")
     office, home, relay = machines.add("office", "home", "relay")
@@ -232,6 +234,7 @@ async def test_records_are_counted(machines):
     assert (await here.run(run)).replace("\r\n", "\n").endswith(shown)
 
 
+@pytest.mark.slow
 async def test_a_task_is_written_run_and_checked(machines):
     task, pipeline, check, run = guide("writing-a-task")
     here = machines["here"]

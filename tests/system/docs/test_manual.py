@@ -90,6 +90,7 @@ def anchors_of(page):
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.slow
 async def test_the_readmes_pipe_copies_a_folder(make_bed, machines):
     bed = await make_bed("r1")
     await bed.start_worker("office")

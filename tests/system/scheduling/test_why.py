@@ -88,6 +88,7 @@ async def test_a_task_that_computes(stream):
     assert 'more `parallelism` for "crunch"' in text
 
 
+@pytest.mark.slow
 async def test_paths_are_shown_while_a_job_runs_and_add_up_to_all_of_it_afterwards(make_bed, cli):
     bed = await make_bed(rate=2e6)
     source = NOISE | {"with": {"until": bed.folder / "stop"}, "worker": "a"}
@@ -104,12 +105,14 @@ async def test_paths_are_shown_while_a_job_runs_and_add_up_to_all_of_it_afterwar
     assert 0 <= sent - status["tasks"]["sink"]["bytes_in"] < 50_000
 
 
+@pytest.mark.slow
 async def test_a_slow_sink(stream):
     await stream.start(sink=SLOW_SINK)
     limit, _ = await settled(stream, kind="sink", task="sink", worker="b")
     assert 0 < limit.flow < 2e6
 
 
+@pytest.mark.slow
 async def test_a_job_that_is_pending_or_over(make_bed, cli):
     bed = await make_bed("a")
     await bed.submit({"it": QUIET | {"with": {"rate": 100, "until": "x"}, "worker": "nowhere"}})
@@ -154,6 +157,7 @@ async def test_parallelism_is_not_advised_where_it_would_be_refused(make_bed, wo
     assert "more `parallelism`" not in text
 
 
+@pytest.mark.slow
 async def test_no_cpu_figure_is_given_for_a_command_at_an_end(make_bed):
     bed = await make_bed("a")
     source = {"uses": "exec", "with": {"command": ["sh", "-c", "while :; do :; done"]}}

@@ -43,6 +43,7 @@ async def test_a_local_folder_goes_to_a_worker_and_back(make_bed, cli, folder, c
     assert [worker.name for worker in await bed.client.workers()] == ["b"]
 
 
+@pytest.mark.slow
 async def test_a_problem_stops_nothing_else_and_is_the_exit_status(
     make_bed, cli, folder, copy, second
 ):
@@ -73,6 +74,7 @@ async def test_python_moves_a_folder_to_two_others_with_no_cluster(folder, copy,
         streamgrid.sync(folder, copy)
 
 
+@pytest.mark.slow
 async def test_a_client_syncs_on_its_cluster_and_returns_what_went_wrong(make_bed, folder, copy):
     bed = await make_bed("a", "b")
 

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.testbed.trees import contents, make, snapshot
 
 
@@ -14,6 +16,7 @@ def to_both(folder, copy, second, **options):
     }
 
 
+@pytest.mark.slow
 async def test_a_file_is_removed_only_if_both_destinations_have_it(
     make_bed, folder, copy, second, tmp_path
 ):

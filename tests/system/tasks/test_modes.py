@@ -52,6 +52,7 @@ async def test_what_a_pipe_writes(make_bed, write, out):
     assert modes(out) == {"600": 0o600, "644": 0o644, "printed": 0o600, "told": 0o664}
 
 
+@pytest.mark.slow
 async def test_a_restart_remembers_that_a_source_was_private(make_bed, write, long_source, out):
     """The private file has been read to its end before the checkpoint."""
     bed = await make_bed("a", "b", rate=CRAWL)

@@ -81,6 +81,7 @@ async def test_keyed_windows_through_moves_and_kills_equal_sqlite(bed, write, ou
     assert (len(status.migrations), status.warnings) == (2, [])
 
 
+@pytest.mark.slow
 async def test_instances_run_in_their_own_processes_and_equal_keys_meet(make_bed, write, out):
     bed, keys = await make_bed("a", "b"), ["a", None, 1, 1.0, *range(2, 30)] * 5
     for part in range(2):
@@ -123,6 +124,7 @@ async def test_sums_taken_before_the_exchange_add_up(make_bed, write, out):
     assert status.tasks["sum.0"].bytes_in + status.tasks["sum.1"].bytes_in < 1000
 
 
+@pytest.mark.slow
 async def test_windows_close_when_one_input_is_silent_and_then_all(make_bed, out, tmp_path):
     bed, more, end = await make_bed("a", "b"), tmp_path / "more", tmp_path / "end"
     steps = [
@@ -156,6 +158,7 @@ async def test_windows_close_when_one_input_is_silent_and_then_all(make_bed, out
     assert [each["record"] for each in lines_of(out / "o.count.rejects")] == [{"k": "x", "t": 2}]
 
 
+@pytest.mark.slow
 async def test_a_stalled_link_makes_nothing_late(make_bed, out, tmp_path):
     bed, gate = await make_bed("a", "b", rate=1e7), tmp_path / "gate"
     tasks = {
@@ -175,6 +178,7 @@ async def test_a_stalled_link_makes_nothing_late(make_bed, out, tmp_path):
     )
 
 
+@pytest.mark.slow
 async def test_windows_of_arrival_time_close_while_nothing_arrives(make_bed, out, tmp_path):
     bed, end = await make_bed("b"), tmp_path / "end"
     tasks = {
@@ -188,6 +192,7 @@ async def test_windows_of_arrival_time_close_while_nothing_arrives(make_bed, out
     assert [row["n"] for row in lines_of(out / "o")] == [3]
 
 
+@pytest.mark.slow
 async def test_a_bad_record_fails_with_its_line_or_is_set_aside(make_bed, write, out):
     bed = await make_bed("a", "b")
     source = write("in.jsonl", jsonl([{"n": 1}, {"n": 0}, {"n": 4}]))
@@ -214,6 +219,7 @@ async def test_a_bad_record_fails_with_its_line_or_is_set_aside(make_bed, write,
     assert len(list(out.iterdir())) == 2
 
 
+@pytest.mark.slow
 async def test_a_writer_keeps_its_own_rejects_and_a_misspelt_field_is_pointed_out(
     make_bed, write, out
 ):

@@ -78,6 +78,7 @@ async def saved_anew(bed, job):
     return await bed.until(job, lambda status: status.checkpoint.number > earlier + 1)
 
 
+@pytest.mark.slow
 async def test_a_filter_streams_logs_and_fails(make_bed, pipeline, result, source, out):
     bed = await make_bed("a", "r1", "b")
     failed = await bed.client.wait(await bed.submit(pipeline("cat; echo why >&2; exit 7")))
@@ -138,6 +139,7 @@ async def test_segments_may_pass_through_relays(make_bed, pipeline, result):
     assert relays_used(status, "each.0") == relays_used(status, "each.join") == {"r1"}
 
 
+@pytest.mark.slow
 async def test_a_failed_segment_is_named_and_leaves_no_file(make_bed, pipeline, out, eventually):
     bed = await make_bed("a", "r1", "b")
     tasks = pipeline("cat; [ $STREAMGRID_SEGMENT != 31 ]", TENS, parallelism=2)
@@ -146,7 +148,7 @@ async def test_a_failed_segment_is_named_and_leaves_no_file(make_bed, pipeline, 
     await eventually(lambda: not os.listdir(out))
 
 
-@pytest.mark.parametrize("parallelism", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("parallelism", [1, 2])
 @pytest.mark.slow
 async def test_a_long_segment_is_saved_and_moves_twice(
     make_bed, pipeline, started, result, eventually, parallelism

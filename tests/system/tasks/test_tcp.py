@@ -95,6 +95,7 @@ async def bridge(bed, serve, dial, port):
     return job, sender, receiver, far_end
 
 
+@pytest.mark.slow
 async def test_both_connections_outlive_a_dead_relay(bed, serve, dial, port, source):
     job, sender, receiver, far_end = await bridge(bed, serve, dial, port)
     sender.write(data := source.read_bytes())
@@ -125,6 +126,7 @@ async def test_a_lost_connection_is_never_taken_for_the_end(make_bed, serve, dia
             await receiver.read()
 
 
+@pytest.mark.slow
 async def test_lines_that_were_received_survive_a_killed_worker(
     make_bed, dial, port, out, eventually
 ):
@@ -158,6 +160,7 @@ async def test_lines_that_were_received_survive_a_killed_worker(
     assert not list(spools.iterdir())
 
 
+@pytest.mark.slow
 async def test_lines_go_on_after_a_restart_of_the_server_and_a_stop(make_bed, serve, port):
     bed = await make_bed("a")
     tasks = {
@@ -205,6 +208,7 @@ async def test_syslog_with_counts_comes_out_as_lines(make_bed, dial, port, out, 
     await bed.client.cancel(job)
 
 
+@pytest.mark.slow
 async def test_a_server_that_is_down_is_waited_for_until_the_deadline(make_bed, serve, port):
     bed = await make_bed("a")
     read = {"uses": "file.read", "with": {"path": bed.write("data", "data")}, "worker": "a"}

@@ -27,6 +27,7 @@ async def succeeded(bed, tasks):
     return status
 
 
+@pytest.mark.slow
 async def test_only_formulas_change_and_they_are_counted(bed, write, out):
     text = 'price,dial,total,change,handle\n19.90,+44,"1,234.50",-5%,@team\n5.00,+1,7,-,@ops\n'
     tasks = {
@@ -56,6 +57,7 @@ async def test_a_result_without_rows_has_its_header(bed, write, out, rows):
     assert (out / "counts.csv").read_text() == "name,n\n"
 
 
+@pytest.mark.slow
 async def test_instances_agree_on_what_a_column_holds(bed, write, out, tmp_path):
     write("in/1.csv", "k,zip\na,10001\n")
     write("in/2.csv", "k,zip\nb,10001\nc,02134\n")

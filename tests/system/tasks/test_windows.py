@@ -50,6 +50,7 @@ async def test_an_unsorted_file_has_no_late_records(run, write, out):
     assert (status.warnings, [*out.iterdir()]) == ([], [out / "o"])
 
 
+@pytest.mark.slow
 async def test_each_file_of_a_glob_has_its_own_order_and_late_records_are_kept(run, write, out):
     write("in/1.jsonl", jsonl({"k": 1, "t": t} for t in (0, 900)))
     last = write("in/2.jsonl", jsonl({"k": 1, "t": t} for t in (1, 500, 2)))
@@ -67,6 +68,7 @@ async def test_each_file_of_a_glob_has_its_own_order_and_late_records_are_kept(r
     assert warning.endswith(str(kept))
 
 
+@pytest.mark.slow
 async def test_years_that_are_read_as_seconds_are_warned_of(run, write, out):
     status = await run(
         read=reading(write("in.jsonl", jsonl({"k": 1, "t": t} for t in (2023, 2024)))),
@@ -90,6 +92,7 @@ async def test_windows_of_windows_close_while_a_live_source_runs(make_bed, write
     await bed.until(await bed.submit(tasks), lambda status: status.tasks["write"].bytes_in)
 
 
+@pytest.mark.slow
 async def test_with_nowhere_to_keep_it_a_late_record_fails_the_job(make_bed, write):
     bed = await make_bed("b")
     write("mine.py", MINE)
@@ -107,6 +110,7 @@ async def test_with_nowhere_to_keep_it_a_late_record_fails_the_job(make_bed, wri
 
 
 @pytest.mark.parametrize("record", [{"id": 1}, {"customer": None}])
+@pytest.mark.slow
 async def test_a_key_that_one_input_lacks_fails_the_job(run, write, record):
     status = await run(
         orders=reading(write("orders.jsonl", jsonl([{"x": 1}, {"customer": 1}]))),
@@ -124,6 +128,7 @@ async def test_a_key_that_one_input_lacks_fails_the_job(run, write, record):
         assert '"customers" has no field "customer", which is the key of "join"' in status.error
 
 
+@pytest.mark.slow
 async def test_the_origin_is_the_name_in_the_pipeline(run):
     status = await run(
         send={"uses": "mine:send", "with": {"times": [1]}, "parallelism": 2},

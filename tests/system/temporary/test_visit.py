@@ -45,6 +45,7 @@ async def test_ssh_places_and_workers_do_not_mix():
             pass
 
 
+@pytest.mark.slow
 async def test_a_host_that_was_down_is_tried_again(source, out, tmp_path):
     script = f'test -e {tmp_path}/up && eval "$1"; echo down >&2; exit 255'
     ssh = SshOptions(shlex.join(["sh", "-c", script]), shlex.join(STREAMGRID), "none")
@@ -67,6 +68,7 @@ async def test_it_works_both_ways_and_leaves_no_trace(make_bed, source, out, eve
     assert not any("~" in str(each) for each in stored(bed, "history.db", "SELECT * FROM samples"))
 
 
+@pytest.mark.slow
 async def test_it_runs_nothing_but_what_its_command_submits(make_bed, source, out):
     bed = await make_bed("b")
     async with (

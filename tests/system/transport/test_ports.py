@@ -142,6 +142,7 @@ async def crowd_in(knock, door, holder):
     assert holder.num_fds() < before + MAX_UNPROVEN + 20
 
 
+@pytest.mark.slow
 async def test_garbage_cut_off_input_and_silent_crowds(make_bed, knock, tmp_path):
     bed = await make_bed("b", "r1", "r2", rate=4e6)
     tasks = scrambled_stream(tmp_path / "stop")

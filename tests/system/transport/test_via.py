@@ -93,6 +93,7 @@ async def test_relays_join_die_and_drain_at_no_cost_to_the_stream(make_bed, tmp_
     assert (status.restarts, status.migrations, relays_used(status)) == (0, [], {"r1", "r2"})
 
 
+@pytest.mark.slow
 async def test_a_streams_relays_follow_its_end_when_that_moves(make_bed, tmp_path):
     bed, stop = await make_bed(shut_in=["b", "r1", "r2"]), tmp_path / "stop"
     await bed.start_worker("r3")
@@ -127,6 +128,7 @@ async def test_an_only_relay_outlasts_a_drain_and_the_coordinator(make_bed, tmp_
     assert (await finish(bed, job, stop)).restarts == 0
 
 
+@pytest.mark.slow
 async def test_via_may_be_added_or_removed_at_a_resume(make_bed, tmp_path):
     bed, stop, job = await make_bed("a", "b", "r1"), tmp_path / "stop", None
     for via in (None, RELAY, None):
@@ -138,6 +140,7 @@ async def test_via_may_be_added_or_removed_at_a_resume(make_bed, tmp_path):
     await finish(bed, job, stop)
 
 
+@pytest.mark.slow
 async def test_relays_change_nothing_of_parallel_windows(make_bed, write, out):
     bed = await make_bed("a", "b", "r1", shut_in=["a", "b"])
     lines = "".join(f'{{"t": {1_700_000_000 + n}, "k": {n % 7}}}\n' for n in range(6000))
@@ -163,6 +166,7 @@ async def test_relays_change_nothing_of_parallel_windows(make_bed, write, out):
     assert (len(counts), sum(counts)) == (6 * 7, 6000)
 
 
+@pytest.mark.slow
 async def test_a_worker_that_does_not_listen_sends_receives_and_hands_over(make_bed, tmp_path):
     bed, stop = await make_bed(shut_in=["a", "r2"]), tmp_path / "stop"
     tasks = scrambled_stream(stop)
@@ -228,6 +232,7 @@ async def test_a_wrong_address_is_reported_and_waited_for(make_bed, write, sourc
 
 
 @pytest.mark.parametrize("wrong", ["a", "b"])
+@pytest.mark.slow
 async def test_a_wrong_address_is_reported_though_the_stream_works(make_bed, tmp_path, cli, wrong):
     bed = await make_bed(*{"a", "b"} - {wrong})
     with socket.socket() as deaf:
@@ -241,6 +246,7 @@ async def test_a_wrong_address_is_reported_though_the_stream_works(make_bed, tmp
     assert (await cli("workers", env=bed.env)).err == f"warning: {warning}\n"
 
 
+@pytest.mark.slow
 async def test_a_task_moves_between_two_workers_that_do_not_listen(make_bed, tmp_path):
     bed, stop = await make_bed(shut_in=["r1", "r2"]), tmp_path / "stop"
     tasks = scrambled_stream(stop)
@@ -254,6 +260,7 @@ async def test_a_task_moves_between_two_workers_that_do_not_listen(make_bed, tmp
     assert (status.restarts, status.aborted_migrations) == (0, [])
 
 
+@pytest.mark.slow
 async def test_a_receiver_is_reached_at_whichever_of_its_addresses_answers(make_bed, source, out):
     bed = await make_bed("a", shut_in=["a"])
     with socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as free:
@@ -269,6 +276,7 @@ async def test_a_receiver_is_reached_at_whichever_of_its_addresses_answers(make_
     assert (await bed.client.workers())[1].addresses == addresses
 
 
+@pytest.mark.slow
 async def test_ipv6_and_host_names(make_bed, source, out):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()

@@ -32,6 +32,7 @@ async def start_with_own_packages(bed, name):
     return site
 
 
+@pytest.mark.slow
 async def test_a_worker_gets_only_the_types_that_it_allows(make_bed, cli, source, out):
     bed = await make_bed("b")
     await bed.start_worker("a", "--allow=file.*")
@@ -85,6 +86,7 @@ async def test_a_job_goes_where_its_packages_are_and_takes_its_files(make_bed, c
     assert (checked.code, json.loads(checked.out)["tasks"]["it"]["able"]) == (0, ["new"])
 
 
+@pytest.mark.slow
 async def test_a_command_finds_included_files(make_bed, write, out):
     bed = await make_bed("a")
     write("greeting.txt", "hello")

@@ -94,6 +94,7 @@ async def next_of(connection, kind):
     return message
 
 
+@pytest.mark.slow
 async def test_guests_carry_data_and_hand_tasks_to_each_other(make_bed, cli):
     bed = await make_bed("a", "b")
     for name in ("r1", "r2"):
@@ -111,6 +112,7 @@ async def test_guests_carry_data_and_hand_tasks_to_each_other(make_bed, cli):
     assert not status.restarts
 
 
+@pytest.mark.slow
 async def test_a_guest_cannot_command_or_coordinate(make_bed, cli):
     bed = await make_bed("a")
     flag = f"--token-file={token_file(bed, 'one')}"
@@ -126,6 +128,7 @@ async def test_a_guest_cannot_command_or_coordinate(make_bed, cli):
     assert await bed.client.jobs() == []
 
 
+@pytest.mark.slow
 async def test_a_guests_certificate_does_not_pass_for_the_coordinators(make_bed):
     bed = await make_bed("a")
     posing = tls_of(token_file(bed, "one")).accepting
@@ -153,6 +156,7 @@ async def test_a_name_stays_with_its_token(make_bed):
         await (await bed.start_worker("r1", *flags)).stop()
 
 
+@pytest.mark.slow
 async def test_a_jobs_name_gets_a_guest_nothing(make_bed):
     bed = await make_bed("a")
     await bed.submit(scrambled_stream(bed.folder / "stop"), name="nightly")
@@ -160,6 +164,7 @@ async def test_a_jobs_name_gets_a_guest_nothing(make_bed):
         assert await next_of(guest, Assignment) == Assignment("nightly", over=True)
 
 
+@pytest.mark.slow
 async def test_a_guest_cannot_answer_for_another_workers_tap(make_bed):
     bed = await make_bed("a")
     ticks = {"uses": "workloads:metronome", "with": TICKS, "worker": "a"}
@@ -183,6 +188,7 @@ async def test_a_guest_cannot_answer_for_another_workers_tap(make_bed):
         assert "forged" not in tapping.result()
 
 
+@pytest.mark.slow
 async def test_a_guest_cannot_keep_a_dead_workers_name_taken(make_bed):
     bed = await make_bed("a", heartbeat=0.2, worker_timeout=2)
     frozen = bed.workers["a"]
@@ -205,6 +211,7 @@ async def test_a_worker_token_that_is_cut_short_is_named_as_one(cli, write):
     assert "make one with `streamgrid token --worker`" in outcome.err
 
 
+@pytest.mark.slow
 async def test_a_revoked_token_is_refused(make_bed):
     bed = await make_bed("a", revoked=["one"])
     said = await refusal(bed, "r1", token_file(bed, "one"), code=2)
@@ -300,6 +307,7 @@ async def test_a_token_decides_what_its_guest_runs_whatever_that_says(make_bed, 
         assert reason in (await bed.client.status(await submit(name, uses, **choice))).waiting_for
 
 
+@pytest.mark.slow
 async def test_a_guest_with_an_output_is_not_sent_the_rejects(make_bed, cli, tmp_path):
     bed = await make_bed("a")
     await bed.start_worker("r1", f"--token-file={token_file(bed, 'one', 'r1')}")
@@ -323,6 +331,7 @@ async def test_a_guest_with_an_output_is_not_sent_the_rejects(make_bed, cli, tmp
     assert "private" in (tmp_path / "kept").read_text()
 
 
+@pytest.mark.slow
 async def test_a_guest_with_one_input_is_not_sent_the_other_to_cut(make_bed):
     bed = await make_bed("a")
     await bed.start_worker("r1", f"--token-file={token_file(bed, 'one', 'r1')}")
@@ -349,6 +358,7 @@ def test_a_file_that_a_token_is_printed_to_becomes_private(tmp_path, write, flag
     assert path.read_text().startswith("sg")
 
 
+@pytest.mark.slow
 async def test_an_unpinned_task_stays_off_a_guest_when_it_is_the_only_worker_left(make_bed):
     bed = await make_bed("a")
     await bed.start_worker("r1", f"--token-file={token_file(bed, 'one', 'r1')}")
@@ -393,6 +403,7 @@ async def test_only_the_probes_that_the_coordinator_wants_of_a_guest_are_answere
     await asyncio.gather(is_unanswered(file), is_unanswered(token_file(bed, "gone")))
 
 
+@pytest.mark.slow
 async def test_a_worker_takes_no_data_from_a_guest_that_it_has_no_stream_with(make_bed):
     bed = await make_bed("a")
     job = await bed.submit({"it": {"uses": "workloads:metronome", "with": TICKS}})
@@ -408,6 +419,7 @@ async def test_a_worker_takes_no_data_from_a_guest_that_it_has_no_stream_with(ma
     assert counted.take_usage()[WHOLE_WORKER][0] < 32 * 2**20
 
 
+@pytest.mark.slow
 async def test_a_guest_has_a_jobs_files_and_log_only_while_it_holds_a_task(make_bed):
     bed = await make_bed("a")
 
@@ -437,6 +449,7 @@ async def test_a_guest_has_a_jobs_files_and_log_only_while_it_holds_a_task(make_
     assert lines == ["while it holds one", "last words"]
 
 
+@pytest.mark.slow
 async def test_a_guest_that_relays_for_a_job_does_not_get_its_files(make_bed):
     bed = await make_bed("a", "b")
     await bed.start_worker("r1", "--label=role=relay", f"--token-file={token_file(bed, 'one')}")

@@ -57,6 +57,7 @@ async def test_a_worker_with_allow_gives_its_files_but_not_its_variables(
     assert "--allow or --root reads no environment variable" in (await outcome("PRIVATE")).error
 
 
+@pytest.mark.slow
 async def test_a_tap_hides_a_secret_that_came_as_data_from_another_worker(make_bed, secrets_dir):
     bed = await make_bed("b")
     await bed.start_worker("a", f"--secrets-dir={secrets_dir}")
@@ -68,6 +69,7 @@ async def test_a_tap_hides_a_secret_that_came_as_data_from_another_worker(make_b
         assert records == [{"url": "db://me:<secret>@host", "long": "x" * 190 + "…"}] * 2
 
 
+@pytest.mark.slow
 async def test_a_guest_is_not_shown_records_to_hide_its_secret_in(make_bed, secrets_dir):
     bed = await make_bed("b")
     token = bed.write("r1.token", certificates.worker_token(bed.token, Guest("one", "r1")))

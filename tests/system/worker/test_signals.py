@@ -2,9 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.testbed.cluster import assert_intact, scrambled_stream
 
 
+@pytest.mark.slow
 async def test_a_hang_up_stops_a_daemon_in_order(make_bed):
     bed = await make_bed("a", "b", "r1", worker_timeout=60)
     job = await bed.submit(scrambled_stream(bed.folder / "stop"), scheduler="static")
@@ -24,6 +27,7 @@ async def test_a_hang_up_stops_a_daemon_in_order(make_bed):
     await bed.coordinator.logged("stopping", signal="SIGHUP")
 
 
+@pytest.mark.slow
 async def test_under_nohup_a_hang_up_is_ignored(make_bed):
     bed = await make_bed("a")
     worker = await bed.spawn(

@@ -125,7 +125,8 @@ async def finish(bed, job):
     assert not status.restarts
 
 
-@pytest.mark.parametrize("name", ["a", pytest.param("b", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["a", "b"])
+@pytest.mark.slow
 async def test_a_stream_outlives_a_spent_uplink_and_a_dead_one(tmp_path, name):
     dish = {"device": "dish", "monthly_budget": "3MB", "max_rate": "1MB/s"}
     async with site(tmp_path, ["fibre", dish, BACKUP], name, **QUICK) as bed:
@@ -147,6 +148,7 @@ async def test_a_stream_outlives_a_spent_uplink_and_a_dead_one(tmp_path, name):
         await (await bed.start_worker(name)).logged("uplink spent", device="dish")
 
 
+@pytest.mark.slow
 async def test_a_worker_answers_by_the_device_that_it_is_dialled_on(tmp_path):
     async with site(tmp_path, ["fibre", "lte"], "b") as bed:
         host = bed.links.hosts["b"]
@@ -248,6 +250,7 @@ async def test_two_sites_that_only_dial_out_meet_by_every_uplink(tmp_path, cli):
         assert not departures(bed)
 
 
+@pytest.mark.slow
 async def test_an_uplink_that_could_not_work_says_why_before_it_is_needed(tmp_path):
     async with site(tmp_path, ["fibre", BACKUP]) as bed:
         host = bed.links.hosts["a"]
@@ -265,6 +268,7 @@ async def test_an_uplink_that_could_not_work_says_why_before_it_is_needed(tmp_pa
         await bed.workers["a"].logged(FAULT, cause="lte has no route to 10.0.0.1")
 
 
+@pytest.mark.slow
 async def test_a_dead_line_is_noted_until_it_works_again(tmp_path):
     async with site(tmp_path, ["fibre", "dish", BACKUP], **QUICK) as bed:
         worker = await until_shown(bed, lambda uplinks: any(u.control for u in uplinks.values()))
@@ -289,6 +293,7 @@ def command(bed, *arguments):
     return "env", *settings, *STREAMGRID, *arguments
 
 
+@pytest.mark.slow
 async def test_a_command_gets_through_by_another_device(tmp_path):
     async with site(tmp_path, ["dish"]) as bed:
         host = bed.links.hosts["a"]

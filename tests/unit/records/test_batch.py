@@ -88,6 +88,7 @@ def test_decoding_some_fields_equals_decoding_all(lines, fields, step):
 )
 @settings(max_examples=25)
 @given(st.lists(st.dictionaries(NAMES, DOCUMENTS), max_size=6))
+@pytest.mark.slow
 def test_a_task_gives_the_same_for_lines_as_for_dicts(uses, options, records):
     lines = JsonLines([json.dumps(record).encode() + b"\n" for record in records])
     fast, plain = (

@@ -96,6 +96,7 @@ def test_cells_come_out_as_they_went_in(pairs, delimiter):
     st.lists(st.tuples(DOCUMENTS, DOCUMENTS), min_size=1, max_size=3), st.sampled_from(["", " "])
 )
 @example([("1", "2.5"), ("19.90", "-0")], "")
+@pytest.mark.slow
 def test_json_values_come_out_as_they_went_in(pairs, space):
     lines = [f'{{"k":"K","a":{space}{a},"b":{b}{space}}}' for a, b in pairs]
     output = through("\n".join(lines), ReadOptions("jsonl"), "jsonl")

@@ -112,6 +112,7 @@ def test_it_tries_the_only_way_out_again_after_an_abort(simulate):
     assert any(decision.aborted for decision in run.decisions.values())
 
 
+@pytest.mark.slow
 def test_a_whole_chain_leaves_a_worker_whose_links_have_all_fallen(simulate):
     run = simulate(fall("r1", "*", 5e5), graph=chain(**dict.fromkeys("vwxyz", RELAY)), duration=60)
     assert sorted(task for task, _ in run.route) == list("vwxyz")
@@ -202,6 +203,7 @@ def test_it_goes_back_when_the_better_path_returns(simulate):
     assert 40 < run.migrations[1].at < 55
 
 
+@pytest.mark.slow
 def test_it_finds_a_path_that_gets_better_while_nothing_gets_worse(simulate):
     run = simulate(fall("r3", "*", 4 * FULL, at=20), duration=300)
     assert run.route == [("relay", "r3")]
@@ -226,6 +228,7 @@ def test_the_papers_rule_chases_a_quiet_source(simulate):
     assert len(run.route) >= 4
 
 
+@pytest.mark.slow
 def test_it_stays_when_every_path_falls(simulate):
     run = simulate(fall("a", "*", FULL / 10), duration=120)
     assert run.route == []
@@ -241,6 +244,7 @@ def test_state_is_carried_only_if_the_gain_repays_it(simulate, state, moves):
     assert moves or any("would not repay" in reason for reason in run.stays)
 
 
+@pytest.mark.slow
 def test_heavy_state_moves_in_the_end_if_the_trouble_lasts(simulate):
     run = simulate(fall("a", "r1", 5e5), tasks={"relay": {"state": "300MB"}}, duration=90)
     assert len(run.route) == 1
@@ -297,11 +301,13 @@ def test_it_frees_a_dead_input_of_a_sink_that_others_keep_busy(simulate):
     assert len(run.route) == 1
 
 
+@pytest.mark.slow
 def test_a_slow_side_input_does_not_make_it_chase_small_gains(simulate):
     rules = fall("c", "b", 1e5, at=0), fall("r2", "*", 1.05 * FULL, at=0)
     assert simulate(*rules, graph=with_inputs(1), duration=60).route == []
 
 
+@pytest.mark.slow
 def test_streams_that_share_a_link_spread_out(simulate):
     graph = chain()
     for name, task in chain().items():
@@ -355,6 +361,7 @@ def test_decisions_hold_their_candidates_and_both_gains(simulate):
     assert abs(stay.realised_gain) < 0.01 * FULL
 
 
+@pytest.mark.slow
 def test_probes_keep_to_the_budget_and_stop_when_they_could_not_help(simulate):
     busy = simulate(size=2.6e9, duration=300).outcome
     assert 0 < busy.probe_bytes <= 0.02 * busy.bytes
@@ -362,6 +369,7 @@ def test_probes_keep_to_the_budget_and_stop_when_they_could_not_help(simulate):
     assert quiet.probe_bytes <= 2 * MAX_BYTES, "only the two links that it starts on"
 
 
+@pytest.mark.slow
 def test_the_oracle_bounds_every_scheduler_and_a_seed_repeats(setup):
     throttlers = [{"worker": site, "peers": RELAYS, "hold": [5, 9]} for site in "ab"]
     case = setup(throttlers=throttlers, duration=60)
@@ -391,6 +399,7 @@ def test_a_deep_queue_on_the_senders_uplink_holds_up_what_comes_after_a_fall(set
     assert moved_at(queue="1.5s") > moved_at() + 1
 
 
+@pytest.mark.slow
 def test_slow_links_that_only_seem_to_swing_cost_no_move_and_few_probes(simulate, write):
     """So few packets arrive in a second that the links all measure anything up to twice this."""
     noise, rules, rate = random.Random(1), [], 32_000

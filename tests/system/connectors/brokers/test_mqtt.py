@@ -53,6 +53,7 @@ async def write(broker, records, **options):
     return await run_task_async("mqtt.write", [records], options=options, compare=False)
 
 
+@pytest.mark.slow
 async def test_each_message_is_read_once_through_a_move_a_kill_and_a_stop(make_rig, broker):
     rig, _ = await asyncio.gather(make_rig("a", "r1", "r2"), broker.start())
     await broker.publish("in/kept", ['"retained"'], retain=True)
@@ -116,6 +117,7 @@ async def test_a_new_message_under_an_old_id_is_not_taken_for_a_repeat(make_rig,
     assert await rig.collected(6) == [-1] * 6
 
 
+@pytest.mark.slow
 async def test_a_restart_of_the_broker_loses_nothing_or_is_warned_of(make_rig, broker):
     rig, _ = await asyncio.gather(make_rig("a", "r1"), broker.start())
     await start_reading(rig, broker, every="300ms")

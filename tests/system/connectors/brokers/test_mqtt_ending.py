@@ -99,6 +99,7 @@ async def test_a_run_without_a_state_dir_is_resumed_by_the_next(archive, broker,
     assert sorted(set(archive.published())) == list(range(20))
 
 
+@pytest.mark.slow
 async def test_a_call_that_hangs_holds_acknowledgements_back(archive, broker, make_bed):
     bed = await make_bed("a", safe_point_timeout=0.5)
     job = await bed.submit(archive.tasks(HANGING), recovery={"checkpoint_every": "100ms"})
@@ -125,6 +126,7 @@ async def test_cancelling_gets_past_a_call_that_never_returns(archive, broker, m
     assert (archive.published(), broker.in_flight) == (list(range(13)), [13, 14])
 
 
+@pytest.mark.slow
 async def test_a_failed_job_outlives_a_new_one_of_its_name(archive, broker, make_bed):
     bed = await make_bed("a")
     failed = await bed.submit(archive.tasks(FAILING), recovery={"checkpoint_every": "100ms"})
@@ -159,6 +161,7 @@ async def test_a_job_whose_worker_is_away_is_cancelled_once_that_is_back(
     assert archive.published() == list(range(10))
 
 
+@pytest.mark.slow
 async def test_discarding_delivers_nothing(archive, make_bed):
     bed = await make_bed("a")
     job = await bed.submit(archive.tasks(PASSING), recovery={"checkpoint_every": "100ms"})

@@ -195,6 +195,7 @@ FIELDS = [("name",)] + [
 
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(FIELDS), max_size=6, unique=True), st.randoms(), st.booleans())
+@pytest.mark.slow
 def test_fields_that_are_emptied_and_typed_again_leave_the_text_as_it_was(places, random, via):
     draft = drafted(COMMENTED)
     values = {place: draft.get(place) for place in places}

@@ -33,6 +33,7 @@ VALUES = st.recursive(
 @given(
     st.lists(st.dictionaries(st.sampled_from("abc"), VALUES, min_size=1), min_size=2, max_size=4)
 )
+@pytest.mark.slow
 def test_any_values_can_follow_any_others(values):
     text = "# kept\n"
     for value in values:

@@ -114,6 +114,7 @@ def without_links(tree):
 @pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
 @settings(max_examples=ROUNDS)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
     with TemporaryDirectory(dir=IN_MEMORY) as folder:
         source, ours, theirs = (Path(folder, name) for name in ("source", "ours", "theirs"))

@@ -123,6 +123,7 @@ def test_sessions_in_any_order_equal_those_of_the_sorted_input(events, gap, batc
 
 @settings(max_examples=40)
 @given(EVENTS, st.integers(0, 20))
+@pytest.mark.slow
 def test_how_records_are_batched_changes_no_session(events, lateness):
     one_by_one, together = (
         windows_of(in_batches(events, n), gap=7, lateness=lateness) for n in (1, 99)
@@ -178,6 +179,7 @@ _SESSIONS = """
     st.sampled_from([{"size": 10}, {"size": 10, "slide": 5}, {"size": 10, "slide": 3}, {"gap": 7}]),
     st.integers(1, 6),
 )
+@pytest.mark.slow
 def test_windows_over_any_order_of_a_finite_input_equal_sqlite(events, window, batch):
     with closing(sqlite3.connect(":memory:")) as database:
         database.execute("create table events (k, t, x)")
@@ -312,6 +314,7 @@ WHOLE_RECORDS = st.fixed_dictionaries({"k": st.sampled_from("ab"), "x": st.none(
 @pytest.mark.parametrize("most", [0, 100])
 @settings(max_examples=40)
 @given(st.lists(st.lists(WHOLE_RECORDS, max_size=4) | st.lists(RECORDS, max_size=3), max_size=4))
+@pytest.mark.slow
 def test_summing_ahead_changes_nothing(most, batches):
     tallies = {name: text for name, text in ALL.items() if name not in ("min", "max")}
     options = {"by": "k", "values": tallies}

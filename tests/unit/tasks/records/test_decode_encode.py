@@ -405,6 +405,7 @@ def test_no_records_make_a_valid_empty_file(tmp_path, suffix):
 @given(
     st.lists(st.fixed_dictionaries({"a": st.text(), "b": st.text().map("x{}".format)}), max_size=5)
 )
+@pytest.mark.slow
 def test_text_survives_a_csv(records):
     written = run_task("encode", [records], options={"format": "csv", "escape_formulas": False})
     assert decode(written.data, types="text").records == records
