@@ -31,7 +31,7 @@ async def stdin(ctx: SpoolContext, spool: Size = DEFAULT_CAPACITY) -> None:
 @with_hints(lambda options: _stdio_hints(options, takes="bytes"))
 @task(movable=False, role="sink")
 async def stdout(ctx: SpoolContext, spool: Size = DEFAULT_CAPACITY) -> None:
-    """Writes to the standard output of `streamgrid run`, as far as no restart can undo."""
+    """Writes to the standard output of `streamgrid run`, each byte once."""
     await spool_client.run_sink(ctx, spool_client.EndpointSpec(spool))
 
 

@@ -1,7 +1,9 @@
 """Live streams: delivery without a checkpoint, `max_lag`, and a recording beside it."""
 
 import json
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 from itertools import pairwise
@@ -9,6 +11,7 @@ from itertools import pairwise
 import pytest
 
 from streamgrid import run_async
+from tests.testbed import ROOT, footage
 
 LINE = 100
 FEED = """
@@ -154,3 +157,20 @@ async def test_records_pass_whole_when_nothing_is_late(write, out):
     assert [each.read_text().split() for each in out.iterdir()] == [
         ["id,name", "1,a", "2,b", "3,c"]
     ] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(footage.MISSING or not shutil.which("socat"), reason="needs ffmpeg and socat")
+async def test_the_guides_camera_is_played_and_recorded(out):
+    with socket.socket(type=socket.SOCK_DGRAM) as viewer:
+        viewer.bind(("127.0.0.1", 0))
+        variables = {
+            "FORMAT": "lavfi",
+            "CAMERA": "testsrc2=s=160x120:d=1",
+            "PLAYER": f"127.0.0.1:{viewer.getsockname()[1]}",
+            "RECORDING": str(out / "show.ts"),
+        }
+        status = await run_async(ROOT / "configs/live.yaml", variables=variables)
+        assert status.state == "succeeded", status.error
+        assert viewer.recv(1316, socket.MSG_DONTWAIT).startswith(b"G")
+    assert len(footage.frame_times(out / "show.ts")) == 25
