@@ -25,7 +25,7 @@ from streamgrid.transport.security.tls import HANDSHAKE_TIMEOUT
 _LIST_EVERY = 0.5
 _FIRST_PAUSE = 0.01
 _URGENT_PAUSE, _LONGEST_PAUSE = 1.0, 5.0
-"""The longest pause between two dials of a path: with no connection at all, and otherwise."""
+"""The longest time from one dial of a path to the next: with no connection, and otherwise."""
 _HEAD_START = 0.3
 """The longest that a new bond waits for its best path, once another has connected."""
 _TIME_TO_REDIAL = 0.5
@@ -170,6 +170,7 @@ class _PathKeeper:
         self._dials: dict[Path, set[asyncio.Task[None]]] = defaultdict(set)
         self._tries = Counter[Path]()
         """How often each path has been dialled since it last had all of its connections."""
+        self._dialled_at: dict[Path, float] = {}
         self._errors: dict[Path, ConnectError] = {}
         bond.on_review = self._review
         self._review()
@@ -208,6 +209,8 @@ class _PathKeeper:
             wanted, dials = max(bonded.width_needed, bonded.width_asked), self._dials[path]
             if self._defers and self._bond.machine.is_redundant(bonded):
                 wanted = 0
+            elif bonded.has_backed_off:
+                wanted = max(wanted, len(bonded.subflows) + 1)
             for _ in range(wanted - len(bonded.subflows) - len(dials)):
                 dials.add(self._background.spawn(self._dial(path)))
             if len(bonded.subflows) > wanted:
@@ -218,6 +221,7 @@ class _PathKeeper:
         for dial in self._dials.pop(path, ()):
             dial.cancel()
         self._errors.pop(path, None)
+        self._dialled_at.pop(path, None)
         del self._tries[path]
         bonded = self._bond.machine.path(PathKey(path, dialled_here=True), time.monotonic())
         reason = self._bond.lost or _why_unlisted(path, self._listed)
@@ -228,7 +232,8 @@ class _PathKeeper:
 
     async def _dial(self, path: Path) -> None:
         bond, key = self._bond, PathKey(path, dialled_here=True)
-        await self._pause(self._tries[path])
+        await self._pause(path)
+        self._dialled_at[path] = time.monotonic()
         try:
             connection, answer = await self._join(path)
         except ConnectError as error:
@@ -244,15 +249,20 @@ class _PathKeeper:
             self._tries[path] = 1
             self._errors.pop(path, None)
             bond.add(connection, key, answer.uplink)
+            for subflow in list(bond.machine.path(key, time.monotonic()).subflows):
+                if subflow.has_backed_off:
+                    bond.drop(subflow, "a new connection has replaced it")
         self._dials[path] -= {asyncio.current_task()}
         self._review()
 
-    async def _pause(self, tries: int) -> None:
+    async def _pause(self, path: Path) -> None:
         """The pause ends early if the bond gains its first connection, or loses its last."""
         was_connected = self._bond.is_connected
-        if tries:
+        if tries := self._tries[path]:
             longest = _LONGEST_PAUSE if was_connected else _URGENT_PAUSE
             seconds = min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), longest) * random.uniform(0.5, 1)
+            if path in self._errors:  # a dial that has timed out has been pause enough
+                seconds = max(0.0, self._dialled_at[path] + seconds - time.monotonic())
             await self._changed.within(seconds, lambda: self._bond.is_connected != was_connected)
 
     async def _join(self, path: Path) -> tuple[Connection, BondJoined]:

@@ -94,6 +94,10 @@ class BondedPath:
         return not all(each.stalled for each in self.subflows)
 
     @property
+    def has_backed_off(self) -> bool:
+        return bool(self.subflows) and all(each.has_backed_off for each in self.subflows)
+
+    @property
     def growing(self) -> bool:
         return any(each.growing for each in self.senders)
 

@@ -32,6 +32,7 @@ _TELLING = 16 * 2**10
 """With less in flight, a late acknowledgement is more likely a busy peer than a slow path."""
 _GRACE = 0.06
 _SILENT_FOR, _SILENT_ROUND_TRIPS = 0.7, 4
+_BACKED_OFF_AFTER = 1.0
 _PACE, _STARTING_PACE = 1.25, 2.2
 _BURST = 512 * 2**10
 """Until a starting window is larger than this, pacing it would only slow its growth."""
@@ -115,6 +116,13 @@ class Subflow:
     def is_late(self) -> bool:
         """It carries a piece that has been given to another connection too."""
         return bool(self.flights) and self.flights[0].requeued
+
+    @property
+    def has_backed_off(self) -> bool:
+        """TCP doubles its wait after each try, so a new connection would find the link sooner."""
+        if not (self.health and self.health.timed_out):
+            return False
+        return self.silent_for > _BACKED_OFF_AFTER + _SILENT_ROUND_TRIPS * self.health.round_trip
 
     @property
     def due_at(self) -> float:

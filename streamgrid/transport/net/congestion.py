@@ -68,6 +68,7 @@ class Tuner:
             monitor.cramped,
             self._algorithm,
             self._refusal if monitor.lossy else None,
+            counters.timed_out,
         )
 
     def _read(self) -> TcpCounters:

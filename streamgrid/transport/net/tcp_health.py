@@ -58,6 +58,8 @@ class TcpHealth(NamedTuple):
     algorithm: str
     refusal: Remedy | None
     """Why the connection does not use BBR, although it is lossy."""
+    timed_out: bool = False
+    """It has had to send again for want of any answer, and has yet to recover."""
 
 
 def is_queue(seconds: float, floor: float) -> bool:

@@ -14,7 +14,9 @@ from streamgrid.protocol.messages import BondJoined, JoinBond, Refused
 from streamgrid.protocol.paths import Path, Uplink
 from streamgrid.transport.multipath import bonds
 from streamgrid.transport.multipath.bonds import MAX_UNCLAIMED, Bonds
+from streamgrid.transport.multipath.machine import SILENCE
 from streamgrid.transport.net.connection import LocalConnection
+from streamgrid.transport.net.tcp_health import TcpHealth
 
 CAPACITY = 2**21
 FIBRE, LTE = (Path("far:1", uplink=Uplink(device)) for device in ("fibre", "lte"))
@@ -139,6 +141,19 @@ async def test_frames_keep_their_order_while_every_connection_is_reset_and_diall
                 connections[-1]._lose("reset")
     assert len(site.dialled[FIBRE]) > 1
     assert not site.accepted
+
+
+async def test_a_connection_that_has_backed_off_is_replaced_once_a_dial_gets_through(site):
+    site.listed = [FIBRE]
+    near, far = await site.open()
+    [old] = site.dialled[FIBRE]
+    health = TcpHealth(0.01, 0.01, 0.0, False, 0, False, False, "cubic", None, timed_out=True)
+    old._transmit = old._deliver = lambda _: None
+    old._end_read, old.poll_kernel = lambda: None, lambda _: health
+    async with asyncio.timeout(SILENCE / 2):
+        await assert_carries(near, far)
+    assert old.lost
+    assert [status.connections for status in near.paths()] == [1]
 
 
 async def test_a_bond_learns_that_its_far_end_has_gone(site):
