@@ -22,8 +22,8 @@ class SpoolServerInfo(NamedTuple):
 class Outlet(NamedTuple):
     """How a task's outputs stand."""
 
-    room: int
-    """The bytes that the fullest of them would take without a wait."""
+    portion: int
+    """How many bytes are best sent at a time."""
     delay: float
     """The seconds that data takes on the slowest of them, when that is full."""
     is_sending: bool

@@ -65,7 +65,7 @@ class Router:
     def outlet(self) -> Outlet:
         connections = [sender.connection for sender in self._consumers if sender.connection]
         return Outlet(
-            min((sender.room for sender in self._consumers), default=0),
+            min((sender.portion for sender in self._consumers), default=0),
             max((each.horizon for each in connections), default=0.0),
             any(each.is_sending for each in connections),
         )

@@ -104,7 +104,7 @@ class _Backlog:
             (length,) = _LENGTH.unpack(spool.read(head, _LENGTH.size))
             return unpack_records(spool.read(head + _LENGTH.size, length)), _LENGTH.size + length
         stop = self._breaks[0] if self._breaks else self._state["end"]
-        data = spool.read(head, min(max(self._ctx.outlet.room, _LEAST_BATCH), BLOCK, stop - head))
+        data = spool.read(head, min(max(self._ctx.outlet.portion, _LEAST_BATCH), BLOCK, stop - head))
         return data, len(data)
 
     def _review(self) -> None:

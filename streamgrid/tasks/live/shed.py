@@ -118,7 +118,7 @@ class _LiveStream:
 
     def _take(self) -> Parcel | None:
         self._review()
-        return self._queue.take(min(self._ctx.outlet.room, BLOCK)) if self._first else None
+        return self._queue.take(min(self._ctx.outlet.portion, BLOCK)) if self._first else None
 
     async def _send(self, parcel: Parcel) -> None:
         ctx, entry = self._ctx, parcel.entry

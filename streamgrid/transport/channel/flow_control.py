@@ -19,6 +19,7 @@ _TURNAROUND = 0.025
 """No horizon is shorter, since a busy process takes time to come back to a channel."""
 _MEMORY = 3.0
 _LIVE_SLACK = 0.1
+_PORTIONS, _LEAST_PORTION = 8, 2 * 2**10
 
 
 class SendWindow:
@@ -40,6 +41,11 @@ class SendWindow:
     @property
     def is_capped(self) -> bool:
         return self.size == self._cap
+
+    @property
+    def portion(self) -> int:
+        """A frame is acknowledged only when whole, so a link idles unless several are out."""
+        return max(self.size // _PORTIONS, _LEAST_PORTION)
 
     def limit_to(self, cap: int) -> None:
         """Takes the most that the consumer will hold."""

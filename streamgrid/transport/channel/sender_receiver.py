@@ -212,11 +212,12 @@ class ChannelSender(ChannelEnd):
         return self._window.size if self._window.is_capped else None
 
     @property
-    def room(self) -> int:
-        return 0 if self._window.is_shut else self._window.size - self.outbox.held
+    def portion(self) -> int:
+        return self._window.portion
 
     def has_room(self, overdraft: int = 0) -> bool:
-        return self.room + overdraft > 0
+        room = 0 if self._window.is_shut else self._window.size - self.outbox.held
+        return room + overdraft > 0
 
     def put(self, frame: Frame) -> None:
         if self.released:
