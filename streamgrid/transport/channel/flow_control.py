@@ -5,9 +5,11 @@ horizon. While the window is the limit that doubles it each time; once the link 
 it stops growing. So it fills a long fast link, yet leaves little to replay or hand over otherwise.
 
 What has been sent can no longer be dropped. So the window of a *live* channel may become far
-smaller, and it is shut while a frame has been out for longer than a full path explains.
+smaller. While a frame has been out for longer than a full path explains, it holds no more than was
+taken in that time. To shut it altogether would drain the link, and then leave it idle.
 """
 
+import math
 from collections import deque
 
 MIN_WINDOW = 512 * 2**10
@@ -25,7 +27,8 @@ _PORTIONS, _LEAST_PORTION = 8, 2 * 2**10
 class SendWindow:
     def __init__(self, cap: int = DEFAULT_CAP, *, live: bool = False) -> None:
         self.is_live = live
-        self.is_shut = False
+        self._late_size = math.inf
+        self._lately: deque[tuple[float, int]] = deque()
         self._least = MIN_LIVE_WINDOW if live else MIN_WINDOW
         self._configured_cap = cap
         self.reset()
@@ -43,6 +46,10 @@ class SendWindow:
         return self.size == self._cap
 
     @property
+    def usable(self) -> float:
+        return min(self.size, self._late_size)
+
+    @property
     def portion(self) -> int:
         """A frame is acknowledged only when whole, so a link idles unless several are out."""
         return max(self.size // _PORTIONS, _LEAST_PORTION)
@@ -54,6 +61,8 @@ class SendWindow:
 
     def observe(self, consumed: int, horizon: float, now: float) -> None:
         """Takes the bytes that were consumed since the last call."""
+        if self.is_live and consumed:
+            self._lately.append((now, consumed))
         if self._counting_since is None:
             self._counting_since = now
             return
@@ -65,9 +74,12 @@ class SendWindow:
         peak = max(self._peaks[0][1] if self._peaks else 0.0, self._consumed / horizon)
         self.size = min(max(self._least, round(2 * peak * horizon)), self._cap)
 
-    def observe_oldest(self, age: float, horizon: float) -> None:
+    def observe_oldest(self, age: float, horizon: float, now: float) -> None:
         """Takes the seconds for which a live channel's oldest frame has been waiting."""
-        self.is_shut = age > horizon + _LIVE_SLACK
+        allowed = horizon + _LIVE_SLACK
+        while self._lately and self._lately[0][0] < now - allowed:
+            self._lately.popleft()
+        self._late_size = sum(size for _, size in self._lately) if age > allowed else math.inf
 
     def _note_peak(self, rate: float, now: float) -> None:
         while self._peaks and self._peaks[-1][1] <= rate:

@@ -199,6 +199,7 @@ class ChannelSender(ChannelEnd):
         self._stale_connections = 0
         self._awaited: int | None = None
         self._peer_clock = PeerClock()
+        self._marked = 0
         self._put_at: deque[float] = deque()
         """When each frame in the outbox of a live channel was put there."""
 
@@ -216,8 +217,7 @@ class ChannelSender(ChannelEnd):
         return self._window.portion
 
     def has_room(self, overdraft: int = 0) -> bool:
-        room = 0 if self._window.is_shut else self._window.size - self.outbox.held
-        return room + overdraft > 0
+        return self.outbox.held < self._window.usable + overdraft
 
     def put(self, frame: Frame) -> None:
         if self.released:
@@ -234,10 +234,15 @@ class ChannelSender(ChannelEnd):
             self._flush_soon()
 
     def mark(self, lag: float, *, ahead: int = 0) -> None:
-        """Tells the consumer the age of the latest frame, or of one that is so many `ahead`."""
-        if self.connection and self.connected and self.connection.writable:
+        """Tells the consumer the age of the latest frame, or of one that is so many `ahead`.
+
+        A full connection takes one mark for each frame, so the window bounds those too.
+        """
+        frames, connection = self.outbox.emitted + ahead, self.connection
+        if connection and self.connected and (connection.writable or frames != self._marked):
+            self._marked = frames
             moment = self._peer_clock.convert(time.monotonic() - lag, self.round_trip or 0.0)
-            self.connection.send(Frame(Kind.MARK, self.outbox.emitted + ahead, pack_moment(moment)))
+            connection.send(Frame(Kind.MARK, frames, pack_moment(moment)))
 
     def tick(self) -> None:
         """Call this about once a second."""
@@ -283,8 +288,8 @@ class ChannelSender(ChannelEnd):
     def _review_oldest(self) -> None:
         while len(self._put_at) > self.outbox.emitted - self.outbox.consumed:
             self._put_at.popleft()
-        age = time.monotonic() - self._put_at[0] if self._put_at else 0.0
-        self._window.observe_oldest(age, self.connection.horizon if self.connection else 0.0)
+        now, horizon = time.monotonic(), self.connection.horizon if self.connection else 0.0
+        self._window.observe_oldest(now - self._put_at[0] if self._put_at else 0.0, horizon, now)
 
     def _is_stale(self, position: ConsumerPosition) -> bool:
         """A connection that the consumer gave up on may still arrive, but not again and again."""

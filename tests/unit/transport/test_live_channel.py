@@ -38,13 +38,17 @@ def test_lag_is_what_the_latest_mark_took_and_grows_while_none_passes():
     assert 9 < marks.lag(110.0) < 10
 
 
-def test_a_live_window_is_small_and_shuts_behind_a_late_frame():
+def test_behind_a_late_frame_a_live_window_holds_only_what_was_lately_taken():
     window = SendWindow(live=True)
     assert window.size == MIN_LIVE_WINDOW
-    window.observe_oldest(0.15, horizon=0.1)
-    assert not window.is_shut
-    window.observe_oldest(0.25, horizon=0.1)
-    assert window.is_shut
+    for now, consumed in (0.0, 1), (0.1, 90_000), (0.45, 2000), (0.5, 3000):
+        window.observe(consumed, 0.1, now)
+    window.observe_oldest(0.15, horizon=0.1, now=0.5)
+    assert window.usable == window.size > 90_000
+    window.observe_oldest(0.25, horizon=0.1, now=0.5)
+    assert window.usable == 5000
+    window.observe_oldest(0.55, horizon=0.1, now=0.8)
+    assert window.usable == 0
 
 
 async def connected():
@@ -62,6 +66,18 @@ async def test_a_mark_counts_once_the_frames_before_it_are_taken():
     sender.mark(60.0)
     assert await within(5, lambda: receiver.marks.waiting and receiver.inbox)
     assert receiver.marks.lag(time.monotonic()) is None
+    receiver.take()
+    assert 60 <= receiver.marks.lag(time.monotonic()) < 90
+
+
+async def test_a_full_connection_takes_one_mark_for_each_frame():
+    sender, receiver = await connected()
+    sender.put(Frame(Kind.BYTES, payload=b"old"))
+    assert await within(5, lambda: receiver.inbox)
+    sender.connection.writable = False
+    for lag in 60.0, 600.0:
+        sender.mark(lag)
+    assert await within(5, lambda: receiver.marks.waiting)
     receiver.take()
     assert 60 <= receiver.marks.lag(time.monotonic()) < 90
 
