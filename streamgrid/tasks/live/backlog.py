@@ -23,7 +23,6 @@ from streamgrid.tasks.live.buffer import Buffer, pack_records, unpack_records
 from streamgrid.tasks.live.precedence import PRECEDENCE
 
 _LENGTH = struct.Struct("!I")
-_LEAST_BATCH = 4096
 _NEARLY_FULL = 0.9
 
 
@@ -104,7 +103,7 @@ class _Backlog:
             (length,) = _LENGTH.unpack(spool.read(head, _LENGTH.size))
             return unpack_records(spool.read(head + _LENGTH.size, length)), _LENGTH.size + length
         stop = self._breaks[0] if self._breaks else self._state["end"]
-        data = spool.read(head, min(max(self._ctx.outlet.portion, _LEAST_BATCH), BLOCK, stop - head))
+        data = spool.read(head, min(self._ctx.outlet.portion or BLOCK, BLOCK, stop - head))
         return data, len(data)
 
     def _review(self) -> None:
