@@ -40,6 +40,21 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "a stream of {{ $labels.pipeline }} has no connection"}
+      # A bulk copy of unknown length has a lag too, which only says that its link is the limit.
+      - alert: StreamgridStreamBehind
+        expr: streamgrid_task_lag_seconds{never_ends="true"} > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.task }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind;
+            see `streamgrid why`
+      - alert: StreamgridStreamDropping
+        expr: increase(streamgrid_task_dropped_bytes_total[3m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.task }} of {{ $labels.pipeline }} keeps dropping data for max_lag"
       - alert: StreamgridBudgetNearlyUsed
         expr: >
           sum without (direction) (streamgrid_worker_traffic_bytes_total)

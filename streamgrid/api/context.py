@@ -185,3 +185,16 @@ class Context(ABC):
     @abstractmethod
     def progress(self, done: int, total: int) -> None:
         """Says how many of its bytes a source has sent, which gives the job a time left."""
+
+    @property
+    @abstractmethod
+    def input_since(self) -> float:
+        """About when the latest batch came into the job, by this process's `time.monotonic()`."""
+
+    @abstractmethod
+    def note_backlog(self, since: float | None) -> None:
+        """Says when the oldest data came that the task has yet to send or deliver, or None.
+
+        A source gives the `time.monotonic()` at which it first saw that data, and another task the
+        `input_since` that came with it. Until the next call, its age counts towards the job's lag.
+        """

@@ -86,18 +86,6 @@ class RecordContext(Context):
     async def keep_late(self, late: Sequence[Reject], lateness: float) -> None:
         """Sets late records aside. With `lateness` seconds allowed, none would have been late."""
 
-    @property
-    @abstractmethod
-    def input_since(self) -> float:
-        """About when the latest batch came into the job, by `time.monotonic`."""
-
-    @abstractmethod
-    def note_backlog(self, since: float | None) -> None:
-        """Says when the oldest data came that the task has yet to send or to deliver, if any.
-
-        That is by `time.monotonic`, and is part of the lag of an endless stream.
-        """
-
     @abstractmethod
     def count_guarded(self, cells: int) -> None: ...
 

@@ -21,6 +21,7 @@ from streamgrid.protocol.status_text import (
     describe_verdict,
     headline,
     moves_of,
+    task_remark,
 )
 from streamgrid.records.number_spelling import written
 from streamgrid.units import format_duration, format_size
@@ -70,7 +71,13 @@ def print_status(status: JobStatus) -> None:
     print_table(
         ("TASK", "WORKER", "STATE", "IN", "OUT", ""),
         (
-            (name, task.worker or "-", task.state, *_volumes(task), task.note or result_text(task))
+            (
+                name,
+                task.worker or "-",
+                task.state,
+                *_volumes(task),
+                task_remark(task, result_text(task)),
+            )
             for name, task in status.tasks.items()
         ),
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 import click
 
 from streamgrid.cli import display
+from streamgrid.cli.gap_news import GapNews
 from streamgrid.cli.path_news import PathNews
 from streamgrid.cli.shared_options import FAILED, say
 from streamgrid.client import AsyncClient
@@ -45,7 +46,7 @@ class ProgressFollower:
         self._announced: dict[str, str | None] = {}
         self._warned: set[str] = set()
         self._most_paths: dict[tuple[str, str], int] = {}
-        self._path_news = PathNews()
+        self._path_news, self._gap_news = PathNews(), GapNews()
         self._quiet_until: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -112,7 +113,8 @@ class ProgressFollower:
             raise click.exceptions.Exit(FAILED)
 
     def _warn(self, status: JobStatus, *, final: bool = False) -> None:
-        warnings = status.warnings
+        told_as_news = () if final else [*status_text.drop_warnings(status.tasks)]
+        warnings = [each for each in status.warnings if each not in told_as_news]
         if status.endless and status.checkpoint_problem and not final:
             warnings = [*warnings, f"no checkpoint is being made: {status.checkpoint_problem}"]
         for warning in warnings:
@@ -141,7 +143,7 @@ class ProgressFollower:
             if move.epoch > self._last_move:
                 self._last_move = move.epoch
                 self.say(status_text.describe_move(move))
-        for line in self._path_news.lines(status):
+        for line in (*self._path_news.lines(status), *self._gap_news.lines(status)):
             self.say(line)
         self._announce_paths(status)
         self._may_prompt &= not any(task.bytes_out for task in status.tasks.values())
@@ -192,7 +194,7 @@ class ProgressFollower:
                 task.state,
                 format_size(_volume(task)),
                 rate,
-                task.note or shares.get(name, ""),
+                status_text.task_remark(task, shares.get(name, "")),
             )
             tasks.add_row(*(Text(printable(cell)) for cell in cells))
         if status.state.ended:

@@ -161,10 +161,15 @@ def _jobs(jobs: list[JobStatus]) -> _Section:
             format_duration(round(job.elapsed)),
             str(len(job.migrations)),
             str(job.restarts),
-            status_text.remark(job),
+            _remark(job),
         )
         for job in jobs
     ]
+
+
+def _remark(job: JobStatus) -> str:
+    timeliness = status_text.describe_timeliness(*job.tasks.values())
+    return "; ".join(filter(None, [timeliness, status_text.remark(job)]))
 
 
 def _flows(jobs: list[JobStatus]) -> _Section:
@@ -181,7 +186,7 @@ def _stream_and_paths(job: JobStatus, channel: ChannelStatus) -> Iterator[Sequen
     """Paths that are only standing by are left to `status`, since rows are scarce."""
     ends, paths = (channel.producer, channel.consumer), channel.paths
     link = " > ".join(job.tasks[end].worker or "-" for end in ends)
-    note = job.tasks[channel.consumer].note or ""
+    note = status_text.task_remark(job.tasks[channel.consumer])
     yield job.name, " > ".join(ends), link, format_rate(channel.flow), note
     if not path_text.is_plain(paths):
         for name, path in zip(path_text.names(paths), paths, strict=True):

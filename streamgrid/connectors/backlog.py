@@ -6,7 +6,7 @@ a bounded *backlog* in its state, which checkpoints cover and moves carry like a
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from streamgrid.api import Context, TransientError
@@ -36,10 +36,17 @@ class Backlog:
         self._capacity = capacity
         self._allowed = 0
         self._failing: set[object] = set()
+        self._since: dict[int, float] = {}
 
     def take_over(self, held: int) -> None:
         """The sink has resumed with a backlog of `held` bytes."""
         self._allowed = min(held, self._capacity)
+
+    def note_waiting(self, batches: Iterable[int]) -> None:
+        """Takes the numbers of all batches that wait. A new one is as old as the latest input."""
+        latest = self._ctx.input_since
+        self._since = {number: self._since.get(number, latest) for number in batches}
+        self._ctx.note_backlog(min(self._since.values(), default=None))
 
     def has_room(self, held: int) -> bool:
         return held < self._allowed

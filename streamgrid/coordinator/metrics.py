@@ -6,6 +6,7 @@ from typing import get_args
 
 from prometheus_client.core import Metric
 
+from streamgrid.coordinator.job.machine import Job
 from streamgrid.coordinator.job_driver import Services
 from streamgrid.coordinator.job_manager import JobManager
 from streamgrid.measurement.bottleneck import find_limits
@@ -29,6 +30,8 @@ class CoordinatorMetrics:
     def __init__(self, jobs: JobManager, services: Services) -> None:
         self._jobs = jobs
         self._services = services
+        self._drops: dict[tuple[str, str], tuple[int, int]] = {}
+        """The most bytes and gaps that have been shown, by job and source."""
 
     def health_problem(self) -> str | None:
         return next(filter(None, (driver.trouble for driver in self._jobs.active.values())), None)
@@ -50,7 +53,26 @@ class CoordinatorMetrics:
         )
         specs = {name: driver.job.record.spec for name, driver in drivers.items()}
         jobs = *_jobs(latest, active), limit, *_paths(active, specs)
-        return [*self._workers(), *self._events(), *jobs, *self._links()]
+        lags = _lags(active, {name: driver.job for name, driver in drivers.items()})
+        live = lags, *self._dropping(active, specs)
+        return [*self._workers(), *self._events(), *jobs, *live, *self._links()]
+
+    def _dropping(self, active: dict[str, JobStatus], specs: dict[str, JobSpec]) -> list[Metric]:
+        """A restart takes a source's counts back, but a counter must not fall."""
+        shown, self._drops = self._drops, {}
+        sizes, gaps = [], []
+        for pipeline, job in active.items():
+            for name, task in job.tasks.items():
+                if specs[pipeline].tasks[name].max_lag:
+                    size, count = shown.get((job.id, name), (0, 0))
+                    size, count = max(size, task.dropped), max(count, task.gaps)
+                    self._drops[job.id, name] = size, count
+                    sizes.append((pipeline, name, size))
+                    gaps.append((pipeline, name, count))
+        return [
+            counter("task_dropped_bytes", "What its max_lag has dropped.", "pipeline task", sizes),
+            counter("task_gaps", "The gaps that this has left.", "pipeline task", gaps),
+        ]
 
     def _workers(self) -> Iterator[Metric]:
         cluster, now = self._services.cluster, self._services.clock()
@@ -110,6 +132,16 @@ def _jobs(latest: dict[str, JobSummary], active: dict[str, JobStatus]) -> Iterat
     ):
         rows = ((p, t, getattr(task, field)) for p, job in jobs for t, task in job.tasks.items())
         yield gauge(f"task_{name}", help, "pipeline task", rows)
+
+
+def _lags(active: dict[str, JobStatus], jobs: dict[str, Job]) -> Metric:
+    rows = (
+        (pipeline, name, "true" if jobs[pipeline].lags.never_ends(name) else "false", task.lag)
+        for pipeline, job in active.items()
+        for name, task in job.tasks.items()
+    )
+    labels = "pipeline task never_ends"
+    return gauge("task_lag_seconds", "The age of the oldest data that a sink awaits.", labels, rows)
 
 
 def _unconnected_streams(job: JobStatus) -> int:

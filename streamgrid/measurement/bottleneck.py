@@ -1,10 +1,11 @@
 """What holds a job back, whichever scheduler it has. No I/O.
 
 Back-pressure points at the limit. From each source we follow the stream that is most backed up,
-until we come to a link whose far end goes hungry, or to a task that nothing is holding up.
+until we come to a link whose far end goes hungry, or to a task that nothing is holding up. A buffer
+beside a source with `max_lag` passes no back-pressure on, so the search begins anew at each.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from streamgrid.measurement.flow_meter import (
@@ -39,10 +40,16 @@ class Activity(NamedTuple):
     """Whether the task is paused because its worker has used its monthly budget."""
     throttled: Sequence[str] = ()
     """The outputs that the job's `max_rate` holds back."""
+    is_buffer: bool = False
+    """Whether the task takes its input at once, and drops or stores what it cannot send."""
 
     @property
     def is_silent(self) -> bool:
         return self.silence > SILENT_AFTER
+
+    @property
+    def is_dropping(self) -> bool:
+        return bool(self.lately and self.lately.dropped and not self.is_silent)
 
     @property
     def is_flat_out(self) -> bool:
@@ -65,13 +72,21 @@ def find_limits(tasks: Mapping[str, Activity]) -> list[Finding]:
     streams = [(p, name) for name, task in tasks.items() for p in task.inputs if p in tasks]
     found = [Finding("link", c, p, broken=True) for p, c in streams if _is_broken(tasks, p, c)]
     found += (Finding("link", c, p) for p, c in streams if _is_paused(tasks, p, c))
-    heads = (name for name, task in tasks.items() if not any(p in tasks for p in task.inputs))
-    found += filter(None, (_follow(tasks, head) for head in heads))
+    found += _ends_of_back_pressure(tasks)
     found += (_link_or_cpu(tasks, p, c) for p, c in streams if _is_dead(tasks, p, c))
     found += (Finding("link", c, p) for p, c in streams if c in tasks[p].throttled)
     found = [each for each in found if each.kind != "source" or _has_a_way_out(tasks, each.task)]
     found = [each for each in found if each.kind == "link" or not tasks[each.task].is_paused]
     return sorted(dict.fromkeys(found), key=lambda each: _URGENCY.index(each.kind))
+
+
+def _ends_of_back_pressure(tasks: Mapping[str, Activity]) -> Iterator[Finding]:
+    """Where data is being dropped comes first. A buffer that only bides its time is no limit."""
+    for name, task in sorted(tasks.items(), key=lambda each: not each[1].is_dropping):
+        is_head = task.is_buffer or not any(producer in tasks for producer in task.inputs)
+        found = _follow(tasks, name) if is_head else None
+        if found and not (task.is_buffer and found == Finding("task", name)):
+            yield found
 
 
 def _follow(tasks: Mapping[str, Activity], name: str) -> Finding | None:
@@ -104,7 +119,8 @@ def _has_a_way_out(tasks: Mapping[str, Activity], source: str) -> bool:
 def _is_held_up(tasks: Mapping[str, Activity], producer: str, consumer: str) -> bool:
     sending = tasks[producer].lately
     assert sending
-    return _is_stuck(tasks, producer, consumer) or sending.blocked >= AT_TIMES
+    is_short_of_room = sending.blocked >= AT_TIMES or tasks[producer].is_dropping
+    return is_short_of_room or _is_stuck(tasks, producer, consumer)
 
 
 def _is_stuck(tasks: Mapping[str, Activity], producer: str, consumer: str) -> bool:

@@ -10,7 +10,7 @@ credited with its own part alone, and each relay's part is a lower bound on both
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from types import MappingProxyType
@@ -112,6 +112,10 @@ class Interval(NamedTuple):
         return self.rate(lambda reading: reading.queued)
 
     @property
+    def dropped(self) -> float:
+        return self.rate(lambda reading: reading.counters.dropped)
+
+    @property
     def lagged(self) -> bool:
         return self.rate(lambda reading: reading.lag) > AT_TIMES
 
@@ -190,11 +194,15 @@ class _TaskCosts:
 
 
 class Meter:
-    def __init__(self, job: str, consumers: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, job: str, consumers: Mapping[str, Sequence[str]], buffers: Collection[str] = ()
+    ) -> None:
+        """`buffers` would send all that they take, however little of it there is room for now."""
         self.usage: dict[str, Usage] = {}
         """The usage of each task whose present instance has run for long enough to tell."""
         self._job = job
         self._consumers = consumers
+        self._buffers = buffers
         self._instances: dict[str, _MeteredInstance] = {}
         self._costs = {name: _TaskCosts() for name in consumers}
         self._channels = {(p, c): _MeteredChannel() for p in consumers for c in consumers[p]}
@@ -276,11 +284,12 @@ class Meter:
                 costs.add(Interval(readings[-1], latest))
             lately = Interval(readings[-min(_JUST_NOW, len(readings))], latest)
             handled = max(costs.handled, 1.0)
+            has_ratio = costs.handled and counters.bytes_out and report.task not in self._buffers
             self.usage[report.task] = Usage(
                 flow=lately.flow,
                 busy=lately.busy,
                 cpu=lately.cpu,
-                ratio=costs.emitted / handled if costs.handled and counters.bytes_out else 1.0,
+                ratio=costs.emitted / handled if has_ratio else 1.0,
                 busy_per_byte=costs.busy / handled,
                 cpu_per_byte=costs.cpu / handled,
                 luggage=report.stats.transfer_size,

@@ -7,7 +7,7 @@ loader has no need of this: it asks each task's definition.
 RELAY = "relay"
 CUT, JOIN = "exec.cut", "exec.join"
 """The loader puts these helpers beside other tasks, and they only pass data on."""
-LIVE, BACKLOG = "live.shed", "live.backlog"
+BUFFERS = LIVE, BACKLOG = "live.shed", "live.backlog"
 """The loader puts one of these between a source with `max_lag` and each of its consumers."""
 PASSING_ON = (CUT, JOIN, LIVE, BACKLOG)
 PART_OF = {"aggregate.combine": "aggregate", "checksum.compare": "checksum"}

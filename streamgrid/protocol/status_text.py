@@ -1,6 +1,6 @@
 """Statuses in words, the same on a terminal, in a job's log and in the dashboard."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, tzinfo
 
 from streamgrid.errors import listing
@@ -13,6 +13,7 @@ from streamgrid.protocol.status import (
     LogLine,
     Migration,
     Recovery,
+    TaskStatus,
     Traffic,
     UplinkState,
     UplinkStatus,
@@ -33,6 +34,36 @@ def remark(job: JobSummary) -> str:
     """Says in one line what is wrong with the job, if anything is."""
     waiting = f"waiting for {job.waiting_for}" if job.waiting_for else ""
     return (job.error or waiting or job.note or "").partition("\n")[0]
+
+
+def format_lag(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else format_duration(seconds)
+
+
+def describe_drops(size: int, gaps: int) -> str:
+    return f"dropped {format_size(size)} in {gaps:,} gap{'s' * (gaps != 1)}"
+
+
+def describe_timeliness(*tasks: TaskStatus) -> str:
+    """The longest lag among these tasks, and all that they have dropped. Empty for neither."""
+    lag = max((task.lag for task in tasks if task.lag is not None), default=None)
+    size, gaps = sum(task.dropped for task in tasks), sum(task.gaps for task in tasks)
+    parts = [] if lag is None else [f"lag {format_lag(lag)}"]
+    return ", ".join(parts + [describe_drops(size, gaps)] * bool(gaps))
+
+
+def task_remark(task: TaskStatus, otherwise: str = "") -> str:
+    """A task's lag or drops, and then its note if it has one."""
+    return "; ".join(filter(None, [describe_timeliness(task), task.note or otherwise]))
+
+
+def drop_warnings(tasks: Mapping[str, TaskStatus]) -> Iterator[str]:
+    for name, task in tasks.items():
+        if task.latest_gaps:
+            yield (
+                f'task "{name}" {describe_drops(task.dropped, task.gaps)} rather than deliver it '
+                f"late; the latest gap is {task.latest_gaps[-1]}"
+            )
 
 
 def describe_max_rate(schedule: RateSchedule | None, now: float) -> str:

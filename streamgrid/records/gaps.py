@@ -1,5 +1,6 @@
 """What `max_lag` drops from a stream."""
 
+import re
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -9,6 +10,8 @@ from streamgrid.units import format_size
 
 LiveCut = Literal["lines", "keyframes"]
 """Where a gap in a stream of bytes may end."""
+GAP_LINE = re.compile(r"\S+\.live\S* dropped \S+ \S+ that came on \S+ from \S+ to \S+ UTC")
+"""What a live task prints for each gap."""
 
 
 class Gap(Struct, frozen=True):

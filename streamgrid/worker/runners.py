@@ -36,6 +36,7 @@ from streamgrid.protocol.messages import (
     SpoolServerReady,
 )
 from streamgrid.protocol.preamble import route_to
+from streamgrid.records.gaps import GAP_LINE
 from streamgrid.transport.control_connection import ControlConnection
 from streamgrid.transport.net import rate_limit
 from streamgrid.transport.net.fd_passing import SocketSender
@@ -211,8 +212,11 @@ class RunnerSupervisor:
 
     def _log_output(self, line: str) -> None:
         line = redact(line, self._secrets)
-        self._last_output.append(line[:500])
-        self._log.info("task output", line=line)
+        if GAP_LINE.fullmatch(line):  # a command shows task output as it comes, but sums up gaps
+            self._log.info("data dropped", gap=line)
+        else:
+            self._last_output.append(line[:500])
+            self._log.info("task output", line=line)
         self._services.log_line(self.job, line)
 
     def _report_death(self) -> None:

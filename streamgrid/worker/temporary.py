@@ -54,9 +54,9 @@ class TemporaryWorker(Worker):
     async def running(self, output: Callable[[str], None]) -> AsyncIterator[None]:
         """Yields once the worker is set up, but has yet to join. A runner starts meanwhile."""
         stop = asyncio.Event()
-        with suppress(OSError):  # a job will meet this too, and say so
-            self._spare_runners.append(await RunnerProcess.start(Pidfiles(None), output))
         with redirected(partial(show_trouble, self.name, output)):
+            with suppress(OSError):  # a job will meet this too, and say so
+                self._spare_runners.append(await RunnerProcess.start(Pidfiles(None), output))
             self._life = asyncio.create_task(self.run(stop))
         try:
             await asyncio.sleep(0)  # setting up waits for nothing

@@ -125,5 +125,7 @@ def pipe(remote: Remote, via: tuple[str, ...], as_json: bool, **flags: Any) -> N
         raise click.exceptions.Exit(FAILED)
     size, seconds = status.tasks["sink"].bytes_in, status.elapsed
     sent = f"sent {format_size(size)} in {format_duration(seconds)} ({format_rate(size / seconds)})"
+    if dropped := status.tasks["source"].dropped:
+        sent += f", and dropped {format_size(dropped)}"
     shares = (path_text.shares(each, in_all=True) for each in path_text.with_paths(status))
     say(": ".join([sent, *filter(None, shares)]))

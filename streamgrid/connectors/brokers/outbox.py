@@ -33,6 +33,10 @@ class Outbox:
         return not (self.unsent or self._spooled or self._latest)
 
     @property
+    def batches(self) -> int:
+        return bool(self.unsent) + len(self._spooled) + bool(self._latest)
+
+    @property
     def has_whole_batch(self) -> bool:
         return self._latest_size >= BATCH
 

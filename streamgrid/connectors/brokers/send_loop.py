@@ -58,7 +58,10 @@ class SendLoop:
         self._backlog = backlog
         self._outbox = Outbox(ctx.state)
         self._has_ended = False
+        self._settled = 0
+        """How many batches the broker has answered for."""
         backlog.take_over(self._outbox.spooled_size)
+        self._note_waiting()
 
     async def run(
         self, prepare: Callable[[], Coroutine[Any, Any, None]], send: SendMessages
@@ -98,6 +101,11 @@ class SendLoop:
         if len(unsent) > len(refusals):
             self._ctx.state["begun"] = True
         unsent.clear()
+        self._settled += 1
+        self._note_waiting()
+
+    def _note_waiting(self) -> None:
+        self._backlog.note_waiting(range(self._settled, self._settled + self._outbox.batches))
 
     async def _gather(self) -> None:
         """Lets small batches share one round trip."""
@@ -136,6 +144,7 @@ class SendLoop:
                 self._outbox.add(self._layout.message_of(record))
             except ValueError as error:
                 await ctx.reject(record, str(error))
+        self._note_waiting()
         return not self._has_ended
 
 

@@ -29,6 +29,7 @@ from streamgrid.concurrency import Signal
 from streamgrid.connectors.brokers import payloads
 from streamgrid.connectors.brokers.auth import BrokerAccess
 from streamgrid.connectors.kafka.client import KafkaClient
+from streamgrid.spooling.arrival_times import ArrivalTimes
 
 PartitionId = tuple[str, int]
 
@@ -76,10 +77,14 @@ class KafkaConsumer(KafkaClient):
 
         return await self._ask(look_up)
 
-    def ends_by(self, partition: PartitionId, offset: int) -> bool:
-        """Goes by the latest fetch, so it does not block. A busy partition has no end event."""
+    def known_end(self, partition: PartitionId) -> int:
+        """Goes by the latest fetch, so it does not block. It is negative before the first."""
         _, high = self._client.get_watermark_offsets(TopicPartition(*partition), cached=True)
-        return bool(0 <= high <= offset)
+        return int(high)
+
+    def ends_by(self, partition: PartitionId, offset: int) -> bool:
+        """A busy partition has no end event."""
+        return 0 <= self.known_end(partition) <= offset
 
     async def assign(self, offsets: dict[PartitionId, int]) -> None:
         await self._call(self._client.incremental_assign, _listed(offsets))
@@ -181,6 +186,7 @@ class KafkaSource:
             self._ends.clear()
         self._assigned: set[PartitionId] = set()
         self._caught_up: set[PartitionId] = set()
+        self._first_seen = defaultdict[PartitionId, ArrivalTimes](ArrivalTimes)
         self._group_offsets = (
             GroupOffsets(self._ctx, self._consumer) if self._consumer.group else None
         )
@@ -286,6 +292,21 @@ class KafkaSource:
             self._caught_up.discard(partition)
             await self._bridge_gap(partition, out_of_range[partition])
         self._expect()
+        if self._follow:
+            self._note_backlog()
+
+    def _note_backlog(self) -> None:
+        """A message counts from when its partition was first seen to reach past it."""
+        now, times = time.monotonic(), []
+        for partition in self._caught_up:
+            self._first_seen.pop(partition, None)
+        for partition in self._assigned - self._caught_up:
+            seen, offset = self._first_seen[partition], self._offsets[partition]
+            seen.release(offset)
+            if (end := self._consumer.known_end(partition)) > offset:
+                seen.add(end, now)
+            times.append(seen.of(offset))
+        self._ctx.note_backlog(min(filter(None, times), default=None))
 
     def _expect(self) -> None:
         behind = self._assigned - self._caught_up
@@ -311,6 +332,7 @@ class KafkaSource:
 
     async def _unassign(self, partition: PartitionId) -> None:
         self._assigned.remove(partition)
+        self._first_seen.pop(partition, None)
         await self._ctx.wait(self._consumer.unassign(partition))
 
     async def _await_commit(self) -> None:

@@ -44,6 +44,8 @@ class MqttSource:
         self._connection = MqttConnection(self._access, self._client_id)
         self._inbox: list[MQTTMessage] = []
         self._inbox_size = 0
+        self._inbox_since = 0.0
+        self._is_emitting = False
         self._pacing = CheckpointPacing()
         self._checkpoint_timer: asyncio.TimerHandle | None = None
         self._has_warned_of_window = False
@@ -130,6 +132,7 @@ class MqttSource:
     async def _emit_inbox(self) -> None:
         ctx, acks = self._ctx, self._acks
         messages, self._inbox, self._inbox_size = self._inbox, [], 0
+        self._is_emitting = True
         self._connection.resume()
         ctx.state["begun"] = True
         records = []
@@ -151,6 +154,8 @@ class MqttSource:
             acks.jump = None
         self._acknowledge()
         await ctx.emit(records)
+        self._is_emitting = False
+        ctx.note_backlog(self._inbox_since if self._inbox else None)
 
     async def _commit(self, saved: dict[str, Any]) -> None:
         self._acks.commit(saved)
@@ -182,6 +187,10 @@ class MqttSource:
             )
 
     def _on_message(self, _: object, __: None, message: MQTTMessage) -> None:
+        if not self._inbox:
+            self._inbox_since = time.monotonic()
+            if not self._is_emitting:
+                self._ctx.note_backlog(self._inbox_since)
         self._inbox.append(message)
         self._inbox_size += _OVERHEAD + len(message.topic) + len(message.payload)
         self._connection.heard()

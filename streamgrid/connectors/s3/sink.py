@@ -344,6 +344,7 @@ class _PartSender:
                     f"its object has used {number} of the {MAX_PARTS} parts that S3 allows; if the "
                     f"end is not near, {way} with a larger part_size"
                 )
+        backlog.note_waiting(ctx.state["unsent"])
         if not may_go_on():
             await ctx.wait(backlog.changed.until(may_go_on))
 
@@ -353,4 +354,5 @@ class _PartSender:
             async with self._turns:
                 await self._upload.send(number, unsent[number])
         size = sum(map(len, unsent.pop(number)))
+        self._backlog.note_waiting(unsent)
         self._backlog.note_delivery(size, held=self._parts.unsent_size)

@@ -7,9 +7,10 @@ from itertools import permutations
 from streamgrid.coordinator.api.explain_paths import PathExplainer, reached_cap
 from streamgrid.coordinator.cluster.eligibility import format_labels
 from streamgrid.coordinator.job.machine import Job
+from streamgrid.errors import listing
 from streamgrid.measurement.bottleneck import Activity, Finding
 from streamgrid.measurement.links_and_loads import MeasurementService
-from streamgrid.pipeline.task_types import COMMAND, UNDIVIDED
+from streamgrid.pipeline.task_types import BUFFERS, COMMAND, LIVE, UNDIVIDED
 from streamgrid.protocol import status_text
 from streamgrid.protocol.job_spec import STDIO
 from streamgrid.protocol.status import Decision, Explanation, JobSummary, Limit
@@ -35,6 +36,7 @@ class Explainer:
             lines += (f"also: {self._describe(each)}" for each in others if each.kind != "source")
         elif self._tasks and not summary.waiting_for:
             lines.append("limit: none shows yet, since its tasks have only just started or moved")
+        lines += (*self._lags(), *self._drops(findings))
         stalls = self._stalls()
         lines += (f"stalled: {stall}" for stall in list(stalls.values())[:_LISTED])
         if findings:
@@ -132,6 +134,41 @@ class Explainer:
 
     def _paused_end(self, link: Finding) -> str | None:
         return next((end for end in (link.task, link.producer) if self._tasks[end].is_paused), None)
+
+    # How far behind the sinks are, and what is dropped for that.
+
+    def _lags(self) -> Iterator[str]:
+        job = self._job
+        lags = ((job.lags.of(name, self._now), name) for name in job.record.spec.sinks())
+        known = sorted(((lag, name) for lag, name in lags if lag is not None), reverse=True)
+        if known:
+            behind = [f'{status_text.format_lag(lag)} at "{name}"' for lag, name in known]
+            yield f"lag: {listing(behind, 2 * _LISTED)}"
+
+    def _drops(self, findings: list[Finding]) -> Iterator[str]:
+        record = self._job.record
+        for name, task in self._tasks.items():
+            if record.spec.tasks[name].uses != LIVE:
+                continue
+            counters, fed = record.tasks[name].counters, record.spec.downstream([name])
+            sinks = listing([f'"{each}"' for each in record.spec.sinks() if each in fed], _LISTED)
+            so_far = status_text.describe_drops(counters.dropped, counters.gaps)
+            if not (task.is_dropping and task.lately):
+                earlier = f" now, but it has {so_far}" if counters.gaps else ""
+                yield f"dropping: nothing on the way to {sinks}{earlier}"
+                continue
+            cause = next((each for each in findings if each.task in fed), None)
+            reason = f", held back by {self._name(cause)}" if cause else ""
+            rate = format_rate(task.lately.dropped)
+            yield f"dropping: {rate} on the way to {sinks}{reason}; it has {so_far}"
+
+    def _name(self, finding: Finding) -> str:
+        limit = self.limit(finding)
+        if limit.kind != "link":
+            return f"the CPU of {limit.worker}" if limit.kind == "cpu" else f'"{limit.task}"'
+        if self._is_throttled(finding):
+            return status_text.describe_max_rate(self._job.record.spec.max_rate, self._now)
+        return f"the link from {limit.source} to {limit.target}"
 
     # Servers that are down, and commands that are silent.
 
@@ -241,7 +278,7 @@ class Explainer:
     def _divisions(self, name: str) -> list[str]:
         """The options, if any, by which the task's work could be shared out."""
         task, spec = self._tasks[name], self._job.record.spec.tasks[name]
-        if not (task.inputs and task.outputs) or spec.uses in UNDIVIDED:
+        if not (task.inputs and task.outputs) or spec.uses in (*UNDIVIDED, *BUFFERS):
             return []
         is_unsegmented = spec.uses == COMMAND and not spec.checkpoint
         return ["`segment` and `parallelism`" if is_unsegmented else "more `parallelism`"]
@@ -262,7 +299,11 @@ class Explainer:
             remedies = ["checking both workers' --advertise and firewalls", way_out]
         else:
             settings = self._paths_of(finding).remedies()
-            remedies = [*settings, way_out, "compressing the data before that link"]
+            is_live = self._job.record.spec.tasks[finding.producer].uses == LIVE
+            less = (
+                "a lower rate at the source" if is_live else "compressing the data before that link"
+            )
+            remedies = [*settings, way_out, less]
         return "; or ".join(filter(None, [self._paths_of(finding).repair(), *remedies]))
 
     def _way_out(self, names: list[str], quality: str) -> str | None:

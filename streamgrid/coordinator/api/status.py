@@ -29,7 +29,7 @@ from streamgrid.protocol.status import (
     TaskState,
     TaskStatus,
 )
-from streamgrid.protocol.status_text import describe_max_rate
+from streamgrid.protocol.status_text import describe_max_rate, drop_warnings
 from streamgrid.records.windowing.watermarks import lateness_option
 from streamgrid.units import format_duration
 
@@ -59,7 +59,6 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
 
     record, live = job.record, job.record.live_tasks()
     reports = {name: report for name in live if (report := job.report_of(name))}
-    sinks = set(record.spec.sinks())
     tasks = {
         name: TaskStatus(
             task.placement.worker if task.placement else None if task.live else task.home,
@@ -74,7 +73,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
             flow(name),
             connection_errors=reports[name].connection_errors if name in reports else {},
             worker_away=name in live and live[name].worker not in job.cluster.connected,
-            lag=reports[name].lag if name in reports and name in sinks else None,
+            lag=job.lags.of(name, now),
             **_drops(record, name),
         )
         for name, task in record.tasks.items()
@@ -96,6 +95,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
         resumed_from=record.ancestors[-1] if record.ancestors else None,
         warnings=[
             *record.warnings,
+            *drop_warnings(tasks),
             *_record_warnings(record),
             *_task_warnings(record),
             *about_kept_files(record),

@@ -34,6 +34,7 @@ from streamgrid.coordinator.job.job_record import (
     Placement,
     RestartStreak,
 )
+from streamgrid.coordinator.job.lag import Lags
 from streamgrid.coordinator.job.migration import MigrationRequest, Migrator
 from streamgrid.coordinator.job.placement import Placer
 from streamgrid.coordinator.job.relays import Links, Relays
@@ -87,6 +88,7 @@ class Job:
         self.reports: dict[int, InstanceReport] = {}
         """The latest report from each instance, by epoch."""
         self.heard_at: dict[int, float] = {}
+        self.lags = Lags(record)
         detector = FailureDetector(record, cluster, self.reports, self.heard_at)
         self.placer = Placer(record, cluster, detector)
         self.migrator = Migrator(record, cluster, self.placer, self.reports, safe_point_timeout)
@@ -132,6 +134,7 @@ class Job:
                 self.heard_at[instance.epoch] = now
                 if self.report_of(instance.task) is instance:
                     self.record.count_paths(instance)
+                    self.lags.hear(instance, now)
                 if instance.endless:
                     self.record.mark_endless(instance.task)
             if instance.temporary_files and not self.record.state.ended:
@@ -249,6 +252,7 @@ class Job:
             self._migrate(now)
             self._refuse_overwriting_an_input()
             self._read_reports()
+            self.lags.step(now)
             if not self._ending:
                 self._ending = self._failover.step(now)
             if not self._ending:

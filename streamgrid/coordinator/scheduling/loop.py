@@ -17,6 +17,7 @@ from streamgrid.measurement.flow_meter import Meter, Observation
 from streamgrid.measurement.links_and_loads import MeasurementService
 from streamgrid.measurement.probe_budget import ProbeBudget, ProbePolicy, Prober
 from streamgrid.measurement.scheduler_views import UNMEASURED, Link
+from streamgrid.pipeline.task_types import BUFFERS
 from streamgrid.protocol.assignments import Phase, RunnerReport
 from streamgrid.protocol.status import Decision, Standby, TaskState
 from streamgrid.scheduling import Relaying, TaskView, View, WorkerView
@@ -45,7 +46,8 @@ class SchedulingLoop:
         self._measurements = measurements
         self._prober = prober
         self._consumers = record.spec.consumers()
-        self.meter = Meter(record.id, self._consumers)
+        self._buffers = {name for name, task in record.spec.tasks.items() if task.uses in BUFFERS}
+        self.meter = Meter(record.id, self._consumers, self._buffers)
         self.decision_log = DecisionLog(record.submitted_at)
         self._budget = ProbeBudget(policy)
         self._reserve = policy.reserve
@@ -112,6 +114,7 @@ class SchedulingLoop:
                 measurements.load(at.worker, now) or 0.0,
                 report.paused,
                 tuple(job.throttled_outputs(name)),
+                name in self._buffers,
             )
             for name, at in job.record.live_tasks().items()
             if at.worker in job.cluster.connected

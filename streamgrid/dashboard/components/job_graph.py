@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from streamgrid.dashboard.components.graph import Box, Caption, Edge
 from streamgrid.errors import listing
-from streamgrid.protocol import path_text
+from streamgrid.protocol import path_text, status_text
 from streamgrid.protocol.status import (
     ChannelStatus,
     JobStatus,
@@ -44,6 +44,8 @@ def graph_of(
         is_limit = limit and limit.kind != "link" and limit.task in names
         style = state + " limit" * bool(is_limit) + " selected" * (selected in names)
         uses = outline[names[0]].uses + f", {len(names)} instances" * (len(names) > 1)
+        if lags := [task.lag for task in tasks if task.lag is not None]:
+            uses += f", lag {status_text.format_lag(max(lags))}"
         place = f"on {workers}" if state is TaskState.RUNNING else f"{state} on {workers}"
         if away := {task.worker or "" for task in tasks if task.worker_away}:
             return Box(uses, f"no contact with {listing(sorted(away), 2)}", f"{style} away")

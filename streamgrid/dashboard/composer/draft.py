@@ -110,10 +110,10 @@ class Draft:
     def get(self, place: Place) -> Any:
         return yaml_values.get(_expanded(self.data), place)
 
-    def via(self, edge: Edge) -> Any:
+    def edge_setting(self, edge: Edge, key: str) -> Any:
         inputs = _inputs(self.tasks.get(edge.consumer, {}))
         given = (i for i in inputs if isinstance(i, dict) and _producer(i) == edge.producer)
-        return next(given, {}).get("via", ABSENT)
+        return next(given, {}).get(key, ABSENT)
 
     # Edits.
 
@@ -188,10 +188,14 @@ class Draft:
         with self._editing() as data:
             _disconnect(data, edge)
 
-    def set_via(self, edge: Edge, labels: Any) -> None:
-        given = edge.producer if labels is ABSENT else {"from": edge.producer, "via": labels}
+    def set_on_edge(self, edge: Edge, key: str, value: Any) -> None:
+        def altered(given: Any) -> Any:
+            keys = (given if isinstance(given, dict) else {"from": given}) | {key: value}
+            kept = {name: each for name, each in keys.items() if each is not ABSENT}
+            return kept if len(kept) > 1 else edge.producer
+
         inputs = _inputs(self.tasks[edge.consumer])
-        changed = [given if _producer(each) == edge.producer else each for each in inputs]
+        changed = [altered(each) if _producer(each) == edge.producer else each for each in inputs]
         self.put(("tasks", edge.consumer, "inputs"), changed)
 
     @contextmanager
@@ -246,9 +250,9 @@ class Draft:
         match place:
             case "variables", name:
                 return "" if name in names_in(self.text) else None
-            case "tasks", str(consumer), "via", str(producer):
+            case "tasks", str(consumer), "edge", str(producer), str(key):
                 edge = Edge(producer, consumer)
-                return fingerprint(self.via(edge)) if edge in self.edges else None
+                return fingerprint(self.edge_setting(edge, key)) if edge in self.edges else None
             case "tasks", name, *_ if name not in self.tasks:
                 return None
         return fingerprint(self.get(place))

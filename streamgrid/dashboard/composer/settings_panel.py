@@ -27,7 +27,7 @@ from streamgrid.dashboard.composer.yaml_values import ABSENT
 from streamgrid.errors import ConfigError, printable
 from streamgrid.logging_setup import log
 from streamgrid.pipeline.file_format import PipelineModel, TaskModel
-from streamgrid.pipeline.plan import rejects
+from streamgrid.pipeline.plan import live, rejects
 from streamgrid.pipeline.yaml.parser import Place
 from streamgrid.pipeline.yaml.variables import names_in
 from streamgrid.protocol.job_spec import STDIO
@@ -38,6 +38,11 @@ Selection = str | Edge | None
 _TEXT, _MAPPING = frozenset({"string"}), frozenset({"object"})
 _NAME = Field(("[key]",), "name", "", _TEXT)
 """A task's name. Its place is where pydantic reports a bad key."""
+_VIA = Field(
+    ("via",), "via", "Also use relays with these labels, whenever that is faster", _MAPPING
+)
+_LIVE = Field(("live",), "live", "", frozenset({"boolean"}), (True, False))
+_LIFTED = (*rejects.SETTINGS, *live.SETTINGS)
 _USES, *_SETTINGS = (
     f for f in fields_of(TaskModel.model_json_schema(), ()) if f.place != ("with",)
 )
@@ -157,18 +162,25 @@ class SettingsPanel:
 
     def _show_edge(self, edge: Edge) -> None:
         kind = "Stream" if edge.option is None else "Value"
-        base = "tasks", edge.consumer, "via", edge.producer
+        base = "tasks", edge.consumer, "edge", edge.producer
         self._begin(f"{kind} edge", base, ("Remove edge", partial(self._draft.disconnect, edge)))
         if edge.option is None:
             widgets.Text(f"{edge.producer} streams to {edge.consumer}.")
-            hint = "Also use relays with these labels, whenever that is faster"
-            field = Field((), "via", hint, _MAPPING)
-            self.form.add(field, self._draft.via(edge), partial(self._draft.set_via, edge))
+            self._add_to_edge(edge, _VIA)
+            places = (("tasks", edge.producer, *at, "max_lag") for at in ((), ("with",)))
+            given = [*map(self._draft.get, places), self._draft.edge_setting(edge, "live")]
+            if any(each is not ABSENT for each in given):
+                widgets.Text("max_lag drops data on a live stream, and none on another.", "muted")
+                self._add_to_edge(edge, _LIVE)
         else:
             widgets.Text(
                 f"{edge.consumer} starts once {edge.producer} has finished, "
                 f"with its result as {edge.option}."
             )
+
+    def _add_to_edge(self, edge: Edge, field: Field) -> None:
+        draft, key = self._draft, field.label
+        self.form.add(field, draft.edge_setting(edge, key), partial(draft.set_on_edge, edge, key))
 
     def _show_pipeline(self) -> None:
         draft = self._draft
@@ -194,8 +206,11 @@ class SettingsPanel:
         options, settings = options_in(uses, schema), []
         for field in _SETTINGS:
             key = field.place[0]  # the loader takes some from among the options, and prefers those
-            is_lifted = key in rejects.SETTINGS and key not in schema.get("properties", ())
+            is_lifted = key in _LIFTED and key not in schema.get("properties", ())
             is_there = is_lifted and self._given("with", key) is not ABSENT
+            is_for_another = key in live.SETTINGS and self._given("inputs") is not ABSENT
+            if is_for_another and not is_there and self._given(key) is ABSENT:
+                continue
             settings.append(field._replace(place=("with", key)) if is_there else field)
             if is_there and self._given(key) is not ABSENT:
                 settings.append(field)

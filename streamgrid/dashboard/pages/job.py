@@ -103,7 +103,9 @@ class JobPage(Page):
         self._state.text = status.state
         self._state.classes(replace=f"pill {status.state}")
         elapsed = format_duration(status.elapsed if status.state.ended else round(status.elapsed))
-        self._facts.show(f"{status.id} · {elapsed} · scheduler {status.scheduler}")
+        timeliness = status_text.describe_timeliness(*status.tasks.values())
+        facts = status.id, elapsed, f"scheduler {status.scheduler}", timeliness
+        self._facts.show(" · ".join(filter(None, facts)))
         self._stop_button.visible = not status.state.ended
         self._why_card.visible &= not status.state.ended
         self._cancel_button.visible = (
@@ -244,6 +246,7 @@ class TaskPanel:
         facts = [f"{name}: {format_size(task.bytes_in)} in, {format_size(task.bytes_out)} out"]
         if task.progress and task.progress.total:
             facts.append(f"{task.progress.done / task.progress.total:.0%} done")
+        facts += filter(None, [status_text.describe_timeliness(task)])
         facts += [f"{task.rejected} rejected"] * bool(task.rejected)
         facts += [f"{task.late} late"] * bool(task.late)
         facts += [f"returned {_format_result(task.result)}"] * (task.result is not None)

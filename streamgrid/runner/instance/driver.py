@@ -305,10 +305,11 @@ class Instance:
         inputs, outputs = self.channels.inputs, self.channels.outputs
         with suppress(Exception):  # a task's thread may be changing its state, or it may be odd
             self._state_size = min(weigh(self.ctx.saved_state), 2**62)
+        withheld = self.ctx.withholding.seconds  # or a slow player would look like a slow link
         return InstanceStats(
-            self.ctx.waiting.seconds,
+            self.ctx.waiting.seconds - withheld,
             self.ctx.blocked.seconds,
-            {name: end.input_ready.seconds for name, end in inputs.items()},
+            {name: end.input_ready.seconds + withheld for name, end in inputs.items()},
             {name: end.backed_up.seconds for name, end in outputs.items()},
             {name: end.round_trip for name, end in outputs.items() if end.round_trip},
             self._state_size + sum(end.outbox.held for end in outputs.values()),

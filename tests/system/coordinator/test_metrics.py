@@ -138,3 +138,27 @@ async def test_prometheus_scrapes_them_and_the_rules_and_docs_fit(watched, write
     finally:
         prometheus.terminate()
         await prometheus.wait()
+
+
+@needs_prometheus
+def test_lasting_lag_and_dropping_raise_alerts_but_a_bulk_copy_or_a_blip_does_not(write):
+    lag, dropped = "streamgrid_task_lag_seconds", "streamgrid_task_dropped_bytes_total"
+    series = {
+        f'{lag}{{pipeline="log",never_ends="true"}}': "0+30x10",
+        f'{lag}{{pipeline="bulk",never_ends="false"}}': "0+30x10",
+        f'{lag}{{pipeline="blip",never_ends="true"}}': "0x7 90 150 0",
+        f'{dropped}{{pipeline="camera"}}': "0+1000x10",
+        f'{dropped}{{pipeline="blip"}}': "0x4 1000x5",
+    }
+    firing = [
+        {"labels": '{alertname="StreamgridStreamBehind",pipeline="log"}', "value": 1},
+        {"labels": '{alertname="StreamgridStreamDropping",pipeline="camera"}', "value": 1},
+    ]
+    ever = 'count by (alertname, pipeline) (max_over_time(ALERTS{alertstate="firing"}[10m]))'
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [{"expr": ever, "eval_time": "10m", "exp_samples": firing}],
+    }
+    tests = write("rules.yaml", {"rule_files": [ROOT / "configs/alerts.yaml"], "tests": [test]})
+    subprocess.run(["promtool", "test", "rules", tests], check=True)

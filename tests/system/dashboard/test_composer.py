@@ -199,13 +199,20 @@ async def test_ctrl_z_brings_back_no_other_file(no_cluster, write):
 
 
 @in_a_browser
-async def test_a_setting_among_the_options_is_edited_there(no_cluster, write):
-    file = write("mine.yaml", "tasks:\n  it: {uses: map, with: {rejects: /old}}\n")
+async def test_settings_among_the_options_or_on_an_edge_are_edited_there(no_cluster, write):
+    fed = "  to: {uses: relay, inputs: [{from: it, live: true}]}\n"
+    file = write("mine.yaml", "tasks:\n  it: {uses: map, with: {rejects: /old}}\n" + fed)
     async with dashboard(no_cluster, file) as address, tab(address) as page:
         await page.goto("/compose")
         await box(page, "it").locator(".face").click()
         await expect(page.get_by_label("rejects")).to_have_value("/old")
         await fill(page, "rejects", "/new", "with: {rejects: /new}")
+        await fill(page, "max_lag", "2s", "max_lag: 2s")
+        await page.locator('[data-edge="it>to"]').click()
+        await fill(page, "via", "role: relay", "{from: it, live: true, via: {role: relay}}")
+        await field(page, "live").click()
+        await page.get_by_role("option", name="false").click()
+        await expect(page.locator(".cm-content")).to_contain_text("live: false, via:")
 
 
 TABLE = """\

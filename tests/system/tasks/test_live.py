@@ -1,6 +1,7 @@
 """Live streams: delivery without a checkpoint, `max_lag`, and a recording beside it."""
 
 import json
+import re
 import shutil
 import signal
 import socket
@@ -11,6 +12,7 @@ from itertools import pairwise
 import pytest
 
 from streamgrid import run_async
+from streamgrid.units import format_size
 from tests.testbed import ROOT, footage
 
 LINE = 100
@@ -93,6 +95,10 @@ async def test_a_feed_outruns_its_link_and_the_recording_has_it_all(make_bed, ou
     await bed.until(
         job, lambda now: (now.tasks["record"].lag or 0) > 1 > (now.tasks["play"].lag or 1)
     )
+    _, limit, *lines = (await bed.client.why(job)).lines
+    assert limit.startswith("limit: the link from a to b")
+    assert any(re.match('lag: .* at "record", .* at "play"', line) for line in lines)
+    assert any(re.match('dropping: .* to "play", held back by the link', line) for line in lines)
     stop.touch()
     bed.links.set("a", "b", 1e8)
     status = await bed.client.wait(job)
@@ -111,6 +117,8 @@ async def test_a_player_that_reads_nothing_holds_up_no_recording(make_bed, out, 
     before = await bed.until(job, lambda now: now.checkpoint)
     status = await bed.until(job, lambda now: now.checkpoint.number > before.checkpoint.number)
     assert status.tasks["play"].bytes_in < status.tasks["record"].bytes_in / 2
+    limit = (await bed.client.why(job)).limit
+    assert (limit.kind, limit.task) == ("sink", "play")
     go.touch()
     status = await bed.client.cancel(job)
     assert (status.state, status.undelivered) == ("cancelled", False)
@@ -130,6 +138,12 @@ async def test_a_pipe_with_no_daemon_of_its_own_reports_what_it_dropped(make_bed
     tasks = json.loads(pipe.out)["tasks"]
     assert 0 < tasks["source"]["dropped"] == 5_000_000 - 1 - int(tasks["sink"]["result"])
     assert all(gap["from"] <= gap["to"] for gap in tasks["source"]["latest_gaps"])
+    news, *_, warning, closing = pipe.err.splitlines()
+    assert "source.live" not in pipe.err, "the log has a line for each gap, and the terminal not"
+    assert re.fullmatch("source dropped .* from .* to .* UTC", news)
+    assert re.fullmatch('warning: task "source" dropped .* the latest gap is .* UTC', warning)
+    sent, dropped = map(format_size, (tasks["sink"]["bytes_in"], tasks["source"]["dropped"]))
+    assert re.fullmatch(f"sent {sent} in .*, and dropped {dropped}", closing)
 
 
 async def test_records_pass_whole_when_nothing_is_late(write, out):

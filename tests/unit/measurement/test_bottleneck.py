@@ -125,3 +125,14 @@ def test_a_trickle_that_stops_at_a_later_link_is_put_down_to_that_link():
     readings = (each._replace(inputs=silent) for each in tasks["u"].lately)
     tasks["u"] = tasks["u"]._replace(lately=Interval(*readings))
     assert find_limits(tasks)[0] == Finding("link", "u", "t")
+
+
+def test_a_limit_is_found_behind_a_buffer_that_holds_up_no_source():
+    tasks = {
+        "s": task("a", "", "lr"),
+        "l": task("a", "s", "p", full="p", waiting=1, blocked=0.9)._replace(is_buffer=True),
+        "r": task("a", "s", "w")._replace(is_buffer=True),
+        "p": task("b", "l", waiting=1),
+        "w": task("b", "r", waiting=1),
+    }
+    assert find_limits(tasks) == [Finding("link", "p", "l"), Finding("source", "s")]

@@ -14,6 +14,7 @@ from functools import partial
 from typing import TypeVar
 
 from streamgrid.api.record_context import RecordContext
+from streamgrid.concurrency import subtask
 from streamgrid.errors import TransientError, cause_of
 from streamgrid.records.formats.options import ReadOptions
 from streamgrid.tasks.file import glob
@@ -25,6 +26,7 @@ from streamgrid.tasks.file.follow.open_handles import Handles
 from streamgrid.tasks.file.follow.positions import Position, has_more, is_closed, is_compressed
 from streamgrid.tasks.file.follow.rewrites import OverwriteCheck
 from streamgrid.tasks.file.follow.rotation import Survey
+from streamgrid.tasks.file.follow.unread import Unread
 from streamgrid.tasks.file.io_thread import Disk
 
 T = TypeVar("T")
@@ -35,6 +37,7 @@ GRACE = 5.0
 """The seconds that a rotated file must be quiet before its writer is taken to have left it."""
 _SHARE_OF_TIME = 0.05
 _BLOCKS_PER_TURN = 32
+_WATCH_EVERY = 0.25
 
 
 class Follower:
@@ -49,6 +52,7 @@ class Follower:
         self._discover = partial(Discovery, path, rotated, ctx.confinement)
         self._handles = Handles(ctx.confinement)
         self._overwrites = OverwriteCheck(self._handles)
+        self._unread = Unread()
         self._latest: Survey | None = None
         self._waited_since: dict[int, float] = {}
 
@@ -59,8 +63,9 @@ class Follower:
             try:
                 if "files" not in self._ctx.state:
                     self._ctx.state["files"] = await self._first_positions()
-                while await self._take_turn():
-                    pass
+                async with subtask(self._watch_growth()):
+                    while await self._take_turn():
+                        pass
             finally:
                 await self._disk.call(self._handles.keep, ())
 
@@ -108,6 +113,7 @@ class Follower:
             await self._adopt(survey)
             sent = sum(position["offset"] for position in survey.positions)
             caught_up = await self._send_all(survey)
+            ctx.note_backlog(self._unread.since)
             await self._check_for_overwrites(survey.positions)
             if self._to_end and caught_up and not survey.is_waiting:
                 for position in survey.positions:
@@ -117,6 +123,24 @@ class Follower:
                 return True
         await ctx.wait(asyncio.sleep(pause))
         return True
+
+    async def _watch_growth(self) -> None:
+        """On a slow link a turn is long, and what is written meanwhile is older than the next."""
+        while True:
+            await asyncio.sleep(_WATCH_EVERY)
+            if growing := self._unread.growing:
+                for position, size in await self._disk.call(self._sizes, growing):
+                    self._unread.see(position, size, time.monotonic())
+            self._ctx.note_backlog(self._unread.since)
+
+    def _sizes(self, positions: list[Position]) -> list[tuple[Position, int]]:
+        sizes = []
+        for position in positions:
+            with suppress(OSError):  # the next survey deals with it
+                status = self._ctx.confinement.status(position["name"])
+                if status.st_ino == position["identity"][0]:
+                    sizes.append((position, status.st_size))
+        return sizes
 
     def _survey(self, positions: list[Position]) -> Survey | None:
         with suppress(MovedError):
@@ -140,6 +164,7 @@ class Follower:
             await self._emitter.close(position)
         self._emitter.forget_all_but({position["log"] for position in survey.positions})
         ctx.state["files"], self._latest = survey.positions, survey
+        self._unread.adopt(survey.positions, time.monotonic())
 
     async def _send_all(self, survey: Survey) -> bool:
         """Returns whether it has caught up. A log's later files wait for its earlier ones."""
@@ -151,7 +176,8 @@ class Follower:
                 continue
             if has_more(position):
                 self._ctx.switch_partition(_partition(position))
-            is_at_end = await self._send(position, survey)
+            if is_at_end := await self._send(position, survey):
+                self._unread.reach_end(position)
             if not (is_at_end and await self._close_if_finished(position, survey)):
                 caught_up = False
                 behind.add(position["log"])

@@ -84,6 +84,9 @@ async def test_files_appear_through_an_outage_a_crash_and_a_stop(fork, broker):
     )
     lines = (await fork.bed.client.why(fork.job)).lines
     assert f'stalled: task "send" on a waits for its server: {cause}' in lines
+    await fork.bed.until(
+        fork.job, lambda now: (now.tasks["send"].lag or 0) > 1 > (now.tasks["write"].lag or 0)
+    )
     fork.bed.workers["a"].runners()[0].kill()
     await fork.publishes(10)
     await fork.bed.client.stop(fork.job)

@@ -91,11 +91,21 @@ def test_json_stays_json():
     assert json.loads(draft.text) == draft.data
 
 
+def test_each_setting_of_an_edge_keeps_the_others():
+    draft = drafted("tasks:\n  a: {uses: x}\n  b: {uses: y, inputs: [{from: a, live: false}]}\n")
+    draft.set_on_edge(edge := Edge("a", "b"), "via", {"role": "relay"})
+    assert draft.tasks["b"]["inputs"] == [{"from": "a", "live": False, "via": {"role": "relay"}}]
+    draft.set_on_edge(edge, "via", ABSENT)
+    assert draft.edge_setting(edge, "live") is False
+    draft.set_on_edge(edge, "live", ABSENT)
+    assert draft.tasks["b"]["inputs"] == ["a"]
+
+
 def test_from_nothing():
     draft = drafted("# mine")
     names = [draft.add_task(uses) for uses in ("file.read", "relay", "relay")]
     draft.connect(edge := Edge("read", "relay"))
-    draft.set_via(edge, {"role": "relay"})
+    draft.set_on_edge(edge, "via", {"role": "relay"})
     draft.remove_task("relay2")
     draft.put(("scheduler", "uses"), "paper")
     assert names == ["read", "relay", "relay2"]
