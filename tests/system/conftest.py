@@ -23,6 +23,12 @@ def usertasks(tmp_path):
     shutil.copy(Path(__file__).with_name("usertasks.py"), tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def unhurried_polling(monkeypatch):
+    """Benchmarks and chaos runs need to see a change sooner, which takes a tenth of a core."""
+    monkeypatch.setattr(Bed, "poll_every", 0.05)
+
+
 @pytest.fixture
 async def make_bed(tmp_path):
     """Starts real daemons. With a `rate`, their links are emulated."""

@@ -166,6 +166,8 @@ class Bed:
     `flags` holds what else each worker is started with.
     """
 
+    poll_every = 0.02
+
     def __init__(
         self,
         folder: Path,
@@ -297,7 +299,7 @@ class Bed:
 
     async def until(self, job: str, condition: Callable[[JobStatus], object]) -> JobStatus:
         async with asyncio.timeout(PATIENCE):
-            async for status in self.client.watch(job, 0.05):
+            async for status in self.client.watch(job, self.poll_every):
                 if condition(status):
                     return status
         raise AssertionError(f"the job ended first: {status}")
