@@ -66,7 +66,7 @@ class Router:
         connections = [sender.connection for sender in self._consumers if sender.connection]
         return Outlet(
             min((sender.portion for sender in self._consumers), default=0),
-            max((each.horizon for each in connections), default=0.0),
+            max((sender.delay for sender in self._consumers), default=0.0),
             any(each.is_sending for each in connections),
         )
 

@@ -213,6 +213,12 @@ class ChannelSender(ChannelEnd):
         return self._window.size if self._window.is_capped else None
 
     @property
+    def delay(self) -> float:
+        """The seconds that a frame takes on a full path, or that a late one has taken so far."""
+        waited = time.monotonic() - self._put_at[0] if self._put_at else 0.0
+        return max(waited, self.connection.horizon if self.connection else 0.0)
+
+    @property
     def portion(self) -> int:
         return self._window.portion
 

@@ -82,6 +82,14 @@ async def test_a_full_connection_takes_one_mark_for_each_frame():
     assert 60 <= receiver.marks.lag(time.monotonic()) < 90
 
 
+async def test_the_delay_of_a_live_channel_follows_a_frame_that_is_not_taken():
+    sender, receiver = await connected()
+    sender.put(Frame(Kind.BYTES, payload=b"late"))
+    assert await within(5, lambda: receiver.inbox and sender.delay > 0.05)
+    receiver.take()
+    assert await within(5, lambda: sender.delay < 0.05)
+
+
 async def test_withheld_credit_stops_data_and_lets_barriers_pass():
     sender, receiver = await connected()
     receiver.withhold_credit(True)
