@@ -81,6 +81,9 @@ class Tail:
     def temporary_file(self, path):
         pass
 
+    def note_backlog(self, since):
+        pass
+
     def never_ends(self):
         pass
 
