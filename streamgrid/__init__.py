@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from streamgrid.api import Context as Context
+    from streamgrid.api import EventTime as EventTime
     from streamgrid.api import InputPath as InputPath
     from streamgrid.api import OutputPath as OutputPath
     from streamgrid.api import StopReason as StopReason
+    from streamgrid.api import Timers as Timers
     from streamgrid.api import task as task
     from streamgrid.client import AsyncClient as AsyncClient
     from streamgrid.client import Client as Client
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
     from streamgrid.units import Size as Size
 else:
     _NAMES_BY_MODULE = {
-        "api": ("Context", "InputPath", "OutputPath", "StopReason", "task"),
+        "api": ("Context", "EventTime", "InputPath", "OutputPath", "StopReason", "Timers", "task"),
         "client": ("AsyncClient", "Client", "validate"),
         "client.sync.result": ("SyncResult",),
         "client.sync.transfer": ("sync", "sync_async"),

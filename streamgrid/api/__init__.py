@@ -4,10 +4,13 @@ from streamgrid.api.context import Batch, Context, Input, StopReason
 from streamgrid.api.decorator import TaskDefinition, task
 from streamgrid.api.options import InputPath, OutputPath
 from streamgrid.errors import StartOverError, TaskError, TransientError
+from streamgrid.records.keyed.timers import Timers
+from streamgrid.records.windowing.event_time import EventTime
 
 __all__ = [
     "Batch",
     "Context",
+    "EventTime",
     "Input",
     "InputPath",
     "OutputPath",
@@ -15,6 +18,7 @@ __all__ = [
     "StopReason",
     "TaskDefinition",
     "TaskError",
+    "Timers",
     "TransientError",
     "task",
 ]

@@ -6,11 +6,14 @@ the top with `ctx.state` restored, so at a safe point that must hold all that is
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, MutableMapping
 from contextlib import AbstractContextManager
 from enum import StrEnum
 from os import PathLike
 from typing import Any, TypeVar
+
+from streamgrid.records.keyed.timers import Timers
+from streamgrid.records.windowing.event_time import EventTime
 
 T = TypeVar("T")
 
@@ -57,7 +60,28 @@ class Context(ABC):
     @property
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """All that a task takes with it when it moves, and all that a checkpoint keeps of it."""
+        """What a move takes along and a checkpoint keeps, as a whole. See also `keyed`."""
+
+    @abstractmethod
+    def keyed(self, name: str = "state") -> MutableMapping[Any, Any]:
+        """A dict for state that is large, of which checkpoints and moves carry what has changed.
+
+        Values may be changed in place. If the task has a `key`, each key here must be a record's
+        key, or a tuple that begins with it. The state then follows a change of `parallelism`.
+        """
+
+    @abstractmethod
+    def timers(self, name: str = "timers", clock: EventTime | None = None) -> Timers:
+        """Timers by key, which go by the wall clock unless they are given the event time.
+
+        When one is due and no batch has come, `input` yields an empty list.
+        """
+
+    @abstractmethod
+    def event_time(
+        self, lateness: float | None = None, idle_timeout: float | None = None
+    ) -> EventTime:
+        """The watermark of a task with `event_time=True`. Call this once, before taking input."""
 
     @property
     @abstractmethod

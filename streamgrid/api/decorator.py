@@ -30,6 +30,7 @@ class TaskDefinition:
     hints_for: HintsFactory | None = None
     replayable: bool = False
     traits: Traits = NO_TRAITS
+    event_time: bool = False
 
     def __call__(self, ctx: Context, *args: Any, **options: Any) -> Coroutine[Any, Any, Any]:
         return self.function(ctx, *args, **options)
@@ -52,6 +53,7 @@ def task(
     checkpoint: bool = True,
     role: Role | None = None,
     replayable: bool = False,
+    event_time: bool = False,
 ) -> Callable[[TaskFunction], TaskDefinition]: ...
 def task(
     function: TaskFunction | None = None,
@@ -61,6 +63,7 @@ def task(
     checkpoint: bool = True,
     role: Role | None = None,
     replayable: bool = False,
+    event_time: bool = False,
 ) -> TaskDefinition | Callable[[TaskFunction], TaskDefinition]:
     """Makes `async def name(ctx, option, ...)` a task that a pipeline can use.
 
@@ -71,6 +74,7 @@ def task(
             sink need one, and a sink feeds no other task.
         replayable: True says that running the job again loses and repeats nothing: a source
             keeps its input, and a sink publishes once.
+        event_time: True lets the task call `ctx.event_time()`.
     """
     if role is not None and role not in get_args(Role):
         raise ValueError(f"role must be one of {', '.join(get_args(Role))}, not {role!r}")
@@ -80,7 +84,14 @@ def task(
             raise TypeError("@task needs an `async def` that sends with ctx.emit(), not yield")
         if not inspect.signature(function).parameters:
             raise TypeError(f"task {function.__name__} must take the context as its first argument")
-        return TaskDefinition(function, movable and checkpoint, checkpoint, role, None, replayable)
+        return TaskDefinition(
+            function,
+            movable and checkpoint,
+            checkpoint,
+            role,
+            replayable=replayable,
+            event_time=event_time,
+        )
 
     return define(function) if function else define
 

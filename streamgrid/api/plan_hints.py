@@ -1,6 +1,6 @@
 """What a built-in task tells the loader about itself, given its options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 DataKind = Literal["bytes", "records"]
@@ -36,6 +36,8 @@ class Traits(NamedTuple):
     """The task holds a conversation with each consumer, which must be of this type."""
     listens_to: str | None = None
     """The task replies to its one input, which must be of this type."""
+    record_key: "RecordKey | None" = None
+    """The task has tables of its own, and merges the states that it inherits by itself."""
 
 
 NO_TRAITS = Traits()
@@ -75,6 +77,8 @@ class PlanHints(NamedTuple):
     """After a restart it sends the same bytes again, provided that it is given the same."""
 
 
+RecordKey = Callable[[Mapping[str, Any], Sequence[str]], Callable[[str, Any], Any]]
+"""Given a task's options and its `key`, says of a table's key what the key of its records is."""
 ROLE = "<role>"
 HintsFactory = Callable[[Mapping[str, Any]], PlanHints]
 """A factory is given every option, and the task's role under ROLE. It raises OptionError."""

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from streamgrid.api.context import Batch, Context
 from streamgrid.api.decorator import Role
@@ -11,7 +11,10 @@ from streamgrid.concurrency import Stopwatch
 from streamgrid.files.confinement import UNCONFINED, Confinement
 from streamgrid.files.permissions import Access
 from streamgrid.records.batch import Problems, Records, Reject
+from streamgrid.records.keyed.tables import Table
 from streamgrid.records.windowing.watermarks import Tick
+
+AnyTable = TypeVar("AnyTable", bound=Table)
 
 
 class InputEnded(NamedTuple):
@@ -22,6 +25,13 @@ class InputEnded(NamedTuple):
 
 class FileBoundary:
     """The bytes from `input.origin` have come to the end of one file, and another follows."""
+
+
+class Inherited(NamedTuple):
+    """What the instances of a task had in `ctx.state`, before its parallelism was changed."""
+
+    states: Sequence[dict[str, Any]]
+    key: Sequence[str]
 
 
 Event = bytes | Records | Tick | InputEnded | FileBoundary
@@ -42,6 +52,21 @@ class RecordContext(Context):
     """The task may make this folder in the worker's state directory. None if there is no worker."""
     confinement: Confinement = UNCONFINED
     """The task opens through this whatever its options or its state name."""
+    inherited: Inherited | None = None
+    """A task with a `record_key` must take this over before its first safe point."""
+
+    @abstractmethod
+    def table(self, name: str, kind: type[AnyTable]) -> AnyTable:
+        """A table of keyed state, to work on directly."""
+
+    @property
+    @abstractmethod
+    def key_fields(self) -> Sequence[str]:
+        """The fields by which records are shared out among the task's instances, if any."""
+
+    @abstractmethod
+    def owns(self, key: Any) -> bool:
+        """Whether records with this key come to this instance."""
 
     @abstractmethod
     async def emit(self, batch: Batch | Records) -> None: ...

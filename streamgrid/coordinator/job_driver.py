@@ -136,7 +136,8 @@ class JobDriver:
         if record.state.ended and not record.resumable:
             await store.remove(folder)
         elif self._open_rounds - rounds:
-            await store.prune(folder, record.checkpoints, checkpoints.files_in_use(), rounds)
+            files, saved = checkpoints.files_in_use(), checkpoints.saved_rounds()
+            await store.prune(folder, record.checkpoints, files, rounds, saved)
         self._open_rounds = rounds
 
     async def _schedule(self) -> None:

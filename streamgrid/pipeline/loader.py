@@ -197,6 +197,7 @@ class _Checker:
             unsaveable_while=hints.unsaveable_while,
             replayable=hints.replayable or definition.replayable or definition.role == "transform",
             deterministic=hints.deterministic,
+            event_time=definition.event_time,
             secrets=secrets,
             requires=tuple(dict.fromkeys([*self.model.requires, *task.requires])),
         )
@@ -242,7 +243,8 @@ class _Checker:
         """The hints are not known if an option that bears on them comes from another task."""
         options = definition.options
         if definition.hints_for is None:
-            return PlanHints()
+            timed = definition.event_time
+            return PlanHints(event_time=timed, begins_lineage=timed)
         if not all(map(options.path_use, task.needs)):
             if task.parallelism > 1:
                 self._complain(name, ("needs",), "cannot have both needs and parallelism")

@@ -12,7 +12,7 @@ from streamgrid.protocol.checkpoints import CheckpointAck, Round, TaskSnapshot
 from streamgrid.protocol.job_spec import RecoverySpec, TaskSpec
 from streamgrid.protocol.paths import Ticket, Uplink, Usage
 from streamgrid.protocol.rate_schedule import RateSchedule
-from streamgrid.protocol.status import ChannelStatus, Counters, PathStatus
+from streamgrid.protocol.status import ChannelStatus, CopyProgress, Counters, PathStatus
 
 HANDOVER = ""
 """Stands for a hand-over among the streams of an order. No task can have this name."""
@@ -166,6 +166,8 @@ class InstanceStats(Struct, frozen=True):
     """The bytes of state and of untaken output."""
     capped_windows: dict[str, int] = {}
     """For each output that would send more with a larger window, the `max_window` in force."""
+    keyed_size: int = 0
+    """The bytes of keyed state, which a move copies ahead. They are no part of `transfer_size`."""
 
 
 class Handover(Struct, frozen=True):
@@ -220,6 +222,7 @@ class InstanceReport(Struct, frozen=True):
     endless: bool = False
     """The task has said that it never ends."""
     handover: Handover | None = None
+    copy: CopyProgress | None = None
     state_received: int = 0
     pause: float | None = None
     note: str | None = None

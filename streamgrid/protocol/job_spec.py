@@ -86,6 +86,8 @@ class TaskSpec(Struct, frozen=True):
     """What the task is held to, if a client token submitted it."""
     deterministic: bool = False
     """After a restart it sends the same bytes again, provided that it is given the same."""
+    event_time: bool = False
+    """The task is a user's, and may ask for its watermark."""
     max_lag: float | None = None
     """The task is a source, whose consumers are the loader's live and backlog tasks."""
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol.assignments import Assignment, JobCleared, RunnerReport
+from streamgrid.protocol.checkpoints import StateHandle
 from streamgrid.protocol.client_messages import ClientMessage
 from streamgrid.protocol.paths import Path as NetworkPath
 from streamgrid.protocol.paths import Uplink
@@ -284,6 +285,25 @@ class StoreState(_Message, frozen=True):
     size: int
 
 
+class StoreKeyed(_Message, frozen=True):
+    """Once this is Accepted, chunks follow up to an empty one. Their answer is Stored."""
+
+    job: str
+    task: str
+    epoch: int
+    round: int
+    is_base: bool
+    """It is a new base, which may take many rounds."""
+    log: StateHandle | None = None
+    """The file to append to, as it is now."""
+    builds_on: tuple[StateHandle, ...] = ()
+    """If any of these is missing, the answer is StateGone."""
+
+
+class StateGone(_Message, frozen=True):
+    reason: str
+
+
 class Stored(_Message, frozen=True):
     file: str
 
@@ -292,7 +312,9 @@ class FetchState(_Message, frozen=True):
     """The answer is the file's chunks, then an empty one."""
 
     job: str
+    task: str
     file: str
+    size: int
 
 
 # First on each connection of a bond.
@@ -337,6 +359,14 @@ class CallBack(_Message, frozen=True):
 
     epoch: int
     peer_epoch: int
+
+
+class PassEnded(_Message, frozen=True):
+    """Follows some chunks of keyed state. The answer is Accepted, once they have been applied."""
+
+
+class CaughtUp(_Message, frozen=True):
+    """So little keyed state is left to copy that the task may park."""
 
 
 class StateFollows(_Message, frozen=True):

@@ -51,6 +51,18 @@ class Progress(Struct, frozen=True):
     total: int
 
 
+class CopyProgress(Struct, frozen=True):
+    """How far a moving task's keyed state has been copied ahead."""
+
+    passes: int
+    """The first pass copies everything, and each later one what has changed meanwhile."""
+    done: int
+    total: int
+    """This and `done` count the entries of the present pass."""
+    slowed: bool = False
+    """The task is being slowed, so that the copy catches up."""
+
+
 class Counters(Struct, frozen=True):
     """Totals over all of a task's instances. Whatever is replayed counts once."""
 
@@ -108,6 +120,7 @@ class TaskStatus(Struct, frozen=True):
     """The bytes that a source's `max_lag` has dropped, summed over its live consumers."""
     gaps: int = 0
     latest_gaps: tuple[Gap, ...] = ()
+    copy: CopyProgress | None = None
 
 
 class PathState(StrEnum):

@@ -9,6 +9,7 @@ reuse one.
 import gc
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -160,6 +161,15 @@ def encode(value: Any, name: str = "the value") -> bytes:
             "use plain data such as numbers, text, bytes, lists and dicts"
         ) from None
     return data
+
+
+def encode_quickly(value: Any) -> bytes:
+    """Like `encode`, and several times as fast for a value that is plain."""
+    with suppress(TypeError, ValueError, OverflowError, RecursionError):
+        data = encode_plain(value)  # which comes first, since it refuses whatever is circular
+        if is_plain(value):
+            return data
+    return encode(value)
 
 
 def is_plain(value: Any) -> bool:

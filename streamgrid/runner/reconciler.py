@@ -161,6 +161,7 @@ class Runner:
         await instance.join_threads()
         self._retired.append(instance.machine.order.epoch)
         self._report_now()
+        await instance.ctx.keyed_store.dispose()
 
     def _stop_reason(self, assignment: Assignment, task: str) -> StopReason:
         if assignment.over:

@@ -224,7 +224,7 @@ class Trial:
 
 def _situation(save: SavedTask) -> Hashable:
     """A task that waits for the same batch at the same line is no further, whatever its state."""
-    return save.stack, save.taken, None if save.wants_input else hash(save.state)
+    return save.stack, save.taken, None if save.wants_input else hash((save.state, save.keyed))
 
 
 def run_task(

@@ -17,12 +17,14 @@ from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.status import Counters
 from streamgrid.protocol.value_codec import UnencodableError
-from streamgrid.runner.context.live_context import RunningLiveContext
+from streamgrid.runner.context.keyed_context import RunningKeyedContext
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.driver import encode_result
 from streamgrid.runner.instance.machine import Machine
-from streamgrid.runner.state.large_state import EncodedState, StateAssembler
+from streamgrid.runner.state.keyed.blocks import BlockReader
+from streamgrid.runner.state.keyed.changes import Tracker
+from streamgrid.runner.state.large_state import StateAssembler
 from streamgrid.testing.case import Case
 from streamgrid.testing.differences import CheckError
 from streamgrid.transport.channel.flow_control import SendWindow
@@ -46,6 +48,8 @@ class SavedTask:
     taken: int
     counters: Counters
     state: bytes
+    keyed: tuple[bytes, ...] = ()
+    """The blocks of its keyed state: a base, and then the changes up to each safe point."""
 
     def __str__(self) -> str:
         return _name_safe_point(self.number, self.stack)
@@ -68,16 +72,21 @@ class TrialInstance:
     ) -> None:
         movable, checkpoint = case.definition.movable, case.definition.checkpoint
         spec = TaskSpec(case.name, b"", movable=movable, checkpoint=checkpoint, wiring=case.wiring)
+        spec = replace(spec, event_time=case.definition.event_time)
         # It may commit at once, since there is no other task to wait for.
         order = Order(case.name, 1, spec, {}, {}, {}, may_commit=True, deadline=DEADLINE)
         self._machine = Machine(order)
         self._changed = Signal()
         self._lists = ListChannels(case, origin.taken if origin else 0, on_output, self._on_wait)
-        self.ctx = RunningLiveContext(
+        self.ctx = RunningKeyedContext(
             "test", "local", self._machine, self._lists, self._changed, self._tell, _no_spool_server
         )
+        self._keyed = origin.keyed if origin else ()
+        self._tracker = Tracker(self.ctx.keyed_store, may_give_up=True)
         if origin:
             self.ctx.restore(origin.decode_state(), origin.counters)
+            BlockReader(self.ctx.keyed_store).feed(b"".join(origin.keyed))
+            self._tracker.begin()
         self.save: SavedTask | None = None
         self.result: bytes | None = None
         self.met_safe_point = False
@@ -169,13 +178,17 @@ class TrialInstance:
     def _take_save(self, task: ev.TaskView) -> SavedTask | None:
         ctx, stack = self.ctx, _task_stack()
         try:
-            state = b"".join(EncodedState(ctx.saved_state).chunks())
+            state = b"".join(ctx.encode_state().chunks())
         except UnencodableError as error:
             where = _name_safe_point(self._number, stack)
             self.fail(CheckError(f'task "{ctx.name}" cannot be saved at {where}: {error}'))
             return None
+        changes = self._tracker.capture(pinned=False)
+        earlier = () if changes.is_whole else self._keyed
+        self._keyed = (*earlier, *(block for block, _ in changes.blocks()))
+        taken = self._lists.taken
         return SavedTask(
-            self._number, stack, task.wants_input, self._lists.taken, task.counters, state
+            self._number, stack, task.wants_input, taken, task.counters, state, self._keyed
         )
 
 

@@ -21,6 +21,7 @@ from streamgrid.protocol.assignments import Phase
 from streamgrid.protocol.job_spec import TaskSpec
 from streamgrid.protocol.status import (
     CheckpointStatus,
+    CopyProgress,
     Counters,
     JobState,
     JobStatus,
@@ -74,6 +75,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
             connection_errors=reports[name].connection_errors if name in reports else {},
             worker_away=name in live and live[name].worker not in job.cluster.connected,
             lag=job.lags.of(name, now),
+            copy=reports[name].copy if name in reports else None,
             **_drops(record, name),
         )
         for name, task in record.tasks.items()
@@ -124,7 +126,12 @@ def _checkpoint_status(job: Job) -> CheckpointStatus | None:
     latest = job.checkpoints.latest
     if latest is None or (job.record.outcome and not job.record.resumable):
         return None
-    size = sum(snapshot.state.size for snapshot in latest.snapshots.values() if snapshot.state)
+    shares = {
+        (job.record.spec.group_of(name) if each.inherited else name): each.handles
+        for name, each in latest.snapshots.items()
+        if each.handles
+    }
+    size = sum(handle.size for handles in shares.values() for handle in handles)
     return CheckpointStatus(latest.number, round(latest.at - job.record.submitted_at, 3), size)
 
 
@@ -153,7 +160,8 @@ def _note(job: Job, name: str, now: float) -> str | None:
         late = [f'"{each}"' for each in needed if each not in job.record.released]
         return f"waiting for {', '.join(late)} to finish" if late else None
     if move and active and move.task == name:
-        return f'moving to "{move.target.worker}": {active.phase.value}'
+        copy = report.copy if (report := job.report_of(name)) and active.is_preparing else None
+        return f'moving to "{move.target.worker}": {active.phase.value}{_describe_copy(copy)}'
     if task.placement.worker not in job.cluster.connected:
         return "its worker is not connected to the coordinator"
     if (report := job.report_of(name)) is None:
@@ -167,6 +175,14 @@ def _note(job: Job, name: str, now: float) -> str | None:
     if not report.note and job.throttled_outputs(name):
         return f"held back by {describe_max_rate(job.record.spec.max_rate, now)}"
     return report.note
+
+
+def _describe_copy(copy: CopyProgress | None) -> str:
+    if not copy:
+        return ""
+    part = "" if copy.passes == 1 else f" that changed meanwhile (pass {copy.passes})"
+    slowed = "; it is slowed so that the copy catches up" if copy.slowed else ""
+    return f", {copy.done / max(copy.total, 1):.0%} of {copy.total:,} entries{part}{slowed}"
 
 
 def _silent_commands(job: Job) -> Iterator[str]:

@@ -14,7 +14,7 @@ from streamgrid.coordinator.cluster.eligibility import Cluster
 from streamgrid.coordinator.job.job_record import Checkpoint, JobRecord, Placement, state_file
 from streamgrid.errors import listing
 from streamgrid.protocol.assignments import InstanceReport, Phase
-from streamgrid.protocol.checkpoints import CheckpointAck, Round, TaskSnapshot
+from streamgrid.protocol.checkpoints import CheckpointAck, Round, TaskSnapshot, origin_of
 from streamgrid.protocol.status import TaskState
 from streamgrid.units import format_duration
 
@@ -230,8 +230,8 @@ class Region:
         number, task, awaited = self.round.number, self._record.tasks[name], self.awaited[name]
         report = self._reports.get(awaited.epoch)
         if report and report.ack and report.ack.round == number:
-            state = report.ack.snapshot and report.ack.snapshot.state
-            if state and state.file not in (None, state_file(number, awaited.epoch)):
+            snapshot = report.ack.snapshot
+            if snapshot and not _is_own(snapshot, name, state_file(number, awaited.epoch)):
                 return CheckpointAck(number, problem="its worker named a state that is not its own")
             return report.ack
         assert task.placement
@@ -249,6 +249,13 @@ class Region:
         return frozenset(
             name for name in self.tasks if tasks[name].live and not tasks[name].placement
         )
+
+
+def _is_own(snapshot: TaskSnapshot, task: str, state: str) -> bool:
+    if snapshot.inherited or (snapshot.state and snapshot.state.file not in (None, state)):
+        return False
+    origins = map(origin_of, snapshot.files - {state})
+    return all(origin and origin[0] == task for origin in origins)
 
 
 class _Waiter(NamedTuple):
@@ -297,6 +304,11 @@ class Checkpoints:
     def files_in_use(self) -> set[str]:
         unwritten = Checkpoint(0, 0.0, self._unwritten)
         return {file for checkpoint in (*self.kept, unwritten) for file in checkpoint.files}
+
+    def saved_rounds(self) -> dict[str, int]:
+        """A live task may yet build on any file of keyed state that it began after this round."""
+        rounds = self.latest.rounds if self.latest else {}
+        return {name: rounds.get(name, 0) for name, task in self._record.tasks.items() if task.live}
 
     def problem(self, now: float) -> str | None:
         """Why some tasks are not being saved."""

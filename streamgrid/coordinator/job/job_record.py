@@ -107,8 +107,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def files(self) -> set[str]:
-        states = (snapshot.state for snapshot in self.snapshots.values())
-        return {state.file for state in states if state and state.file}
+        return {file for snapshot in self.snapshots.values() for file in snapshot.files}
 
 
 def state_file(round: int, epoch: int) -> str:

@@ -1,6 +1,7 @@
 """A job's migrations: the requests for them, and the phases of the one under way. No I/O.
 
     PREPARING      the successor loads its code and dials; the task still runs
+    COPYING        the task still runs, while its keyed state is copied ahead
     PARKING        the task is told to park at its next safe point
     HANDING_OVER   its snapshot crosses to the successor
     RESUMING       committed: the successor is the task, and connects its streams
@@ -35,6 +36,7 @@ _FIRST_BACKOFF, _MAX_BACKOFF = 5.0, 300.0
 
 class MigrationPhase(Enum):
     PREPARING = "preparing"
+    COPYING = "copying its state ahead"
     PARKING = "waiting for a safe point"
     HANDING_OVER = "handing over"
     RESUMING = "reconnecting"
@@ -66,6 +68,10 @@ class ActiveMigration:
         self._state_received = 0
         self._last_heard: InstanceReport | None = None
 
+    @property
+    def is_preparing(self) -> bool:
+        return self.phase in (MigrationPhase.PREPARING, MigrationPhase.COPYING)
+
     def advance(
         self, old: InstanceReport | None, new: InstanceReport | None, now: float
     ) -> Verdict:
@@ -88,11 +94,16 @@ class ActiveMigration:
         if successor_phase is Phase.RESTORED:
             self._enter(MigrationPhase.RESUMING, now)
             return Commit()
-        if self.phase is MigrationPhase.PREPARING:
+        if self.is_preparing:
             if successor_phase is Phase.PREPARED:
                 self._state_received = received
                 self._enter(MigrationPhase.PARKING, now)
                 return None
+            if old and old.copy and received > self._state_received:
+                self._state_received = received
+                self._enter(MigrationPhase.COPYING, now)
+            if self.phase is MigrationPhase.COPYING:
+                return self._abort_after(STALL_TIMEOUT, now, "its copy made no progress for")
             return self._abort_after(PREPARE_TIMEOUT, now, "the new worker was not ready within")
         if received > self._state_received or (handover and self.phase is MigrationPhase.PARKING):
             self._state_received = received
@@ -142,7 +153,7 @@ class Migrator:
 
     @property
     def is_preparing(self) -> bool:
-        return self.current is not None and self.current.phase is MigrationPhase.PREPARING
+        return self.current is not None and self.current.is_preparing
 
     def can_move(self, task: str, now: float) -> bool:
         """Whether a scheduler may move `task` now. Users' requests queue, and ignore back-off."""

@@ -13,6 +13,7 @@ from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.coordinator.storage.sqlite import DamagedError, StoreError
 from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.logging_setup import log
+from streamgrid.protocol.checkpoints import keyed_file, origin_of
 from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.messages import (
     Accepted,
@@ -20,7 +21,9 @@ from streamgrid.protocol.messages import (
     JoinBond,
     Message,
     Refused,
+    StateGone,
     Stored,
+    StoreKeyed,
     StoreState,
 )
 from streamgrid.transport.multipath.bonds import Bonds
@@ -82,6 +85,8 @@ class CheckpointServer:
         match request:
             case StoreState() if job := self._active_jobs().get(request.job):
                 await self._receive(bond, request, job)
+            case StoreKeyed() if job := self._active_jobs().get(request.job):
+                await self._receive_keyed(bond, request, job)
             case FetchState() if job := self._active_jobs().get(request.job):
                 await self._send(bond, request, job)
             case _:
@@ -105,9 +110,59 @@ class CheckpointServer:
         check_wanted()
         placement = job.checkpoints.region_of[request.task].awaited[request.task]
         self._admit(bond, request, job, {request.task: placement})
-        bond.send_message(Accepted())
+        await self._keep(bond, request, job, name, chunks())
+
+    async def _receive_keyed(self, bond: Connection, request: StoreKeyed, job: Job) -> None:
+        task, epoch, round, log = request.task, request.epoch, request.round, request.log
+
+        def check_wanted() -> Placement:
+            """A base outlasts its round, and the changes of a round may outlast their instance."""
+            if request.is_base and round <= job.record.last_round and task in job.record.tasks:
+                placement = job.record.live_tasks([task]).get(task)
+            elif job.checkpoints.awaits(task, epoch, round):
+                placement = job.checkpoints.region_of[task].awaited[task]
+            else:
+                placement = None
+            if not (placement and placement.epoch == epoch):
+                raise ConnectError("the round is over, or the instance is not the task's")
+            return placement
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while chunk := (await bond.receive(Kind.CHUNK)).payload:
+                check_wanted()
+                yield bytes(chunk)
+
+        self._admit(bond, request, job, {task: check_wanted()})
+        name = keyed_file(task, round, epoch, "base" if request.is_base else "log")
+        needed = {each.file or "": each.size for each in (*request.builds_on, log) if each}
+        if not all((origin := origin_of(file)) and origin[0] == task for file in needed):
+            raise ConnectError("the state is not the task's")
         try:
-            await self._store.keep_state(job.record.checkpoint_folder, name, chunks())
+            sizes = await self._store.sizes(job.record.checkpoint_folder, needed)
+        except StoreError as error:
+            raise ConnectError(str(error)) from None
+        name = (log and log.file) or name
+        if lost := [file for file, size in needed.items() if sizes.get(file, -1) < size]:
+            bond.send_message(StateGone(f"the coordinator has lost {lost[0]}"))
+        elif log and sizes[name] != log.size:
+            bond.send_message(StateGone(f"{name} is not as it was written"))
+        else:
+            await self._keep(bond, request, job, name, chunks(), appends=bool(log))
+
+    async def _keep(
+        self,
+        bond: Connection,
+        request: StoreState | StoreKeyed,
+        job: Job,
+        name: str,
+        chunks: AsyncIterator[bytes],
+        *,
+        appends: bool = False,
+    ) -> None:
+        bond.send_message(Accepted())
+        folder = job.record.checkpoint_folder
+        try:
+            await self._store.keep_state(folder, name, chunks, appends=appends)
         except StoreError as error:
             log.error("cannot store a task's state", job=request.job, cause=str(error))
             job.checkpoints.on_store_error(request.task, request.round, str(error))
@@ -119,10 +174,12 @@ class CheckpointServer:
         """Refuses only what is damaged. After any other failure the runner is to ask again."""
         if request.file not in job.checkpoints.files_in_use():
             raise ConnectError("no checkpoint holds that state")
-        states = {name: snapshot.state for name, snapshot in job.checkpoints.snapshots.items()}
-        owners = (name for name, state in states.items() if state and state.file == request.file)
-        self._admit(bond, request, job, {name: job.record.tasks[name].placement for name in owners})
-        chunks = self._store.read_state(job.record.checkpoint_folder, request.file)
+        snapshot = job.checkpoints.snapshots.get(task := request.task)
+        is_owner = snapshot and request.file in snapshot.files
+        self._admit(
+            bond, request, job, {task: job.record.tasks[task].placement} if is_owner else {}
+        )
+        chunks = self._store.read_state(job.record.checkpoint_folder, request.file, request.size)
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:
@@ -147,7 +204,8 @@ class CheckpointServer:
             hosts = (job.cluster.workers.get(each.worker) for each in tasks.values() if each)
             if guest not in (each.guest for each in hosts if each):
                 raise ConnectError("the state is not that of one of the guest's tasks")
-            transfer = guest, type(request), job.record.id, *tasks
+            kind = type(request), isinstance(request, StoreKeyed) and request.is_base
+            transfer = guest, kind, job.record.id, *tasks
             if earlier := self._guests_bonds.get(transfer):
                 earlier.abort()
             self._guests_bonds[transfer] = bond

@@ -2,18 +2,22 @@
 
     N.checkpoint    a header with a version and a checksum, then the msgpack of a Checkpoint
     R-E.state       a state too large to be in it, as instance E saved it in round R
+    T.R-E.base      the keyed state of task T, which instance E began to upload in round R
+    T.R-E.log       keyed state, or the changes to it, from round R on
 
-A file is never changed once written, and counts only when a job's record names it.
+What a file holds is never changed, though a log grows. A file counts only when a checkpoint names
+it, and only as far as that says. A checkpoint counts only when a job's record names it.
 """
 
 import asyncio
+import math
 import shutil
 import struct
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Literal, TypeVar
 
 import msgspec
 
@@ -24,6 +28,7 @@ from streamgrid.files.durability import sync_file, sync_folder
 from streamgrid.files.format_versions import NewerFormatError
 from streamgrid.files.permissions import private
 from streamgrid.logging_setup import log
+from streamgrid.protocol.checkpoints import origin_of
 
 T = TypeVar("T")
 
@@ -70,37 +75,63 @@ class CheckpointStore:
                 log.error("passing over a checkpoint", cause=str(error))
         return intact
 
-    async def keep_state(self, folder: str, name: str, chunks: AsyncIterator[bytes]) -> None:
+    async def keep_state(
+        self, folder: str, name: str, chunks: AsyncIterator[bytes], *, appends: bool = False
+    ) -> None:
         path = self._directory / folder / name
-        file = await _call("write", path, lambda: _create(path))
+        file = await _call("write", path, lambda: _create(path, "ab" if appends else "wb"))
         try:
             async for chunk in chunks:
                 await _call("write", path, file.write, chunk)
             await _call("write", path, _sync, file)
         except BaseException:
-            path.unlink(missing_ok=True)
+            if not appends:
+                path.unlink(missing_ok=True)
             raise
         finally:
             with suppress(OSError):  # on a full disk, closing fails too
                 file.close()
 
-    async def read_state(self, folder: str, name: str) -> AsyncGenerator[bytes, None]:
+    async def read_state(self, folder: str, name: str, size: int) -> AsyncGenerator[bytes, None]:
         path = self._directory / folder / name
         with await _call("read", path, lambda: path.open("rb")) as file:
-            while chunk := await _call("read", path, file.read, _CHUNK):
+            while chunk := await _call("read", path, file.read, min(size, _CHUNK)):
+                size -= len(chunk)
                 yield chunk
 
+    async def sizes(self, folder: str, names: Iterable[str]) -> dict[str, int]:
+        """Leaves out the files that are not there."""
+
+        def look() -> dict[str, int]:
+            paths = (self._directory / folder / name for name in names)
+            return {path.name: path.stat().st_size for path in paths if path.exists()}
+
+        return await _call("read", self._directory / folder, look)
+
     async def prune(
-        self, folder: str, numbers: Iterable[int], files: Iterable[str], rounds: Iterable[int]
+        self,
+        folder: str,
+        numbers: Iterable[int],
+        files: Iterable[str],
+        rounds: Iterable[int],
+        saved_rounds: Mapping[str, int] = {},
     ) -> None:
-        """Removes all but the checkpoints and states named, and what `rounds` are storing."""
+        """Removes all but the checkpoints and states named, and what `rounds` are storing.
+
+        The keyed state that a task has begun to store since its round in `saved_rounds` stays too.
+        """
         kept = {*files, *(self._manifest(folder, number).name for number in numbers)}
         prefixes = tuple(f"{round}-" for round in rounds)
+
+        def is_new(name: str) -> bool:
+            if origin := origin_of(name):
+                return origin[1] > saved_rounds.get(origin[0], math.inf)
+            return name.startswith(prefixes)
 
         def prune() -> None:
             with suppress(OSError):
                 for path in (self._directory / folder).iterdir():
-                    if path.name not in kept and not path.name.startswith(prefixes):
+                    if path.name not in kept and not is_new(path.name):
                         path.unlink(missing_ok=True)
 
         await asyncio.to_thread(prune)
@@ -131,15 +162,25 @@ class MemoryCheckpointStore(CheckpointStore):
         kept = self._folders.get(folder, {})
         return [kept[number] for number in numbers if number in kept]
 
-    async def keep_state(self, folder: str, name: str, chunks: AsyncIterator[bytes]) -> None:
+    async def keep_state(
+        self, folder: str, name: str, chunks: AsyncIterator[bytes], *, appends: bool = False
+    ) -> None:
         raise StoreError("a temporary coordinator has no disk for a large state")
 
-    async def read_state(self, folder: str, name: str) -> AsyncGenerator[bytes, None]:
+    async def read_state(self, folder: str, name: str, size: int) -> AsyncGenerator[bytes, None]:
         raise DamagedError(f"there is no state {name}")
         yield
 
+    async def sizes(self, folder: str, names: Iterable[str]) -> dict[str, int]:
+        return {}
+
     async def prune(
-        self, folder: str, numbers: Iterable[int], files: Iterable[str], rounds: Iterable[int]
+        self,
+        folder: str,
+        numbers: Iterable[int],
+        files: Iterable[str],
+        rounds: Iterable[int],
+        saved_rounds: Mapping[str, int] = {},
     ) -> None:
         self._folders[folder] = {each.number: each for each in await self.load(folder, numbers)}
 
@@ -159,10 +200,10 @@ def _decode(data: bytes, path: Path) -> Checkpoint:
     return msgspec.msgpack.decode(data[_HEADER.size :], type=Checkpoint)
 
 
-def _create(path: Path) -> BinaryIO:
+def _create(path: Path, mode: Literal["wb", "ab"] = "wb") -> BinaryIO:
     for entry in (path.parent.parent, path.parent):
         entry.mkdir(mode=0o700, exist_ok=True)
-    return open(path, "wb", opener=private)
+    return open(path, mode, opener=private)
 
 
 def _sync(file: BinaryIO) -> None:

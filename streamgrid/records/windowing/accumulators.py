@@ -3,18 +3,19 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from types import NoneType
-from typing import Any
+from typing import Any, cast
 
 from streamgrid.errors import suggest
 from streamgrid.records.batch import Column, Problems, Records, types_in, without_nan
 from streamgrid.records.expressions.compiler import Expression, parse
+from streamgrid.records.keyed.tables import Table
 from streamgrid.records.number_spelling import type_of
 
-Table = dict[Hashable, Any]
+ByGroup = dict[Hashable, Any]
 
 _NUMBERS = ({"bool", "int", "float"}, {"bool", "int", "Decimal"})
 _ORDERED = (*_NUMBERS, {"str"}, {"datetime"}, {"naive datetime"}, {"date"}, {"timedelta"})
@@ -37,7 +38,10 @@ _BEFORE_NUMERALS, _AFTER_NUMERALS = "+", ":"
 class Accumulator:
     """The state of one entry of `values`, such as `sum(bytes)`. Raises ValueError."""
 
-    def __init__(self, text: str, saved: dict[str, Any]) -> None:
+    def __init__(
+        self, text: str, saved: dict[str, Any], column: Callable[[str], ByGroup] | None = None
+    ) -> None:
+        """Its values are in the dicts that `column` returns, or else in `saved`."""
         match parse(re.sub(r"^\s*count\(\s*\*\s*\)\s*$", "count()", text)):
             case ast.Call(ast.Name("count"), [], []):
                 self.function, self.argument = "count", None
@@ -58,7 +62,9 @@ class Accumulator:
         self.types: set[str] = saved.setdefault("types", set())
         """The types of the values so far, which later values must mix with."""
         names = _TABLES.get(self.function, (self.function,)) if self.argument else ()
-        self._tables: dict[str, Table] = {name: saved.setdefault(name, {}) for name in names}
+        self._tables = {
+            name: column(name) if column else saved.setdefault(name, {}) for name in names
+        }
 
     def read(self, batch: Records, problems: Problems) -> tuple[Column, set[str]]:
         """The column that `add` takes once the bad rows are out, and the types in that column."""
@@ -149,7 +155,7 @@ class Accumulator:
         return sum(parts) / found["count"] if self.function == "mean" else sum(parts)
 
 
-def _add_up(table: Table, pairs: Iterable[tuple[Hashable, Any]]) -> bool:
+def _add_up(table: ByGroup, pairs: Iterable[tuple[Hashable, Any]]) -> bool:
     """Returns False if it met a new group or a missing value."""
     plain = True
     for group, value in pairs:
@@ -165,12 +171,17 @@ def _add_up(table: Table, pairs: Iterable[tuple[Hashable, Any]]) -> bool:
 class Accumulators:
     """A row of named accumulators for each group."""
 
-    def __init__(self, texts: Mapping[str, str], saved: dict[str, Any]) -> None:
-        self.rows: Counter[Hashable] = saved.setdefault("rows", Counter())
+    def __init__(
+        self, texts: Mapping[str, str], saved: dict[str, Any], table: Table | None = None
+    ) -> None:
+        """With a `table` the groups are keyed state, and `saved` has only their values' types."""
+        self.table = table or Table()
+        self.rows: ByGroup = table.rows if table else saved.setdefault("rows", Counter())
         """Every group, oldest first. The numbers of records are kept up only for a `count()`."""
         own = saved.setdefault("values", {})
         self._accumulators = {
-            name: Accumulator(text, own.setdefault(name, {})) for name, text in texts.items()
+            name: Accumulator(text, own.setdefault(name, {}), _columns(table, name))
+            for name, text in texts.items()
         }
 
     @property
@@ -205,27 +216,41 @@ class Accumulators:
         return None if problems else columns
 
     def add(self, groups: Sequence[Hashable], columns: Sequence[Column]) -> None:
+        self.table.before_write(groups)
         accumulators = self._accumulators.values()
         known = [
             accumulator.add(groups, column)
             for accumulator, column in zip(accumulators, columns, strict=True)
         ]
         if not (any(known) and all(accumulator.argument for accumulator in accumulators)):
-            self.rows.update(groups)
+            Counter.update(cast(Counter[Hashable], self.rows), groups)  # any dict will do
 
     def take_parts(self, group: Hashable) -> list[Any]:
         """All that is known of a group, for `absorb` here or elsewhere."""
+        if group in self.rows:
+            self.table.before_removal(group)
         return [
             self.rows.pop(group, 0),
             *(each.take_parts(group) for each in self._accumulators.values()),
         ]
 
     def absorb(self, group: Hashable, parts: Sequence[Any]) -> None:
-        self.rows[group] += parts[0]
+        self.table.before_write((group,))
+        self.rows[group] = self.rows.get(group, 0) + parts[0]
         for accumulator, own in zip(self._accumulators.values(), parts[1:], strict=True):
             accumulator.absorb(group, own)
 
+    def begin(self, group: Hashable) -> None:
+        """Adds a group that has had no records."""
+        self.table.before_write((group,))
+        self.rows[group] = 0
+
+    def allow_types_of(self, other: "Accumulators") -> None:
+        for name, accumulator in self._accumulators.items():
+            accumulator.types |= other._accumulators[name].types
+
     def pop(self, group: Hashable) -> dict[str, Any]:
+        self.table.before_removal(group)
         rows = self.rows.pop(group)
         return {
             name: accumulator.pop(group, rows) for name, accumulator in self._accumulators.items()
@@ -241,7 +266,11 @@ class Accumulators:
                 accumulator.types |= accumulator.types_of(value)
 
 
-def _keep(table: Table, groups: Sequence[Hashable], values: Column, *, least: bool) -> None:
+def _columns(table: Table | None, value: str) -> Callable[[str], ByGroup] | None:
+    return (lambda name: table.column(f"{name} {value}")) if table else None
+
+
+def _keep(table: ByGroup, groups: Sequence[Hashable], values: Column, *, least: bool) -> None:
     """Keeps the least or the greatest value of each group, in Python's own order."""
     for group, value in zip(groups, values, strict=True):
         if value is not None and (
@@ -250,7 +279,7 @@ def _keep(table: Table, groups: Sequence[Hashable], values: Column, *, least: bo
             table[group] = value
 
 
-def _keep_text(table: Table, groups: Sequence[Hashable], texts: Column, *, least: bool) -> None:
+def _keep_text(table: ByGroup, groups: Sequence[Hashable], texts: Column, *, least: bool) -> None:
     """Like `_keep_ranked`. Python's order is far quicker, and as good unless a number leads."""
     touched = set(groups)
     before = [*map(table.get, touched)]
@@ -260,7 +289,7 @@ def _keep_text(table: Table, groups: Sequence[Hashable], texts: Column, *, least
         _keep_ranked(table, [*touched, *groups], [*before, *texts], least=least)
 
 
-def _keep_ranked(table: Table, groups: Sequence[Hashable], texts: Column, *, least: bool) -> None:
+def _keep_ranked(table: ByGroup, groups: Sequence[Hashable], texts: Column, *, least: bool) -> None:
     """Like `_keep`, but numbers that are written as text go by value: "9" < "120"."""
     found: dict[Hashable, set[str]] = {}
     for group, text in zip(groups, texts, strict=True):

@@ -7,12 +7,14 @@ late.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from streamgrid.records.batch import Records
+from streamgrid.records.partitioning import Partitioner, keys_of
 from streamgrid.records.timestamps import SECOND, microseconds
 
 TICK_EVERY = 0.1
@@ -96,8 +98,10 @@ class Watermark:
         saved.setdefault("lateness", self.lateness)
         if saved.get("job") != job:
             reached, allowed = self.time, self.lateness_at(self.time)
+            floors = saved.get("floors")
             saved.clear()
             saved.update(lateness=self.lateness, inherited=(reached, allowed))
+            saved.update({"floors": floors} if floors else {})
             saved.update(
                 time=reached, job=job, latest=[-math.inf] * lineages, quiet=[0.0] * lineages
             )
@@ -143,6 +147,18 @@ class Watermark:
         self._quiet[lineage] = 0.0
         self._goals.pop(lineage, None)
         self._settle(lineage)
+        return marks
+
+    def floored(self, marks: list[float], batch: Callable[[], Records]) -> list[float]:
+        """Raises each record's mark to that of the instance which had its key before a rescale."""
+        for fields, floors in self._saved.get("floors", ()):
+            owner = Partitioner(fields, len(floors)).index_of
+            keys = keys_of(batch(), fields).values
+            marks = [max(mark, floors[owner(key)]) for mark, key in zip(marks, keys, strict=True)]
+        if "floors" in self._saved and all(
+            max(floors) <= self.time for _, floors in self._saved["floors"]
+        ):
+            del self._saved["floors"]
         return marks
 
     def hear(self, tick: Tick, now: float, last_end: Callable[[], float]) -> None:
@@ -295,6 +311,23 @@ class _Partitions:
             goal = max(self._latest.values(), default=-math.inf)
             self._silent.update(name for name, time in self._latest.items() if time < goal)
             saved.update(goal=goal, waited=0.0)
+
+
+def merge_watermarks(saved: Sequence[Mapping[str, Any]], key: Sequence[str]) -> dict[str, Any]:
+    """One watermark for the keys of several instances, among which `key` shared records out.
+
+    It is the earliest of theirs. The later ones stay as *floors*, or a late record could open a
+    window a second time.
+    """
+    times = [each.get("time", -math.inf) for each in saved]
+    earliest = saved[times.index(min(times))]
+    floors = {floor: None for each in saved for floor in each.get("floors", ())}
+    if key and min(times) < max(times):
+        floors[tuple(key), tuple(times)] = None
+    merged = {
+        name: earliest[name] for name in ("time", "lateness", "inherited") if name in earliest
+    }
+    return merged | ({"floors": [*floors]} if floors else {})
 
 
 def lateness_option(seconds: float) -> str:

@@ -3,16 +3,16 @@
 A window holds its start and not its end, and is closed once the watermark has reached its end.
 """
 
-import heapq
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import UTC, tzinfo
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from streamgrid.records.batch import Column
+from streamgrid.records.keyed.tables import Table, TimedTable
 from streamgrid.records.windowing.accumulators import Accumulators
 from streamgrid.records.windowing.calendars import Calendar
 
@@ -70,48 +70,35 @@ class Windows(ABC):
 
 
 class _Scheduled(Windows):
-    """Windows whose bounds are the same for every key. One that starts later ends no earlier."""
+    """Windows whose bounds are the same for every key. One that starts later ends no earlier.
 
-    def __init__(
-        self, end_of: Callable[[int], int], accumulators: Accumulators, saved: dict[str, Any]
-    ) -> None:
+    A group is the pair of a window's start and a key, so its table must be a TimedTable.
+    """
+
+    def __init__(self, end_of: Callable[[int], int], accumulators: Accumulators) -> None:
         super().__init__(accumulators)
-        self._end_of = end_of
-        self._keys: dict[int, dict[Hashable, None]] = saved.setdefault("keys", {})
-        """The keys of each open window, by the window's start."""
-        self._starts = sorted(self._keys)
+        assert isinstance(accumulators.table, TimedTable)
+        self._end_of, self._groups = end_of, accumulators.table
 
     def close(self, watermark: float) -> Iterator[ClosedWindow]:
-        while self._starts and self.first_end <= watermark:
-            keys, end = self._keys[start := self._starts[0]], self._end_of(start)
-            for key in list(keys):
-                del keys[key]
-                yield ClosedWindow(key, start, end, self._accumulators.pop((start, key)))
-            del self._keys[heapq.heappop(self._starts)]
+        while self._groups.rows and (end := self._end_of(self._groups.earliest)) <= watermark:
+            for group in list(self._groups.by_time[self._groups.earliest]):
+                yield ClosedWindow(group[1], group[0], end, self._accumulators.pop(group))
 
     @property
     def first_end(self) -> float:
-        return self._end_of(self._starts[0]) if self._starts else math.inf
+        return self._end_of(self._groups.earliest) if self._groups.rows else math.inf
 
     def last_end(self, horizon: int) -> float:
-        begun = [start for start in self._starts if start <= horizon]
+        begun = [start for start in self._groups.by_time if start <= horizon]
         return self._end_of(max(begun)) if begun else -math.inf
-
-    def _open(self, groups: Iterable[tuple[int, Hashable]]) -> None:
-        for start, key in dict.fromkeys(groups):
-            if start not in self._keys:
-                self._keys[start] = {}
-                heapq.heappush(self._starts, start)
-            self._keys[start][key] = None
 
 
 class Sliding(_Scheduled):
     """Windows that start `offset` before each multiple of `slide`. They may also tumble."""
 
-    def __init__(
-        self, size: int, slide: int, offset: int, accumulators: Accumulators, saved: dict[str, Any]
-    ) -> None:
-        super().__init__(lambda start: start + size, accumulators, saved)
+    def __init__(self, size: int, slide: int, offset: int, accumulators: Accumulators) -> None:
+        super().__init__(lambda start: start + size, accumulators)
         self._size, self._slide, self._offset = size, slide, offset
 
     def add(self, arrivals: Arrivals) -> set[int]:
@@ -127,7 +114,6 @@ class Sliding(_Scheduled):
                 else:
                     rows.append(row)
                     groups.append((start, keys[row]))
-            self._open(groups)
             self._accumulate(arrivals, rows, groups)
         return late
 
@@ -135,10 +121,8 @@ class Sliding(_Scheduled):
 class ByCalendar(_Scheduled):
     """Windows of local days, parts of days or months, which differ in length."""
 
-    def __init__(
-        self, calendar: Calendar, accumulators: Accumulators, saved: dict[str, Any]
-    ) -> None:
-        super().__init__(calendar.end_of, accumulators, saved)
+    def __init__(self, calendar: Calendar, accumulators: Accumulators) -> None:
+        super().__init__(calendar.end_of, accumulators)
         self._calendar, self.zone = calendar, calendar.zone
 
     def add(self, arrivals: Arrivals) -> set[int]:
@@ -151,7 +135,6 @@ class ByCalendar(_Scheduled):
                     rows.append(row)
                     groups.append((start, key))
             if len(rows) >= _AT_ONCE or row == len(arrivals.keys) - 1:
-                self._open(groups)
                 self._accumulators.add(
                     groups, [[each[at] for at in rows] for each in arrivals.values]
                 )
@@ -161,28 +144,36 @@ class ByCalendar(_Scheduled):
 
 _START, _END, _NUMBER = range(3)
 _start_of, _end_of = itemgetter(_START), itemgetter(_END)
+Session = tuple[int, int, int]
 
 
 class Sessions(Windows):
-    """A session holds a key's records that are less than `gap` apart, and ends `gap` after them."""
+    """A session holds a key's records that are less than `gap` apart, and ends `gap` after them.
 
-    def __init__(self, gap: int, accumulators: Accumulators, saved: dict[str, Any]) -> None:
+    A group is the pair of a session's number and its key.
+    """
+
+    def __init__(
+        self,
+        gap: int,
+        accumulators: Accumulators,
+        saved: dict[str, Any],
+        sessions: Table,
+        ends: TimedTable,
+    ) -> None:
+        """`sessions` has each key's sessions in order, and `ends` a time for each group.
+
+        That time is where the session once ended. It may since have grown, or been merged away.
+        """
         super().__init__(accumulators)
-        self._gap = gap
-        self._saved = saved
-        self._open: dict[Hashable, list[list[int]]] = saved.setdefault("sessions", {})
-        """Each key's sessions, in order. A session's number names its group."""
-        self._numbered = {
-            session[_NUMBER]: (key, session) for key, own in self._open.items() for session in own
-        }
-        self._ends = sorted((each[_END], number) for number, (_, each) in self._numbered.items())
-        """A heap of the sessions' ends. Sessions may since have grown, or been merged away."""
+        self._gap, self._saved, self._sessions, self._ends = gap, saved, sessions, ends
 
     def add(self, arrivals: Arrivals) -> set[int]:
         rows, groups, late = [], [], set()
-        merges: list[tuple[int, int]] = []
+        merges: list[tuple[Hashable, Hashable]] = []
+        changed: dict[Hashable, tuple[Session, ...]] = {}
         for row, (key, time, watermark) in enumerate(zip(*arrivals[:3], strict=True)):
-            own = self._open.get(key, [])
+            own = changed.get(key) or self._sessions.rows.get(key, ())
             first = bisect_right(own, time, key=_end_of)
             met = own[first : bisect_left(own, time + self._gap, key=_start_of)]
             if time < watermark and not (
@@ -190,48 +181,59 @@ class Sessions(Windows):
             ):
                 late.add(row)
                 continue
-            session = met[0] if met else self._begin(key, time, first)
-            session[_START] = min(session[_START], time)
-            session[_END] = max(time + self._gap, *map(_end_of, met or [session]))
-            for other in met[1:]:
-                merges.append((other[_NUMBER], session[_NUMBER]))
-                self._forget(other[_NUMBER])
+            start, end, number = met[0] if met else self._begin(key, time)
+            end = max(time + self._gap, met[-1][_END] if met else end)
+            changed[key] = (*own[:first], (min(start, time), end, number), *own[first + len(met) :])
+            merges += (((other[_NUMBER], key), (number, key)) for other in met[1:])
             rows.append(row)
-            groups.append(session[_NUMBER])
+            groups.append((number, key))
+        self._sessions.before_write(changed)
+        self._sessions.rows.update(changed)
         self._accumulate(arrivals, rows, groups)
         for group, into in merges:
             self._accumulators.absorb(into, self._accumulators.take_parts(group))
         return late
 
     def close(self, watermark: float) -> Iterator[ClosedWindow]:
-        while self._ends and self.first_end <= watermark:
-            end, number = heapq.heappop(self._ends)
-            if number not in self._numbered:
-                continue
-            key, session = self._numbered[number]
-            if session[_END] > end:
-                heapq.heappush(self._ends, (session[_END], number))
-            else:
-                self._forget(number)
-                yield ClosedWindow(key, session[_START], end, self._accumulators.pop(number))
+        while self._ends.rows and (end := self._ends.earliest) <= watermark:
+            for entry in sorted(self._ends.by_time[end], key=lambda entry: entry[1][0]):
+                self._ends.remove(entry)
+                number, key = group = entry[1]
+                own = self._sessions.rows.get(key, ())
+                if not (session := next((each for each in own if each[_NUMBER] == number), None)):
+                    continue
+                if session[_END] > end:
+                    self._look_again(session[_END], group)
+                else:
+                    self._set(key, tuple(each for each in own if each is not session))
+                    yield ClosedWindow(key, session[_START], end, self._accumulators.pop(group))
 
     @property
     def first_end(self) -> float:
-        return self._ends[0][0] if self._ends else math.inf
+        return float(self._ends.earliest)
 
     def last_end(self, horizon: int) -> float:
-        begun = (each for _, each in self._numbered.values() if each[_START] <= horizon)
-        return max(map(_end_of, begun), default=-math.inf)
+        sessions = (each for own in self._sessions.rows.values() for each in own)
+        return max((each[_END] for each in sessions if each[_START] <= horizon), default=-math.inf)
 
-    def _begin(self, key: Hashable, time: int, place: int) -> list[int]:
+    def adopt(self, key: Hashable, sessions: tuple[Session, ...]) -> None:
+        """Takes over a key's sessions. Their groups are for the caller to add."""
+        self._set(key, sessions)
+        for session in sessions:
+            self._look_again(session[_END], (session[_NUMBER], key))
+
+    def _begin(self, key: Hashable, time: int) -> Session:
         number = self._saved["begun"] = self._saved.get("begun", 0) + 1
-        self._open.setdefault(key, []).insert(place, session := [time, time + self._gap, number])
-        self._numbered[number] = key, session
-        heapq.heappush(self._ends, (session[_END], number))
-        return session
+        self._look_again(time + self._gap, (number, key))
+        return time, time + self._gap, number
 
-    def _forget(self, number: int) -> None:
-        key, session = self._numbered.pop(number)
-        self._open[key].remove(session)
-        if not self._open[key]:
-            del self._open[key]
+    def _look_again(self, time: int, group: tuple[int, Hashable]) -> None:
+        self._ends.before_write([entry := (time, group)])
+        self._ends.rows[entry] = None
+
+    def _set(self, key: Hashable, sessions: tuple[Session, ...]) -> None:
+        if sessions:
+            self._sessions.before_write((key,))
+            self._sessions.rows[key] = sessions
+        else:
+            self._sessions.remove(key)

@@ -120,7 +120,9 @@ class Barriers:
             cost = ack.cost + min(end.seconds, _MAX_COST_OF_FAILED_STORE)
             self._acknowledge(CheckpointAck(ack.round, problem=end.problem, cost=cost))
         else:
-            snapshot = replace(ack.snapshot, state=end.state)
+            snapshot = replace(
+                ack.snapshot, state=end.state, keyed=end.keyed, divisible=end.divisible
+            )
             self._acknowledge(CheckpointAck(ack.round, snapshot, cost=ack.cost + end.seconds))
 
     def give_up(self, round: int, task: TaskView, now: float) -> None:

@@ -31,7 +31,7 @@ from streamgrid.protocol.assignments import (
 )
 from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.protocol.status_text import describe_connection_errors
-from streamgrid.runner.context.live_context import RunningLiveContext
+from streamgrid.runner.context.keyed_context import RunningKeyedContext
 from streamgrid.runner.context.outages import Outage
 from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance import failures
@@ -41,7 +41,10 @@ from streamgrid.runner.instance.machine import Machine
 from streamgrid.runner.instance.rendezvous import Dial
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.runner.state.handover import Succession
+from streamgrid.runner.state.keyed.chain import Chain
+from streamgrid.runner.state.keyed.changes import Capture
 from streamgrid.runner.state.large_state import EncodedState, weigh
+from streamgrid.runner.state.restore import restore
 from streamgrid.runner.threads import running_calls
 from streamgrid.units import format_duration
 
@@ -75,8 +78,7 @@ class Instance:
         self._storing, self._committing = BackgroundTasks(self._fail), BackgroundTasks(self._fail)
         self._timers: dict[type[ev.Event], asyncio.TimerHandle] = {}
         self.channels = Channels(order, setup, dial, self._changed, self._tell)
-        self.succession = Succession(setup, self.channels, self._background)
-        self.ctx = RunningLiveContext(
+        self.ctx = RunningKeyedContext(
             setup.job,
             setup.worker,
             self.machine,
@@ -86,13 +88,19 @@ class Instance:
             find_spool_server,
             setup.folder_of(order.task),
         )
+        store = self.ctx.keyed_store
+        self.succession = Succession(setup, self.channels, self._background, store, self._changed)
+        self.ctx.is_slowed = self.succession.slows_task
+        self._chain = Chain(
+            store, checkpoint_client, setup.job, order.task, order.epoch, self._background
+        )
         terms = order.spec.client
         self.ctx.confinement = Confinement(setup.roots, terms.folders if terms else None)
         self._held = ExitStack()
         self._files: list[FileInUse] = []
         self._error: str | None = None
         self._fault = Fault.CRASH
-        self._state_size = 0
+        self._state_size = self._keyed_size = 0
         self._pause: float | None = None
         self._threads: set[Future[Any]] = set()
         self._background.spawn(self._live())
@@ -158,7 +166,8 @@ class Instance:
                 except value_codec.UnencodableError as error:
                     return ev.Unencodable(str(error))
             case ev.Store(round, state):
-                self._storing.spawn(self._store(round, state))
+                keyed = self._chain.capture(round) if state else None
+                self._storing.spawn(self._store(round, state, keyed, not self.ctx.saved_state))
             case ev.CancelStore():
                 self._storing.cancel()
             case ev.Commit(saved):
@@ -168,7 +177,7 @@ class Instance:
                     return ev.CommitEnded(skipped=True)
                 self._committing.spawn(self._commit(state, is_durable=saved is not None))
             case ev.HandOver():
-                self.succession.hand_over(instruction, self.ctx.counters)
+                self.succession.hand_over(instruction, self.ctx.counters, self._chain.position())
             case ev.Dismiss(successor):
                 self.succession.dismiss(successor)
             case ev.Interrupt():
@@ -206,9 +215,8 @@ class Instance:
             raise StreamgridError("its runner has lost it")
         else:
             if snapshot := machine.order.restore:
-                handle = snapshot.state
-                state = await self._checkpoint_client.fetch(handle) if handle else {}
-                self.ctx.restore(state, snapshot.counters)
+                is_own = self.ctx.ownership(definition.traits.record_key, arguments)
+                await restore(self.ctx, snapshot, self._checkpoint_client, self._chain, is_own)
             self._tell(ev.Started())
         if machine.result is None:
             self._tell(ev.Returned(await self._run(definition, arguments)))
@@ -223,6 +231,7 @@ class Instance:
             self.machine.order, predecessor, lambda: self._tell(ev.Prepared())
         )
         self.ctx.restore(state, snapshot.counters)
+        self._chain.take_over(snapshot.chain)
         self._tell(ev.Restored(snapshot.barrier, snapshot.result))
         await self._changed.until(lambda: self.machine.has_started)
         self._background.spawn(self._time_the_pause(parked_at))
@@ -243,18 +252,25 @@ class Instance:
             result = None  # it was to end anyway, and the rest must still deliver
         return encode_result(result)
 
-    async def _store(self, round: int, state: EncodedState | None) -> None:
+    async def _store(
+        self, round: int, state: EncodedState | None, changes: Capture | None, is_divisible: bool
+    ) -> None:
         running_calls.set(self._threads)
         if state and not await self._make_durable():
             self._tell(ev.StoreEnded(round, problem="it ended while it was being saved"))
             return
-        order, began, handle, problem = self.machine.order, time.monotonic(), None, None
+        order, began, handle = self.machine.order, time.monotonic(), None
         try:
             if state and not state.is_empty:
                 handle = await self._checkpoint_client.store(state, order.task, order.epoch, round)
+            cost = time.monotonic() - began
+            keyed, more = await self._chain.store(changes, round) if changes else (None, 0.0)
         except ConnectError as error:
             problem = f"its state could not be stored: {error}"
-        self._tell(ev.StoreEnded(round, handle, time.monotonic() - began, problem))
+            self._tell(ev.StoreEnded(round, seconds=time.monotonic() - began, problem=problem))
+        else:
+            is_divisible = is_divisible and bool(handle or keyed)
+            self._tell(ev.StoreEnded(round, handle, cost + more, None, keyed, is_divisible))
 
     async def _make_durable(self) -> bool:
         with self.ctx.in_hook():
@@ -290,6 +306,7 @@ class Instance:
             silent=channels.silent,
             connection_errors=channels.lasting_troubles if is_running else {},
             endless=self.ctx.endless,
+            copy=self.succession.copy_progress,
             state_received=self.succession.bytes_received,
             pause=self._pause,
             note=self._note(task, outage) if is_running or is_finishing else None,
@@ -305,6 +322,7 @@ class Instance:
         inputs, outputs = self.channels.inputs, self.channels.outputs
         with suppress(Exception):  # a task's thread may be changing its state, or it may be odd
             self._state_size = min(weigh(self.ctx.saved_state), 2**62)
+            self._keyed_size = min(self.ctx.keyed_store.weight(), 2**62)
         withheld = self.ctx.withholding.seconds  # or a slow player would look like a slow link
         return InstanceStats(
             self.ctx.waiting.seconds - withheld,
@@ -314,6 +332,7 @@ class Instance:
             {name: end.round_trip for name, end in outputs.items() if end.round_trip},
             self._state_size + sum(end.outbox.held for end in outputs.values()),
             {name: end.capped_window for name, end in outputs.items() if end.capped_window},
+            self._keyed_size,
         )
 
     def _note(self, task: ev.TaskView, outage: Outage | None) -> str | None:

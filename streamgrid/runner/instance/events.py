@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from streamgrid.api import StopReason
 from streamgrid.protocol.assignments import Order
-from streamgrid.protocol.checkpoints import Round, StateHandle
+from streamgrid.protocol.checkpoints import KeyedHandle, Round, StateHandle
 from streamgrid.protocol.frames import Frame
 from streamgrid.protocol.status import Counters
 from streamgrid.runner.state.large_state import EncodedState
@@ -131,6 +131,8 @@ class StoreEnded(Event, frozen=True):
     state: StateHandle | None = None
     seconds: float = 0.0
     problem: str | None = None
+    keyed: KeyedHandle | None = None
+    divisible: bool = False
 
 
 class CommitEnded(Event, frozen=True):

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from streamgrid.concurrency import Backoff
 from streamgrid.errors import ConnectError
@@ -25,15 +25,19 @@ from streamgrid.protocol.messages import (
     Message,
     Refused,
     RunnerSetup,
+    StateGone,
     Stored,
+    StoreKeyed,
     StoreState,
 )
 from streamgrid.protocol.paths import Path, Uplink
+from streamgrid.runner.state.keyed.blocks import BlockReader, send_block
 from streamgrid.runner.state.large_state import (
     Buffer,
     DamagedStateError,
     EncodedState,
-    receive_state,
+    StateAssembler,
+    receive_chunks,
 )
 from streamgrid.transport.multipath.bonds import Bonds
 from streamgrid.transport.net import dial
@@ -46,6 +50,11 @@ from streamgrid.transport.security.tls import Tls
 INLINE = 16 * 2**10
 _HEAD_START = 1.0
 """A transfer that is over within these seconds costs the dearer uplinks not even a handshake."""
+Reader = TypeVar("Reader", StateAssembler, BlockReader)
+
+
+class StateGoneError(ConnectError):
+    """The coordinator no longer has what some changes were to build on."""
 
 
 @dataclass
@@ -74,28 +83,57 @@ class CheckpointClient:
             if isinstance(answer := await bond.receive_message(), Accepted):
                 await state.send(write)
                 answer = await bond.receive_message()
-        if not isinstance(answer, Stored):
-            raise ConnectError(answer.reason if isinstance(answer, Refused) else "no receipt came")
-        return StateHandle(state.size, crc32, file=answer.file)
+        return StateHandle(state.size, crc32, file=_file_in(answer))
 
-    async def fetch(self, handle: StateHandle) -> dict[str, Any]:
+    async def store_keyed(
+        self, request: StoreKeyed, blocks: AsyncIterator[bytes], inline: int
+    ) -> StateHandle:
+        """Returns the file's handle with the blocks added, or holds up to `inline` bytes itself.
+
+        Raises ConnectError if the coordinator does not take them.
+        """
+        first = b""
+        while len(first) <= inline:
+            if (block := await anext(blocks, None)) is None:
+                return StateHandle(len(first), zlib.crc32(first), first)
+            first += block
+        size, crc32 = (request.log.size, request.log.crc32) if request.log else (0, 0)
+        async with self._asking(request) as bond:
+            if isinstance(answer := await bond.receive_message(), Accepted):
+                block = first
+                while block:
+                    size, crc32 = size + len(block), zlib.crc32(block, crc32)
+                    await send_block(bond, block)
+                    block = await anext(blocks, b"")
+                bond.send(Frame(Kind.CHUNK))
+                answer = await bond.receive_message()
+        return StateHandle(size, crc32, file=_file_in(answer))
+
+    async def fetch(self, task: str, handle: StateHandle) -> dict[str, Any]:
+        return (await self.fetch_into(task, handle, StateAssembler)).finish()
+
+    async def fetch_into(
+        self, task: str, handle: StateHandle, new_reader: Callable[[], Reader]
+    ) -> Reader:
         """Waits for the coordinator for as long as it takes. Raises DamagedStateError."""
         backoff = Backoff(0.05, 2.0)
         while True:
             with suppress(ConnectError):
-                return await self._read(handle)
+                await self._read(task, handle, (reader := new_reader()).feed)
+                return reader
             await backoff.pause()
 
-    async def _read(self, handle: StateHandle) -> dict[str, Any]:
+    async def _read(self, task: str, handle: StateHandle, feed: Callable[[Buffer], None]) -> None:
         if handle.file is None:
             chunks = iter([handle.data or b""])
 
             async def read() -> bytes:
                 return next(chunks, b"")
 
-            return await receive_state(read, handle)
-        async with self._asking(FetchState(self.setup.job, handle.file)) as bond:
-            return await receive_state(partial(_next_chunk, bond), handle)
+            await receive_chunks(read, feed, handle)
+            return
+        async with self._asking(FetchState(self.setup.job, task, handle.file, handle.size)) as bond:
+            await receive_chunks(partial(_next_chunk, bond), feed, handle)
 
     @asynccontextmanager
     async def _asking(self, request: Message) -> AsyncIterator[Connection]:
@@ -128,7 +166,16 @@ class _Dialler:
         )
 
 
+def _file_in(answer: Message) -> str:
+    if isinstance(answer, StateGone):
+        raise StateGoneError(answer.reason)
+    if not isinstance(answer, Stored):
+        raise ConnectError(answer.reason if isinstance(answer, Refused) else "no receipt came")
+    return answer.file
+
+
 async def _next_chunk(bond: Connection) -> Buffer:
+    await asyncio.sleep(0)  # many chunks may be waiting, and the runner has other work too
     frame = await bond.receive(Kind.CHUNK, Kind.MESSAGE)
     if frame.kind is Kind.CHUNK:
         return frame.payload

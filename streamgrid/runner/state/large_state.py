@@ -155,25 +155,33 @@ class StateAssembler:
 async def receive_state(
     read: Callable[[], Awaitable[Buffer]], stored_as: StateHandle | None = None
 ) -> dict[str, Any]:
+    await receive_chunks(read, (assembler := StateAssembler()).feed, stored_as)
+    return assembler.finish()
+
+
+async def receive_chunks(
+    read: Callable[[], Awaitable[Buffer]],
+    feed: Callable[[Buffer], None],
+    stored_as: StateHandle | None = None,
+) -> None:
     """Reads chunks up to an empty one. A state that has been stored must match its handle.
 
     Only the checksum can say that a state is damaged. Decoding may fail for want of memory.
     """
-    assembler, size, crc32 = StateAssembler(), 0, 0
+    size, crc32 = 0, 0
     trouble: ProtocolError | None = None
     while chunk := await read():
         if stored_as:
             size, crc32 = size + len(chunk), zlib.crc32(chunk, crc32)
         try:
             if not trouble:
-                assembler.feed(chunk)
+                feed(chunk)
         except ProtocolError as error:
             trouble = error
     if stored_as and (size, crc32) != (stored_as.size, stored_as.crc32):
         raise DamagedStateError("its saved state does not match its checksum")
     if trouble:
         raise trouble
-    return assembler.finish()
 
 
 def weigh(value: object, looks: int = _LOOKS) -> int:

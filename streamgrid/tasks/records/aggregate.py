@@ -12,11 +12,12 @@ from typing import Annotated, Any, ClassVar
 from streamgrid.api import task
 from streamgrid.api.decorator import with_hints
 from streamgrid.api.options import Names
-from streamgrid.api.plan_hints import PlanHints
+from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import OptionError, TaskError
 from streamgrid.records.batch import Column, PartialAggregates, Problems, Records, Values
 from streamgrid.records.expressions import field_names
+from streamgrid.records.keyed.tables import Table, TimedTable
 from streamgrid.records.partitioning import fields_of, keys_of
 from streamgrid.records.timestamps import SECOND, Timestamps, as_text, microseconds, zone_named
 from streamgrid.records.windowing.accumulators import Accumulator, Accumulators
@@ -24,6 +25,8 @@ from streamgrid.records.windowing.calendars import Calendar, needs_calendar, off
 from streamgrid.records.windowing.watermarks import SKEW, Tick, Watermark, lateness_option
 from streamgrid.records.windowing.windows import Arrivals, ByCalendar, Sessions, Sliding, Windows
 from streamgrid.tasks.input_checks import blaming, keep_fixed, record_batches, refuse_bytes
+from streamgrid.tasks.records import aggregate_state
+from streamgrid.tasks.records.aggregate_state import ENDS, GROUPS, SESSIONS
 from streamgrid.units import Duration, Parsed, parse_duration
 
 MAX_OVERLAP = 1000
@@ -89,17 +92,19 @@ class Window:
         names = ("size", "slide", "gap", "time_field")
         return {name: value for name in names if (value := getattr(self, name))}
 
-    def open(self, accumulators: Accumulators, saved: dict[str, Any]) -> Windows:
+    def open(self, ctx: RecordContext, accumulators: Accumulators) -> Windows:
         """Saved windows go on in the zone that they were cut in, which is UTC if none is named."""
+        saved = ctx.state.setdefault("windows", {})
         if self.gap:
-            return Sessions(microseconds(self.gap), accumulators, saved)
+            tables = ctx.table(SESSIONS, Table), ctx.table(ENDS, TimedTable)
+            return Sessions(microseconds(self.gap), accumulators, saved, *tables)
         assert self.size
-        zone = zone_named(saved.setdefault("timezone", "UTC" if saved else self.timezone))
+        zone = zone_named(saved.setdefault("timezone", "UTC" if ctx.resumed else self.timezone))
         size, slide = _count(self.size), _count(self.slide or self.size)
         in_months = isinstance(self.size, str)
         if in_months or needs_calendar(slide, zone):
-            return ByCalendar(Calendar(zone, size, slide, in_months=in_months), accumulators, saved)
-        return Sliding(size, slide, offset_for(slide, zone), accumulators, saved)
+            return ByCalendar(Calendar(zone, size, slide, in_months=in_months), accumulators)
+        return Sliding(size, slide, offset_for(slide, zone), accumulators)
 
 
 def _check_slide(size: float | str, slide: float | str) -> None:
@@ -139,7 +144,7 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
     )
 
 
-@with_hints(_hints)
+@with_hints(_hints, Traits(record_key=aggregate_state.record_key))
 @task(role="transform")
 async def aggregate(
     ctx: RecordContext,
@@ -149,12 +154,18 @@ async def aggregate(
 ) -> None:
     """Counts, sums and averages for each group: over the whole input, or in windows of time."""
     _check(by := by or [], values, window)
+    earlier = aggregate_state.earlier_states(ctx)
     keep_fixed(ctx, by=by, values=values, window=window and window.essence)
-    groups = _Groups(ctx, by, Accumulators(values, ctx.state.setdefault("tallies", {})))
-    if window is None:
-        await _over_all(ctx, groups)
+    table = ctx.table(GROUPS, TimedTable if window and window.size else Table)
+    groups = _Groups(ctx, by, Accumulators(values, ctx.state.setdefault("tallies", {}), table))
+    windows = window.open(ctx, groups.accumulators) if window else None
+    options = {"values": values, "by": by, "window": window}
+    while earlier:
+        aggregate_state.take_over(ctx, earlier.pop(0), options, groups.accumulators, windows)
+    if window and windows:
+        await _in_windows(ctx, groups, windows, window)
     else:
-        await _in_windows(ctx, groups, window)
+        await _over_all(ctx, groups)
     await ctx.emit(Values([], header=_header(by, values, window)))
 
 
@@ -229,7 +240,7 @@ class _Groups:
 async def _over_all(ctx: RecordContext, groups: _Groups) -> None:
     accumulators = groups.accumulators
     if not (groups.by or ctx.resumed):
-        accumulators.rows[()] = 0  # as in SQL, an empty input has a count too
+        accumulators.begin(())  # as in SQL, an empty input has a count too
     async for batch in record_batches(ctx):
         if isinstance(batch, PartialAggregates):
             for key, (_, parts) in zip(keys_of(batch, groups.by).values, batch.items, strict=True):
@@ -242,9 +253,10 @@ async def _over_all(ctx: RecordContext, groups: _Groups) -> None:
     )
 
 
-async def _in_windows(ctx: RecordContext, groups: _Groups, window: Window) -> None:
-    windows = window.open(groups.accumulators, saved := ctx.state.setdefault("windows", {}))
-    if (zone := saved.get("timezone", window.timezone)) != window.timezone:
+async def _in_windows(
+    ctx: RecordContext, groups: _Groups, windows: Windows, window: Window
+) -> None:
+    if (zone := ctx.state["windows"].get("timezone", window.timezone)) != window.timezone:
         _warn_once(
             ctx,
             "timezone",
@@ -252,13 +264,13 @@ async def _in_windows(ctx: RecordContext, groups: _Groups, window: Window) -> No
             f"start the job afresh to have them in {window.timezone}",
         )
     if window.time_field:
-        await _EventTime(ctx, groups, windows, window).run()
+        await _ByEventTime(ctx, groups, windows, window).run()
     else:
         await _by_arrival(ctx, groups, windows)
     await groups.close(windows, math.inf)
 
 
-class _EventTime:
+class _ByEventTime:
     """Puts records in windows by a field of their own, and closes those by the watermark."""
 
     def __init__(
@@ -290,6 +302,7 @@ class _EventTime:
         if times and "doubted" not in self._ctx.state:
             self._doubt(times)
         watermarks = self._watermark.advance(self._ctx.lineage, times, time.time())
+        watermarks = self._watermark.floored(watermarks, lambda: batch.without(problems))
         arrivals = Arrivals(keys, times, watermarks, values)
         if late := self._windows.add(arrivals):
             await self._keep(batch.without(problems), late, arrivals)

@@ -27,7 +27,7 @@ def fetch(write, tmp_path):
         cluster=Fake(workers={"r1": Fake(guest="one")}),
         checkpoints=Fake(
             files_in_use=lambda: TASKS,
-            snapshots={task: Fake(state=Fake(file=task)) for task in TASKS},
+            snapshots={task: Fake(files={task}) for task in TASKS},
         ),
     )
     server = CheckpointServer(CheckpointStore(tmp_path), lambda: {"job": job}, (), None)
@@ -35,7 +35,7 @@ def fetch(write, tmp_path):
     async def fetch(task, guest):
         near, far = LocalConnection.pair()
         far.guest = guest
-        near.send_message(FetchState("job", task))
+        near.send_message(FetchState("job", task, task, len(task)))
         await server._serve(far)
         assert (await near.receive(Kind.CHUNK)).payload == task.encode()
         return far

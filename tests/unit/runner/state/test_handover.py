@@ -9,6 +9,7 @@ from streamgrid.protocol.assignments import Peer
 from streamgrid.protocol.messages import Accepted, AwaitState, CallBack
 from streamgrid.runner.instance.rendezvous import Rendezvous
 from streamgrid.runner.state.handover import Succession
+from streamgrid.runner.state.keyed.store import KeyedStore
 from streamgrid.transport.net.connection import LocalConnection
 
 
@@ -25,7 +26,7 @@ async def predecessor():
     async with BackgroundTasks(crashes.append) as background:
         setup = SimpleNamespace(worker="a", listens=False)
         channels = SimpleNamespace(rendezvous=Rendezvous(setup, 1, dial, Signal()))
-        succession = Succession(setup, channels, background)
+        succession = Succession(setup, channels, background, KeyedStore(), Signal())
         yield SimpleNamespace(succession=succession, calls=calls, background=background)
     assert not crashes
 
@@ -70,4 +71,6 @@ async def test_a_successor_gives_up_after_its_connect_timeout():
     channels = SimpleNamespace(rendezvous=None, prepare=lambda _: asyncio.Event().wait())
     order = SimpleNamespace(inputs={}, outputs={})
     with pytest.raises(TaskError, match=r"within its connect_timeout of 0\.1 s"):
-        await Succession(setup, channels, None).take_over(order, Peer("a", epoch=1), pytest.fail)
+        await Succession(setup, channels, None, KeyedStore(), Signal()).take_over(
+            order, Peer("a", epoch=1), pytest.fail
+        )
