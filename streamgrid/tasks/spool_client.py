@@ -64,7 +64,9 @@ async def run_sink(ctx: SpoolContext, spec: EndpointSpec) -> bytes:
             client = await stack.enter_async_context(_connected(ctx, server, spec, is_sink=True))
             progress = _SinkProgress(ctx, client, spec.capacity)
             await progress.update()
-        except TaskError:
+        except TaskError as error:
+            if server.is_ending and ctx.is_live and ctx.is_repeatable:
+                return await _drop_the_rest(ctx, error)
             if server.is_ending and "spool" in ctx.state:
                 await _spool_the_rest(ctx, spec)
             raise
@@ -73,11 +75,13 @@ async def run_sink(ctx: SpoolContext, spec: EndpointSpec) -> bytes:
         if ctx.is_live:
             listening.spawn(progress.hurry_checkpoints())
         ctx.on_checkpoint(progress.make_durable)
+        ctx.on_commit(progress.note_commit)
         async for batch in ctx.input:
             client.send(SpoolOp.DATA, payload=expect_bytes(ctx, batch))
             ctx.state["offset"] += len(batch)
             progress.note_batch()
             await ctx.wait(progress.until_room())
+        progress.note_end()
         await progress.until_spooled()
         await ctx.ready_to_commit()
         client.send(SpoolOp.CLOSE, ctx.state["offset"])
@@ -107,6 +111,14 @@ def _checked(path: str) -> Iterator[str]:
         yield str(path_of(descriptor))
     finally:
         os.close(descriptor)
+
+
+async def _drop_the_rest(ctx: SpoolContext, loss: TaskError) -> bytes:
+    """The endpoint is gone. All of its input is live, and would be too late for any other."""
+    ctx.warn(str(loss))
+    async for _ in ctx.input:
+        pass
+    return b""
 
 
 async def _spool_the_rest(ctx: SpoolContext, spec: EndpointSpec) -> None:
@@ -224,7 +236,7 @@ class _SinkProgress:
         self._committed = 0
         self._result: bytes | None = None
         self._arrivals = ArrivalTimes()
-        ctx.on_commit(self._note_commit)
+        self._has_ended = False
 
     @property
     def _deliverable(self) -> int:
@@ -232,6 +244,11 @@ class _SinkProgress:
 
     def note_batch(self) -> None:
         self._arrivals.add(self._ctx.state["offset"], self._ctx.input_since)
+        self._review()
+
+    def note_end(self) -> None:
+        """The producer cannot finish without its credit, and a recording would wait for that."""
+        self._has_ended = True
         self._review()
 
     async def hurry_checkpoints(self) -> None:
@@ -281,7 +298,7 @@ class _SinkProgress:
         await self._changed.until(lambda: self._result is not None)
         return self._result or b""
 
-    async def _note_commit(self, saved: dict[str, Any]) -> None:
+    async def note_commit(self, saved: dict[str, Any]) -> None:
         self._committed = saved["offset"]
         self._review()
 
@@ -289,5 +306,5 @@ class _SinkProgress:
         self._arrivals.release(delivered := self._offsets[SpoolOp.DELIVERED])
         self._ctx.note_backlog(self._arrivals.of(delivered))
         if self._ctx.is_live:
-            self._ctx.withhold_credit(delivered < self._deliverable)
+            self._ctx.withhold_credit(delivered < self._deliverable and not self._has_ended)
         self._changed.notify()

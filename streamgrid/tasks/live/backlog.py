@@ -5,10 +5,12 @@ state keys of a Buffer, these are a stored format.
 
 records   whether the spool holds records
 breaks    the offsets at which one file ends and another follows
+came      the Unix times at which the first and the last of the unsent data came into the job
 """
 
 import asyncio
 import struct
+import time
 from functools import partial
 
 from streamgrid.api import TaskError, task
@@ -24,6 +26,7 @@ from streamgrid.tasks.live.precedence import PRECEDENCE
 
 _LENGTH = struct.Struct("!I")
 _NEARLY_FULL = 0.9
+_STEPS = 1000
 
 
 @task(movable=False, role="transform")
@@ -55,7 +58,7 @@ class _Backlog:
         await asyncio.to_thread(make_lasting_folder, buffer.folder)
         if buffer.unsent:
             buffer.spool.truncate(self._state["end"])
-            self._arrivals.add(self._state["end"], self._ctx.input_since)
+            self._recall_arrivals()
         else:
             buffer.spool.reset(self._state["end"])
         self._ctx.on_checkpoint(self._make_durable)
@@ -106,9 +109,23 @@ class _Backlog:
         data = spool.read(head, min(self._ctx.outlet.portion or BLOCK, BLOCK, stop - head))
         return data, len(data)
 
+    def _recall_arrivals(self) -> None:
+        """Takes the saved backlog to have come at an even rate."""
+        now, unix_now = time.monotonic(), time.time()
+        first, last = (now - max(0.0, unix_now - each) for each in self._state["came"])
+        for step in range(_STEPS):
+            end = self._state["head"] + self._buffer.unsent * (step + 1) // _STEPS
+            self._arrivals.add(end, first + (last - first) * step / _STEPS)
+        self._review()
+
     def _review(self) -> None:
-        self._arrivals.release(self._state["head"])
-        self._ctx.note_backlog(self._arrivals.of(self._state["head"]))
+        state, arrivals = self._state, self._arrivals
+        arrivals.release(state["head"])
+        first, last = arrivals.of(state["head"]), arrivals.of(state["end"] - 1)
+        if first is not None and last is not None:
+            shift = time.time() - time.monotonic()
+            state["came"] = [first + shift, last + shift]
+        self._ctx.note_backlog(first)
         self._buffer.changed.notify()
 
     async def _make_durable(self) -> None:

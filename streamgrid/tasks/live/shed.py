@@ -100,7 +100,12 @@ class _LiveStream:
         await self._buffer.until_room()
 
     async def until_sent(self) -> None:
-        await self._buffer.changed.until(lambda: not (self._first or self._is_emitting))
+        """No input comes to push out what is too old, and the consumer may never take it."""
+        buffer = self._buffer
+        while not await buffer.changed.within(
+            self._max_lag, lambda: not (self._first or self._is_emitting)
+        ):
+            await buffer.on_disk(self._review)
 
     async def keep_sending(self) -> None:
         ctx, buffer = self._ctx, self._buffer

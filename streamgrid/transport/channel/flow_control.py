@@ -50,6 +50,14 @@ class SendWindow:
         return min(self.size, self._late_size)
 
     @property
+    def sendable(self) -> int:
+        """A live channel is limited as frames are put, and then sends them all.
+
+        One that waited for credit, which a live sink may withhold, would hold up the barriers.
+        """
+        return self._cap if self.is_live else self.size
+
+    @property
     def portion(self) -> int:
         """A frame is acknowledged only when whole, so a link idles unless several are out."""
         return max(self.size // _PORTIONS, _LEAST_PORTION)

@@ -129,7 +129,8 @@ class ChannelEnd(Listener):
 
     def _unbind(self) -> None:
         if self.connection:
-            self._earlier_bytes, self._last_paths = self.bytes_received, self.connection.paths()
+            self._earlier_bytes += self.connection.bytes_received
+            self._last_paths = self.connection.paths()
             self.connection.abort()
         self.connection, self.connected, self._is_greeted = None, False, False
         if self.reverse and self.reverse.connection:
@@ -311,7 +312,7 @@ class ChannelSender(ChannelEnd):
 
     def _next_write(self) -> list[Frame]:
         frames, size = [], 0
-        while size < _WRITE and (frame := self.outbox.next_to_send(self._window.size)):
+        while size < _WRITE and (frame := self.outbox.next_to_send(self._window.sendable)):
             frames.append(frame)
             size += frame.size
         return frames
@@ -332,6 +333,13 @@ class ChannelReceiver(ChannelEnd):
         self._window = window
         self._unacknowledged = 0
         self._withheld_from: int | None = None
+        self._bytes_of_marks = self._counted = 0
+
+    @property
+    def bytes_received(self) -> int:
+        """Marks come while nothing moves, so they do not count, once they are known to be marks."""
+        self._counted = max(self._counted, super().bytes_received - self._bytes_of_marks)
+        return self._counted
 
     def take(self) -> Frame:
         frame = self.inbox.take()
@@ -367,6 +375,7 @@ class ChannelReceiver(ChannelEnd):
             self.inbox.receive(frame)
             self.input_ready.set(True)
         elif frame.kind is Kind.MARK:
+            self._bytes_of_marks += frame.size
             self.marks.add(frame.number, unpack_moment(frame.payload))
             self.marks.advance(self.inbox.consumed, time.monotonic())
             self._acknowledge(frame)  # so that the producer reads our clock anew

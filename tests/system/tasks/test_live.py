@@ -1,5 +1,6 @@
 """Live streams: delivery without a checkpoint, `max_lag`, and a recording beside it."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -108,7 +109,9 @@ async def test_a_feed_outruns_its_link_and_the_recording_has_it_all(make_bed, ou
 
 
 @pytest.mark.slow
-async def test_a_player_that_reads_nothing_holds_up_no_recording(make_bed, out, tmp_path):
+async def test_a_player_that_reads_nothing_holds_up_no_recording(
+    make_bed, out, tmp_path, eventually
+):
     bed, stop, go = await make_bed("a", "b"), tmp_path / "stop", tmp_path / "go"
     stuck = player(out / "played", f"until [ -e {go} ]; do sleep 0.05; done;")
     tasks = {"feed": feed(stop, 5000, max_lag="300ms"), "play": stuck}
@@ -119,11 +122,37 @@ async def test_a_player_that_reads_nothing_holds_up_no_recording(make_bed, out, 
     assert status.tasks["play"].bytes_in < status.tasks["record"].bytes_in / 2
     limit = (await bed.client.why(job)).limit
     assert (limit.kind, limit.task) == ("sink", "play")
+    cancelling = asyncio.create_task(bed.client.cancel(job))
+    await eventually((out / "recorded").exists)
     go.touch()
-    status = await bed.client.cancel(job)
+    status = await cancelling
     assert (status.state, status.undelivered) == ("cancelled", False)
     assert len(numbers(out / "recorded")) * LINE == status.tasks["feed"].bytes_out
     assert_accounted_for(status, out / "played")
+
+
+@pytest.mark.slow
+async def test_a_player_that_dies_ends_the_job_with_its_recording_whole(make_bed, out, tmp_path):
+    bed, die = await make_bed("a", "b", rate=100_000), tmp_path / "die"
+    dying = player(out / "played", f"until [ -e {die} ]; do sleep 0.05; done; exit 3;")
+    tasks = {"feed": feed(tmp_path / "stop", 2000, max_lag="1s"), "play": dying}
+    job = await bed.submit(tasks | {"record": recorder(out / "recorded")})
+    before = await bed.until(job, lambda now: (now.tasks["record"].lag or 0) > 2)
+    bed.links.set("a", "b", 20_000)
+    die.touch()
+    status = await bed.until(
+        job, lambda now: now.restarts and now.tasks["feed"].state == "finished"
+    )
+    status = await bed.until(
+        job,
+        lambda now: now.checkpoint.number > status.checkpoint.number and now.tasks["record"].lag,
+    )
+    assert status.tasks["record"].lag > before.tasks["record"].lag, "a restart keeps the data's age"
+    bed.links.set("a", "b", 1e8)
+    status = await bed.client.wait(job)
+    assert "exited with status 3" in status.error
+    assert (status.tasks["record"].state, status.undelivered) == ("finished", False)
+    assert numbers(out / "recorded") == [*range(status.tasks["feed"].bytes_out // LINE)]
 
 
 @pytest.mark.slow

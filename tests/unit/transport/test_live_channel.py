@@ -90,10 +90,22 @@ async def test_the_delay_of_a_live_channel_follows_a_frame_that_is_not_taken():
     assert await within(5, lambda: sender.delay < 0.05)
 
 
+async def test_marks_do_not_make_a_stream_that_stands_still_seem_to_move():
+    sender, receiver = await connected()
+    before = receiver.bytes_received
+    sender.mark(0.0)
+    assert await within(5, lambda: receiver.marks.lag(time.monotonic()) is not None)
+    assert receiver.bytes_received == before
+    sender.put(frame := Frame(Kind.BYTES, payload=b"data"))
+    assert await within(5, lambda: receiver.inbox)
+    receiver.connection_lost("it was cut")
+    assert receiver.bytes_received == before + frame.size
+
+
 async def test_withheld_credit_stops_data_and_lets_barriers_pass():
     sender, receiver = await connected()
     receiver.withhold_credit(True)
-    for kind, size in (Kind.BYTES, MIN_LIVE_WINDOW), (Kind.BARRIER, 0):
+    for kind, size in (Kind.BYTES, MIN_LIVE_WINDOW), (Kind.TICK, 25), (Kind.BARRIER, 0):
         sender.put(Frame(kind, payload=bytes(size)))
         assert await within(5, lambda: receiver.inbox)
         assert receiver.take().kind is kind
