@@ -1,10 +1,13 @@
 """A task with its input and options, checked as in a pipeline."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import msgspec
 from pydantic import ValidationError
 
 from streamgrid import tasks
@@ -15,9 +18,11 @@ from streamgrid.protocol import value_codec
 from streamgrid.protocol.frames import Frame, Kind
 from streamgrid.protocol.job_spec import Wiring
 from streamgrid.records.batch import Records
+from streamgrid.records.partitioning import keys_of
 from streamgrid.runner.context import batch_framing
 
-Inputs = Iterable[Batch] | Mapping[str, Iterable[Batch]]
+Stream = Iterable[Batch | timedelta]
+Inputs = Stream | Mapping[str, Stream]
 
 
 class Delivery(NamedTuple):
@@ -29,7 +34,11 @@ class Delivery(NamedTuple):
 
 class Case:
     def __init__(
-        self, task: TaskDefinition | str, inputs: Inputs | None, options: Mapping[str, Any]
+        self,
+        task: TaskDefinition | str,
+        inputs: Inputs | None,
+        options: Mapping[str, Any],
+        key: str | Sequence[str] = (),
     ) -> None:
         self.definition = tasks.find(task) if isinstance(task, str) else task
         if not isinstance(self.definition, TaskDefinition):
@@ -39,16 +48,23 @@ class Case:
             inputs = {} if inputs is None else {"input": inputs}
         self.origins = list(inputs)
         self._check_role()
-        turns = zip_longest(*(_deliveries(origin, each) for origin, each in inputs.items()))
-        self.deliveries = [delivery for turn in turns for delivery in turn if delivery]
+        turns = zip_longest(*(_items(origin, each) for origin, each in inputs.items()))
+        self.deliveries: list[Delivery] = []
         """The inputs take turns, in the same order in every run."""
+        self.times = [time.time()]
+        """The task's wall clock, by the number of deliveries that it has taken."""
+        for origin, item in (each for turn in turns for each in turn if each):
+            self._add(origin, item)
         self.ends = {delivery.origin: at for at, delivery in enumerate(self.deliveries)}
         """Where in the deliveries each input ends."""
         resolved = {name: self._resolve(name, value) for name, value in options.items()}
         skips = self._skips(resolved)
+        fields = (key,) if isinstance(key, str) else tuple(key)
         self.wiring = Wiring(
-            rejects="rejects", only_late=not skips, lineages=dict.fromkeys(inputs, 1)
+            key=fields, rejects="rejects", only_late=not skips, lineages=dict.fromkeys(inputs, 1)
         )
+        self.keys = {*self._keys(fields)} if fields else set()
+        """The key of each record of the inputs."""
         self._options = value_codec.encode(resolved, "options")
         self.output_paths = [
             os.path.realpath(path)
@@ -72,6 +88,28 @@ class Case:
             problem = f'got {error["input"]!r:.80} for option "{option}": {complaint(error)}'
         raise ConfigError(f'task "{self.name}" {problem}')
 
+    def _add(self, origin: str, item: Frame | timedelta) -> None:
+        """A silence comes as two ticks, since it takes a second one to move an idle watermark."""
+        now = self.times[-1]
+        if isinstance(item, Frame):
+            self.deliveries.append(Delivery(origin, item))
+            self.times.append(now)
+            return
+        seconds = item.total_seconds()
+        for idle in seconds, 0.0:
+            tick = msgspec.msgpack.encode((idle, now + seconds, None))
+            self.deliveries.append(Delivery(origin, Frame(Kind.TICK, payload=tick)))
+            self.times.append(now + seconds)
+
+    def _keys(self, fields: Sequence[str]) -> Iterator[Any]:
+        for origin, frame in self.deliveries:
+            if frame.kind in (Kind.TICK, Kind.END):
+                continue
+            if not isinstance(batch := batch_framing.unpack(frame), Records):
+                raise ConfigError(f'"{origin}" has bytes, which have no key; remove key=')
+            keys, unfit = keys_of(batch, fields)
+            yield from (key for row, key in enumerate(keys) if row not in unfit)
+
     def _skips(self, options: dict[str, Any]) -> bool:
         """Takes `on_error` out of the options, unless it is the task's own."""
         if "on_error" in self.definition.options.defaults:
@@ -92,14 +130,17 @@ class Case:
             raise ConfigError(f'task "{self.name}" has nothing to read; add inputs=[BATCH, ...]')
 
 
-def _deliveries(origin: str, stream: Iterable[Batch]) -> Iterator[Delivery]:
+def _items(origin: str, stream: Stream) -> Iterator[tuple[str, Frame | timedelta]]:
     for batch in stream:
+        if isinstance(batch, timedelta):
+            if batch < timedelta():
+                raise ConfigError(f'"{origin}" has a negative timedelta; time cannot go back')
+            yield origin, batch
+            continue
         if not isinstance(batch, bytes | bytearray | memoryview | list | Records):
             raise ConfigError(
                 f'"{origin}" has {batch!r:.80} for a batch; an input is a list of batches, '
                 'as in [b"some", b"bytes"] or [[record, record], [record]]'
             )
-        yield from (
-            Delivery(origin, frame) for frame in batch_framing.pack(batch_framing.accept(batch))
-        )
-    yield Delivery(origin, Frame(Kind.END))
+        yield from ((origin, frame) for frame in batch_framing.pack(batch_framing.accept(batch)))
+    yield origin, Frame(Kind.END)

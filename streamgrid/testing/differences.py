@@ -35,6 +35,8 @@ class Outcome:
     """How many records came after a window of theirs had closed."""
     replies: list[bytes] = field(default_factory=list)
     """What it passed to `ctx.reply`. A crash takes back none of it."""
+    warnings: list[str] = field(default_factory=list)
+    """The latest warnings that it would add to its job's."""
 
 
 def output_difference(got: Outcome, expected: Outcome) -> str | None:
@@ -49,7 +51,7 @@ def output_difference(got: Outcome, expected: Outcome) -> str | None:
 
 
 def result_difference(got: Outcome, expected: Outcome) -> str | None:
-    if _same(got.result, expected.result):
+    if same(got.result, expected.result):
         return None
     return f"its result is {_brief.repr(got.result)} instead of {_brief.repr(expected.result)}"
 
@@ -75,12 +77,12 @@ def _bytes_difference(what: str, got: bytes, expected: bytes) -> str | None:
 
 def _first_mismatch(got: Sequence[Any], expected: Sequence[Any]) -> int | None:
     for at, pair in enumerate(zip(got, expected, strict=False)):
-        if not _same(*pair):
+        if not same(*pair):
             return at
     return None if len(got) == len(expected) else min(len(got), len(expected))
 
 
-def _same(one: Any, other: Any) -> bool:
+def same(one: Any, other: Any) -> bool:
     """Neither test will do alone: NaN is unequal to itself, and equal sets may encode apart."""
     return bool(one == other) or value_codec.encode(one) == value_codec.encode(other)
 

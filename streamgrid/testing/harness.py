@@ -7,7 +7,7 @@ and a third instance starts from the same save.
 
 import asyncio
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,13 +41,14 @@ _UNREPEATABLE = (
     "or a database. Pass compare=False, and check the outcome yourself."
 )
 _AFTER_A_MOVE = (
-    "It starts again from the top with only ctx.state. Most likely it keeps something in a local "
-    "variable, such as a total, its position or the rest of a batch, or it resets ctx.state as it "
-    "starts. Keep all that it still needs in ctx.state, up to date at each safe point."
+    "It starts again from the top with only ctx.state, its keyed state and its timers. Most likely "
+    "it keeps something in a local variable, such as a total, its position or the rest of a batch, "
+    "or it resets its state as it starts. Keep all that it still needs in ctx.state or "
+    "ctx.keyed(), up to date at each safe point."
 )
 _AFTER_A_CRASH = (
     "What it did after that safe point is done again, and most likely the first time left a trace "
-    "outside ctx.state. Undo that as it resumes, as by cutting a file back to a length kept in "
+    "outside its state. Undo that as it resumes, as by cutting a file back to a length kept in "
     "ctx.state, or make it harmless to do twice."
 )
 
@@ -111,6 +112,7 @@ class Trial:
             rejects=self._rejects,
             late=late,
             replies=self._replies,
+            warnings=[*self._instance.ctx.counters.warnings],
         )
 
     async def _see_it_through(self) -> None:
@@ -232,6 +234,7 @@ def run_task(
     inputs: Inputs | None = None,
     *,
     options: Mapping[str, Any] | None = None,
+    key: str | Sequence[str] = (),
     compare: bool = True,
     timeout: float = 10.0,
 ) -> Outcome:
@@ -240,7 +243,9 @@ def run_task(
     Args:
         task: The decorated function, or its name as in `uses`.
         inputs: The batches of its one input, or those of several by the names of their senders.
+            A `timedelta` among them is a silence of that length, in which timers come due.
         options: As under `with`.
+        key: As in a pipeline. Each key of its keyed state must then begin with a record's key.
         compare: Also runs it undisturbed, and demands the same output, result and `OutputPath`
             files. False suits a task that is not deterministic, or has other side effects.
         timeout: The seconds that one run may take.
@@ -257,7 +262,7 @@ def run_task(
     else:
         raise StreamgridError("an event loop is running here; use `await run_task_async(...)`")
     return uvloop.run(
-        run_task_async(task, inputs, options=options, compare=compare, timeout=timeout)
+        run_task_async(task, inputs, options=options, key=key, compare=compare, timeout=timeout)
     )
 
 
@@ -266,11 +271,12 @@ async def run_task_async(
     inputs: Inputs | None = None,
     *,
     options: Mapping[str, Any] | None = None,
+    key: str | Sequence[str] = (),
     compare: bool = True,
     timeout: float = 10.0,
 ) -> Outcome:
     """`run_task`, on the running event loop."""
-    case = Case(task, inputs, options or {})
+    case = Case(task, inputs, options or {}, key)
     if not case.definition.checkpoint:
         return await Trial(case, timeout, resumes=0).run()
     if compare:

@@ -22,11 +22,10 @@ from streamgrid.runner.instance import events as ev
 from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.driver import encode_result
 from streamgrid.runner.instance.machine import Machine
-from streamgrid.runner.state.keyed.blocks import BlockReader
-from streamgrid.runner.state.keyed.changes import Tracker
 from streamgrid.runner.state.large_state import StateAssembler
 from streamgrid.testing.case import Case
 from streamgrid.testing.differences import CheckError
+from streamgrid.testing.keyed_saves import KeyedSaves
 from streamgrid.transport.channel.flow_control import SendWindow
 from streamgrid.transport.channel.sender_receiver import ChannelReceiver, ChannelSender
 
@@ -60,6 +59,19 @@ class SavedTask:
         return assembler.finish()
 
 
+class _TrialContext(RunningKeyedContext):
+    """Its keys are those of its input, and only a silence in its input lets time pass."""
+
+    case: Case
+    lists: "ListChannels"
+
+    def owns(self, key: Any) -> bool:
+        return not self.key_fields or key in self.case.keys
+
+    def _present(self) -> float:
+        return self.case.times[self.lists.taken] if self.case.origins else super()._present()
+
+
 class TrialInstance:
     """Parks the task at the first safe point that `parks_at` accepts, if that is given."""
 
@@ -78,15 +90,13 @@ class TrialInstance:
         self._machine = Machine(order)
         self._changed = Signal()
         self._lists = ListChannels(case, origin.taken if origin else 0, on_output, self._on_wait)
-        self.ctx = RunningKeyedContext(
+        self.ctx = _TrialContext(
             "test", "local", self._machine, self._lists, self._changed, self._tell, _no_spool_server
         )
-        self._keyed = origin.keyed if origin else ()
-        self._tracker = Tracker(self.ctx.keyed_store, may_give_up=True)
+        self._keyed = KeyedSaves(origin.keyed if origin else ())
+        self.ctx.case, self.ctx.lists, self.ctx.keyed_store = case, self._lists, self._keyed.store
         if origin:
             self.ctx.restore(origin.decode_state(), origin.counters)
-            BlockReader(self.ctx.keyed_store).feed(b"".join(origin.keyed))
-            self._tracker.begin()
         self.save: SavedTask | None = None
         self.result: bytes | None = None
         self.met_safe_point = False
@@ -137,7 +147,9 @@ class TrialInstance:
         task = self.ctx.view()
         if task.safe:
             self.met_safe_point = True
-            if self._parks_at and (save := self._take_save(task)) and self._parks_at(save):
+            if not self._parks_at:
+                self._check_keyed_state()
+            elif (save := self._take_save(task)) and self._parks_at(save):
                 self.save = save
                 self._tell(ev.Ordered(replace(self._machine.order, park_for=2)))
         if task.wants_input and not self.save:
@@ -183,13 +195,23 @@ class TrialInstance:
             where = _name_safe_point(self._number, stack)
             self.fail(CheckError(f'task "{ctx.name}" cannot be saved at {where}: {error}'))
             return None
-        changes = self._tracker.capture(pinned=False)
-        earlier = () if changes.is_whole else self._keyed
-        self._keyed = (*earlier, *(block for block, _ in changes.blocks()))
-        taken = self._lists.taken
-        return SavedTask(
-            self._number, stack, task.wants_input, taken, task.counters, state, self._keyed
-        )
+        if not self._save_keyed_state():
+            return None
+        taken, keyed = self._lists.taken, self._keyed.blocks
+        return SavedTask(self._number, stack, task.wants_input, taken, task.counters, state, keyed)
+
+    def _check_keyed_state(self) -> None:
+        """Only a task that runs on can change a value long after that was saved."""
+        store = self._keyed.store
+        if store.tables and self._machine.order.spec.checkpoint and not store.flush():
+            self._save_keyed_state()
+
+    def _save_keyed_state(self) -> bool:
+        if missed := self._keyed.save():
+            where = "".join(f" ({line})" for line in _task_stack()[:1])
+            text = f'task "{self.ctx.name}" would lose a change at a safe point{where}: {missed}'
+            self.fail(CheckError(text))
+        return not missed
 
 
 class ListChannels(Channels):

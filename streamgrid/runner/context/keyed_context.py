@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from streamgrid.records.windowing.watermarks import Tick, Watermark, merge_water
 from streamgrid.runner.context.live_context import RunningLiveContext
 from streamgrid.runner.state.keyed.store import KeyedStore
 from streamgrid.runner.state.large_state import EncodedState
+from streamgrid.units import parse_duration
 
 T = TypeVar("T")
 AnyTable = TypeVar("AnyTable", bound=Table)
@@ -33,6 +35,10 @@ _TIMERS = "timers\t"
 """The names of the tables of timers begin with this, as no name of a user's can."""
 _TIMER_STEP = 0.001
 _SIMPLE_KEYS = (str, int, bytes)
+_AHEAD = (
+    "a record's time is ahead of the clock, and does not move the watermark; advance() takes "
+    "seconds since 1970, so check the unit, the time zone and the clocks"
+)
 
 
 class RunningKeyedContext(RunningLiveContext):
@@ -41,7 +47,8 @@ class RunningKeyedContext(RunningLiveContext):
     _watermark: Watermark | None = None
     _event_time: EventTime | None = None
     _latest_batch: tuple[Records | None, int | None] = None, None
-    _has_ended = False
+    _newest_record = -math.inf
+    _has_ended = _owes_advance = False
     _last_wake: object = None
 
     @cached_property
@@ -101,10 +108,13 @@ class RunningKeyedContext(RunningLiveContext):
 
     def timers(self, name: str = "timers", clock: EventTime | None = None) -> Timers:
         self._guards_first_emit = False
+        if not isinstance(clock, EventTime | None):
+            raise TaskError(f"the clock of timers is ctx.event_time() or None, not {clock!r:.80}")
         if name not in self._timers:
             table = self.keyed_store.table(_TIMERS + _checked(name), TimedTable)
             now = (lambda: clock.watermark) if clock else self._wall_clock
-            self._timers[name] = Timers(table, now, self._check_key), clock
+            ended_at = self._last_event_time if clock else self._present
+            self._timers[name] = Timers(table, now, self._check_key, ended_at), clock
         timers, own_clock = self._timers[name]
         if own_clock is not clock:
             raise TaskError(f'its timers "{name}" go by two clocks; give each a name of its own')
@@ -117,12 +127,17 @@ class RunningKeyedContext(RunningLiveContext):
             raise TaskError("it calls ctx.event_time(), for which it needs @task(event_time=True)")
         if self._event_time:
             raise TaskError("it calls ctx.event_time() twice; a task has one watermark")
-        allowed = None if lateness is None else microseconds(lateness)
+        allowed = None if lateness is None else microseconds(_duration("lateness", lateness))
+        idle_timeout = None if idle_timeout is None else _duration("idle_timeout", idle_timeout)
         self._watermark = Watermark(
             self.job, self.lineages or 1, allowed, idle_timeout, self._saved_watermark
         )
         self._event_time = EventTime(
-            self._watermark, lambda: self._latest_batch, lambda: self._has_ended, time.time
+            self._watermark,
+            lambda: self._latest_batch,
+            lambda: self._has_ended,
+            self._present,
+            self._on_advance,
         )
         return self._event_time
 
@@ -156,7 +171,7 @@ class RunningKeyedContext(RunningLiveContext):
             if value_codec.decode(data) != key:
                 raise TaskError(f"{key!r:.80} cannot be a key of its keyed state; use None for NaN")
         if self._wiring.key and not self._owns_start_of(key):
-            raise TaskError(f"{self._misfit(key)}, and is for another of its instances")
+            raise TaskError(self._misfit(key))
 
     def _owns_start_of(self, key: Any) -> bool:
         if (count := len(self._wiring.key)) == 1:
@@ -168,8 +183,8 @@ class RunningKeyedContext(RunningLiveContext):
     def _misfit(self, key: Any) -> str:
         fields = ", ".join(self._wiring.key)
         return (
-            f"each key of its keyed state must be a record's ({fields}), or a tuple that begins "
-            f"so; {key!r:.80} is not"
+            f"its `key` is ({fields}), so each key of its keyed state and timers must be that of a "
+            f"record that it was given, or a tuple that begins so; {key!r:.80} is not"
         )
 
     # Taking input.
@@ -180,7 +195,7 @@ class RunningKeyedContext(RunningLiveContext):
         if isinstance(event, Records) and self._watermark:
             self._latest_batch = event, self.lineage
         elif isinstance(event, Tick) and self._watermark:
-            self._watermark.hear(event, time.time(), self._latest_timer)
+            self._watermark.hear(event, self._present(), self._latest_timer)
             if not event.source_event and self._watermark.speaks_for_all(event.lineage):
                 self.tick(event._replace(lineage=0))
         if self._machine.order.spec.event_time:
@@ -191,6 +206,11 @@ class RunningKeyedContext(RunningLiveContext):
         """A task that has timers is given an empty batch when one is due and no other has come."""
         if not (self._timers or self._watermark):
             return await super()._next_batch()
+        if self._owes_advance:
+            raise TaskError(
+                "it did not give the times of a batch to advance(), so its watermark would stand "
+                "still; call that for each batch, with None for a record that has no time"
+            )
         self._latest_batch = None, None
         while not self._wakes():
             if self._has_ended:
@@ -200,6 +220,7 @@ class RunningKeyedContext(RunningLiveContext):
                     async with asyncio.timeout(self._until_next_timer()):
                         event = await self._next_event()
                     if isinstance(event, bytes | Records) and event:
+                        self._owes_advance = bool(self._latest_batch[0])
                         return self._as_given(event)
             except StopAsyncIteration:
                 self._has_ended = True
@@ -215,10 +236,22 @@ class RunningKeyedContext(RunningLiveContext):
     def _until_next_timer(self) -> float | None:
         waiting = (each for each, clock in self._timers.values() if not (clock or each.has_due))
         earliest = min((each.earliest for each in waiting), default=math.inf)
-        return earliest - time.time() + _TIMER_STEP if earliest < math.inf else None
+        return earliest - self._present() + _TIMER_STEP if earliest < math.inf else None
+
+    def _on_advance(self, newest: float) -> None:
+        self._owes_advance, self._newest_record = False, max(self._newest_record, newest)
+        if self._watermark and self._watermark.stray and _AHEAD not in self._other_counts.warnings:
+            self.warn(_AHEAD)
+
+    def _present(self) -> float:
+        return time.time()
 
     def _wall_clock(self) -> float:
-        return math.inf if self._has_ended else time.time()
+        return math.inf if self._has_ended else self._present()
+
+    def _last_event_time(self) -> float:
+        """A task that has taken no record since it resumed knows only that none is yet to come."""
+        return self._newest_record if self._newest_record > -math.inf else self._present()
 
     def _latest_timer(self) -> float:
         names = (_TIMERS + name for name, (_, clock) in self._timers.items() if clock)
@@ -228,6 +261,13 @@ class RunningKeyedContext(RunningLiveContext):
     async def _let_copy_catch_up(self) -> None:
         if self.is_slowed():
             await self._pacer.wait_until(lambda: not self.is_slowed())
+
+
+def _duration(option: str, value: object) -> float:
+    try:
+        return parse_duration(value.total_seconds() if isinstance(value, timedelta) else value)
+    except ValueError as error:
+        raise TaskError(f"the {option} of ctx.event_time(): {error}") from None
 
 
 def _checked(name: str) -> str:

@@ -160,7 +160,7 @@ def test_decompress_with_several_inputs(codec):
 
 def test_the_documented_mistake():
     page = (ROOT / "docs/reference/testing.md").read_text()
-    code, message = re.findall("```[a-z]+\n(.*?)```", page, re.DOTALL)
+    code, message = re.findall("```[a-z]+\n(.*?)```", page, re.DOTALL)[:2]
     with pytest.raises(AssertionError) as caught:
         exec(compile(code, "example.py", "exec"), {})
     assert str(caught.value).startswith(message)
