@@ -136,8 +136,8 @@ class JobDriver:
         if record.state.ended and not record.resumable:
             await store.remove(folder)
         elif self._open_rounds - rounds:
-            files, saved = checkpoints.files_in_use(), checkpoints.saved_rounds()
-            await store.prune(folder, record.checkpoints, files, rounds, saved)
+            files, settled = checkpoints.files_in_use(), checkpoints.settled_rounds()
+            await store.prune(folder, record.checkpoints, files, rounds, settled)
         self._open_rounds = rounds
 
     async def _schedule(self) -> None:

@@ -298,6 +298,8 @@ class StoreKeyed(_Message, frozen=True):
     """The file to append to, as it is now."""
     builds_on: tuple[StateHandle, ...] = ()
     """If any of these is missing, the answer is StateGone."""
+    pending: str | None = None
+    """The file of a new base that is being uploaded. The task needs no other earlier file."""
 
 
 class StateGone(_Message, frozen=True):

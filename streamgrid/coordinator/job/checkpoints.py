@@ -265,6 +265,13 @@ class _Waiter(NamedTuple):
     last_round: int
 
 
+class _Upload(NamedTuple):
+    """A task's keyed state in a round, with all of the earlier files that it still needs."""
+
+    round: int
+    needs: Collection[str]
+
+
 class Checkpoints:
     def __init__(
         self,
@@ -282,6 +289,8 @@ class Checkpoints:
         self._interval = record.spec.recovery.checkpoint_every
         self._unwritten: dict[str, TaskSnapshot] = {}
         self._rounds: dict[str, int] = {}
+        self._uploads: dict[str, _Upload] = {}
+        """Each task's latest. Without it, rounds that keep failing would fill the disk."""
         self._write_at = math.inf
         self._begin_at = record.submitted_at + self._interval
         self._waiters: dict[str, _Waiter] = {}
@@ -303,12 +312,15 @@ class Checkpoints:
 
     def files_in_use(self) -> set[str]:
         unwritten = Checkpoint(0, 0.0, self._unwritten)
-        return {file for checkpoint in (*self.kept, unwritten) for file in checkpoint.files}
+        named = (checkpoint.files for checkpoint in (*self.kept, unwritten))
+        return set[str]().union(*named, *(each.needs for each in self._uploads.values()))
 
-    def saved_rounds(self) -> dict[str, int]:
+    def settled_rounds(self) -> dict[str, int]:
         """A live task may yet build on any file of keyed state that it began after this round."""
-        rounds = self.latest.rounds if self.latest else {}
-        return {name: rounds.get(name, 0) for name, task in self._record.tasks.items() if task.live}
+        saved = self.latest.rounds if self.latest else {}
+        begun = {name: upload.round - 1 for name, upload in self._uploads.items()}
+        live = (name for name, task in self._record.tasks.items() if task.live)
+        return {name: max(saved.get(name, 0), begun.get(name, 0)) for name in live}
 
     def problem(self, now: float) -> str | None:
         """Why some tasks are not being saved."""
@@ -328,6 +340,9 @@ class Checkpoints:
         awaited = region.awaited.get(name) if region and region.round.number == round else None
         return awaited is not None and awaited.epoch == epoch
 
+    def on_keyed_upload(self, name: str, round: int, needs: Collection[str]) -> None:
+        self._uploads[name] = _Upload(round, needs)
+
     def on_store_error(self, name: str, round: int, error: str) -> None:
         """The runner will report the failure, but only we know its cause."""
         self.region_of[name].store_errors[name] = round, error
@@ -346,6 +361,8 @@ class Checkpoints:
             snapshots = {**self.snapshots, **self._unwritten}
             new = Checkpoint(self._record.last_checkpoint + 1, now, snapshots, rounds)
             self._keep([*self.kept, new][-KEPT:])
+            uploads = self._uploads.items()
+            self._uploads = {name: up for name, up in uploads if up.round > rounds.get(name, 0)}
             self._unwritten, self._write_at = {}, math.inf
 
     def begin(self, now: float) -> None:

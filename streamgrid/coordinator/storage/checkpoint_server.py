@@ -135,8 +135,11 @@ class CheckpointServer:
         self._admit(bond, request, job, {task: check_wanted()})
         name = keyed_file(task, round, epoch, "base" if request.is_base else "log")
         needed = {each.file or "": each.size for each in (*request.builds_on, log) if each}
-        if not all((origin := origin_of(file)) and origin[0] == task for file in needed):
+        named = {*needed, *filter(None, [request.pending])}
+        if not all((origin := origin_of(file)) and origin[0] == task for file in named):
             raise ConnectError("the state is not the task's")
+        if not request.is_base:
+            job.checkpoints.on_keyed_upload(task, round, named)
         try:
             sizes = await self._store.sizes(job.record.checkpoint_folder, needed)
         except StoreError as error:

@@ -58,9 +58,7 @@ class CheckpointStore:
             with _create(path) as file:
                 file.write(_HEADER.pack(_MAGIC, checksum, VERSION) + body)
                 _sync(file)
-            for each in path.parents[: 1 if folder in self._lasting else 3]:
-                sync_folder(each)
-            self._lasting.add(folder)
+            self._make_name_last(path)
 
         await _call("write", path, write)
 
@@ -78,12 +76,15 @@ class CheckpointStore:
     async def keep_state(
         self, folder: str, name: str, chunks: AsyncIterator[bytes], *, appends: bool = False
     ) -> None:
+        """Keyed state outlasts a power cut at once, since a later round may name it unasked."""
         path = self._directory / folder / name
         file = await _call("write", path, lambda: _create(path, "ab" if appends else "wb"))
         try:
             async for chunk in chunks:
                 await _call("write", path, file.write, chunk)
             await _call("write", path, _sync, file)
+            if origin_of(name) and not appends:
+                await _call("write", path, self._make_name_last, path)
         except BaseException:
             if not appends:
                 path.unlink(missing_ok=True)
@@ -114,18 +115,18 @@ class CheckpointStore:
         numbers: Iterable[int],
         files: Iterable[str],
         rounds: Iterable[int],
-        saved_rounds: Mapping[str, int] = {},
+        settled_rounds: Mapping[str, int] = {},
     ) -> None:
         """Removes all but the checkpoints and states named, and what `rounds` are storing.
 
-        The keyed state that a task has begun to store since its round in `saved_rounds` stays too.
+        Keyed state that a task has begun to store since its round in `settled_rounds` stays too.
         """
         kept = {*files, *(self._manifest(folder, number).name for number in numbers)}
         prefixes = tuple(f"{round}-" for round in rounds)
 
         def is_new(name: str) -> bool:
             if origin := origin_of(name):
-                return origin[1] > saved_rounds.get(origin[0], math.inf)
+                return origin[1] > settled_rounds.get(origin[0], math.inf)
             return name.startswith(prefixes)
 
         def prune() -> None:
@@ -144,6 +145,11 @@ class CheckpointStore:
         for entry in list(self._directory.glob("*")):
             if entry.name not in folders:
                 await self.remove(entry.name)
+
+    def _make_name_last(self, path: Path) -> None:
+        for each in path.parents[: 1 if path.parent.name in self._lasting else 3]:
+            sync_folder(each)
+        self._lasting.add(path.parent.name)
 
     def _manifest(self, folder: str, number: int) -> Path:
         return self._directory / folder / f"{number}.checkpoint"
@@ -180,7 +186,7 @@ class MemoryCheckpointStore(CheckpointStore):
         numbers: Iterable[int],
         files: Iterable[str],
         rounds: Iterable[int],
-        saved_rounds: Mapping[str, int] = {},
+        settled_rounds: Mapping[str, int] = {},
     ) -> None:
         self._folders[folder] = {each.number: each for each in await self.load(folder, numbers)}
 

@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from streamgrid.concurrency import Backoff
-from streamgrid.errors import ConnectError
+from streamgrid.errors import ConnectError, ProtocolError
 from streamgrid.protocol import messages
 from streamgrid.protocol.checkpoints import StateHandle
 from streamgrid.protocol.frames import Frame, Kind
@@ -31,7 +31,7 @@ from streamgrid.protocol.messages import (
     StoreState,
 )
 from streamgrid.protocol.paths import Path, Uplink
-from streamgrid.runner.state.keyed.blocks import BlockReader, send_block
+from streamgrid.runner.state.keyed.blocks import send_block
 from streamgrid.runner.state.large_state import (
     Buffer,
     DamagedStateError,
@@ -50,7 +50,6 @@ from streamgrid.transport.security.tls import Tls
 INLINE = 16 * 2**10
 _HEAD_START = 1.0
 """A transfer that is over within these seconds costs the dearer uplinks not even a handshake."""
-Reader = TypeVar("Reader", StateAssembler, BlockReader)
 
 
 class StateGoneError(ConnectError):
@@ -110,17 +109,19 @@ class CheckpointClient:
         return StateHandle(size, crc32, file=_file_in(answer))
 
     async def fetch(self, task: str, handle: StateHandle) -> dict[str, Any]:
-        return (await self.fetch_into(task, handle, StateAssembler)).finish()
+        await self.fetch_into(task, handle, (assembler := StateAssembler()).feed)
+        return assembler.finish()
 
     async def fetch_into(
-        self, task: str, handle: StateHandle, new_reader: Callable[[], Reader]
-    ) -> Reader:
+        self, task: str, handle: StateHandle, feed: Callable[[Buffer], None]
+    ) -> None:
         """Waits for the coordinator for as long as it takes. Raises DamagedStateError."""
-        backoff = Backoff(0.05, 2.0)
+        backoff, once = Backoff(0.05, 2.0), _FedOnce(feed)
         while True:
             with suppress(ConnectError):
-                await self._read(task, handle, (reader := new_reader()).feed)
-                return reader
+                await self._read(task, handle, once.feed)
+                return
+            once.rewind()
             await backoff.pause()
 
     async def _read(self, task: str, handle: StateHandle, feed: Callable[[Buffer], None]) -> None:
@@ -144,6 +145,30 @@ class CheckpointClient:
         finally:
             bond.send_message(Accepted())  # or the coordinator would wait for us to dial again
             bond.abort()
+
+
+class _FedOnce:
+    """Passes over what an earlier try has brought. Changes made twice would reorder the keys."""
+
+    def __init__(self, feed: Callable[[Buffer], None]) -> None:
+        self._feed = feed
+        self._position = self._fed = 0
+        self._trouble: ProtocolError | None = None
+
+    def rewind(self) -> None:
+        self._position = 0
+
+    def feed(self, chunk: Buffer) -> None:
+        if self._trouble:
+            raise self._trouble
+        known, self._position = self._fed - self._position, self._position + len(chunk)
+        if known < len(chunk):
+            self._fed = self._position
+            try:
+                self._feed(memoryview(chunk)[known:])
+            except ProtocolError as error:
+                self._trouble = error
+                raise
 
 
 @dataclass

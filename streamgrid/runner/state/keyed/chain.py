@@ -31,7 +31,10 @@ _MOST_FILES = 32
 _MOST_UNSAVED = 2**16
 """A move takes no more unsaved keys along. With more, the successor begins a new chain."""
 _DISCOUNT = 1 / 6
-"""Storing changes may take a fifth of the time, where storing all of a state may take 4%."""
+"""Storing changes may take a fifth of the time, where storing a small state may take 4%.
+
+That holds even if everything has changed, or the longer rest would let everything change again.
+"""
 
 
 class Stored(NamedTuple):
@@ -111,16 +114,21 @@ class Chain:
         # Keys that are new would have to be sent however long the rounds were put off.
         rewritten = 1 - min(max(live - self._live_entries, 0) / max(capture.count, 1), 1)
         self._unsaved, self._live_entries = None, live
-        if capture.is_whole and self._files[0].size <= SMALL:
+        if is_small := capture.is_whole and self._files[0].size <= SMALL:
             self._tracker.reset()
-        pending = self._next_base.file if self._next_base else None
-        cost = (time.monotonic() - began) * rewritten * (1 if capture.is_whole else _DISCOUNT)
-        return Stored(KeyedHandle(tuple(self._files), pending), cost)
+        cost = (time.monotonic() - began) * rewritten * (1 if is_small else _DISCOUNT)
+        return Stored(KeyedHandle(tuple(self._files), self._pending), cost)
+
+    @property
+    def _pending(self) -> str | None:
+        return self._next_base.file if self._next_base else None
 
     async def _append(self, capture: Capture, round: int) -> None:
         log, self._may_append = self._files[-1] if self._may_append else None, False
         files = tuple(each for each in self._files if each.file)
-        request = StoreKeyed(self._job, self._task, self._epoch, round, False, log, files)
+        request = StoreKeyed(
+            self._job, self._task, self._epoch, round, False, log, files, self._pending
+        )
         async with aclosing(paced(capture)) as blocks:
             inline = INLINE if capture.is_whole else 0
             handle = await self._client.store_keyed(request, _data_of(blocks), inline)
@@ -181,9 +189,10 @@ class Chain:
                 parts = [pending[name].changes, changes] if name in pending else [changes]
                 known = [each for each in parts if each is not None and not each.is_whole]
                 if len(known) == len(parts):
-                    rows = self._store.tables[name].rows
                     removed = [key for each in known for key in each.removed]
-                    written = [key for each in known for key in each.written if key in rows]
+                    earlier = (key for each in known[:-1] for key in each.written)
+                    written = [key for key in earlier if key not in changes.removed]
+                    written += changes.written
                     unsaved[name] = pack_list(removed), pack_list(written)
         return ChainPosition([*self._files], self._entries, unsaved)
 
@@ -210,7 +219,7 @@ async def load(
     """Returns how many entries the files held. Raises DamagedStateError."""
     entries = 0
     for file in handle.files:
-        reader = await client.fetch_into(task, file, lambda: BlockReader(store, keeps))
+        await client.fetch_into(task, file, (reader := BlockReader(store, keeps)).feed)
         reader.finish()
         entries += reader.entries
     return entries

@@ -71,7 +71,7 @@ class TableReading:
     def __init__(self, name: str, table: Table, changes: Changes | None, *, pinned: bool) -> None:
         self.changes = changes
         self.count = len(table.rows if changes is None else changes)
-        self._name, self._table = name, table
+        self._name, self._table, self._is_pinned = name, table, pinned
         self._unread = [*reversed(table.rows)] if changes is None else []
         self._columns = {"": table.rows} | table.columns
         self._kept: dict[str, dict[Hashable, Any]] = {column: {} for column in self._columns}
@@ -103,6 +103,8 @@ class TableReading:
             return
         for keys in _slices(self.changes.removed):
             yield self._block(Op.REMOVE, pack_list(keys)), len(keys)
+        if not self._is_pinned:  # a copy keeps what it gets, and removing twice would reorder keys
+            self.changes.removed.clear()
         for keys in _slices(self.changes.written):
             yield from self._write(keys)
 

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from streamgrid.coordinator.job.machine import Save
+from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.protocol.assignments import Fault, Phase
 from streamgrid.protocol.checkpoints import CheckpointAck, StateHandle, TaskSnapshot
 from streamgrid.protocol.job_spec import TaskSpec
@@ -316,3 +317,15 @@ def test_a_snapshot_that_names_anothers_file_is_refused(story, file):
     story.report("r1", "relay", Phase.RUNNING, barrier=number, ack=answer)
     assert story.job.checkpoints.latest is None
     assert "not its own" in story.job.checkpoints.problem(story.now)
+
+
+async def test_rounds_that_keep_failing_leave_only_the_keyed_state_that_is_still_needed(tmp_path):
+    checkpoints = Story().start().job.checkpoints
+    names = ["1-2.log", "2-2.log", "3-2.base", "4-2.log", "5-2.base", "6-2.log", "7-2.base"]
+    (folder := tmp_path / "job").mkdir()
+    for name in names:
+        (folder / f"relay.{name}").touch()
+    checkpoints.on_keyed_upload("relay", 6, {"relay.3-2.base", "relay.4-2.log", "relay.5-2.base"})
+    files, settled = checkpoints.files_in_use(), checkpoints.settled_rounds()
+    await CheckpointStore(tmp_path).prune("job", [], files, [], settled)
+    assert sorted(path.name.removeprefix("relay.") for path in folder.iterdir()) == names[2:]

@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from streamgrid.records.batch import Values
+from streamgrid.records.partitioning import Partitioner
 from streamgrid.records.timestamps import SECOND
 from streamgrid.records.windowing.watermarks import (
     PATIENCE,
@@ -12,6 +14,7 @@ from streamgrid.records.windowing.watermarks import (
     Switch,
     Tick,
     Watermark,
+    merge_watermarks,
 )
 
 NOW = 1.8e9
@@ -152,3 +155,45 @@ def test_times_ahead_of_the_clock_do_not_cut_a_backlog_short():
     source.say(Expected({"a": True}))
     source.send("a", 5, *[7e9] * 500)
     assert source.time == 5
+
+
+def rescaled(*saved):
+    merged = merge_watermarks(saved, ["user"])
+    return Watermark("later job", 1, 0, None, merged), merged
+
+
+def at(seconds):
+    return {"time": seconds * SECOND, "lateness": 0}
+
+
+USERS = Values([{"user": user} for user in range(20)])
+
+
+def marks_of(watermark):
+    marks = watermark.floored([watermark.time] * len(USERS), lambda: USERS)
+    return [mark / SECOND for mark in marks]
+
+
+def owners_among(count):
+    return [Partitioner(["user"], count).index_of(user) for user in range(len(USERS))]
+
+
+def test_after_a_rescale_each_key_keeps_the_watermark_of_its_old_instance():
+    watermark, saved = rescaled(at(10), at(50))
+    assert watermark.time == 10 * SECOND
+    assert marks_of(watermark) == [(10, 50)[owner] for owner in owners_among(2)]
+    watermark.advance(0, [30 * SECOND], NOW)
+    assert marks_of(watermark) == [(30, 50)[owner] for owner in owners_among(2)]
+    watermark.advance(0, [60 * SECOND], NOW)
+    assert (marks_of(watermark), "floors" in saved) == ([60] * len(USERS), False)
+
+
+def test_floors_outlast_a_second_rescale():
+    _, first = rescaled(at(10), at(50))
+    watermark, _ = rescaled(first, first | at(20), first | at(70))
+    owners = zip(owners_among(2), owners_among(3), strict=True)
+    assert marks_of(watermark) == [max((10, 50)[one], (10, 20, 70)[two]) for one, two in owners]
+
+
+def test_instances_that_had_come_equally_far_leave_no_floors():
+    assert "floors" not in rescaled(at(10), at(10))[1]
