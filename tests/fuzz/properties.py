@@ -29,6 +29,9 @@ from streamgrid.protocol.frames import (
 from streamgrid.protocol.paths import Path as NetworkPath
 from streamgrid.protocol.paths import Ticket, Uplink
 from streamgrid.protocol.preamble import ANSWER_SIZE, Preamble, PreambleAnswer, route_to, tag
+from streamgrid.runner.state.keyed.blocks import Block, BlockReader, Op, pack_list
+from streamgrid.runner.state.keyed.changes import Capture
+from streamgrid.runner.state.keyed.store import KeyedStore
 from streamgrid.scheduling import registry as schedulers
 from tests.fuzz.bond_script import STEP, Action, bond_holds
 
@@ -95,6 +98,37 @@ def values_hold(data):
     again = value_codec.decode(encoded)
     assert type(again) is type(value)
     assert sorted(value_codec.encode(again)) == sorted(encoded)  # a set may come in another order
+
+
+def blocks_hold(data):
+    """However they are cut, bytes are refused or they are tables that can be saved again."""
+    store = _read_blocks(data, len(data))
+    assert (store is None) == (_read_blocks(data, 7) is None)
+    if store is None:
+        return
+    with suppress(value_codec.UnencodableError):  # decoding allows more levels than encoding
+        again = _read_blocks(stream := _stream_of(store), len(stream))
+        assert again.tables.keys() == store.tables.keys()
+        assert again.entries == store.entries
+
+
+def _read_blocks(data, step):
+    reader = BlockReader(store := KeyedStore())
+    try:
+        for at in range(0, len(data), step or 1):
+            reader.feed(data[at : at + step])
+        reader.finish()
+    except ProtocolError:
+        return None
+    return store
+
+
+def _stream_of(store):
+    return b"".join(block for block, _ in Capture.of_all(store).blocks())
+
+
+def _framed(*blocks):
+    return b"".join(block.pack() for block in blocks)
 
 
 def pipelines_hold(data):
@@ -194,6 +228,27 @@ _VALUES = [
     [deque([1], 2), Counter("aab"), OrderedDict(a=1), defaultdict(list, a=[])],
     [UUID(int=1), Path("/a")],
 ]
+_CHAINS = [
+    _framed(
+        Block(Op.BEGIN, "state", False),
+        Block(
+            Op.WRITE, "state", False, pack_list(["a", 1, (2, "b")]), pack_list([1.5, None, b"c"])
+        ),
+        Block(Op.REMOVE, "state", False, pack_list([1])),
+    ),
+    _framed(
+        Block(Op.BEGIN, "groups", True),
+        Block(
+            Op.WRITE,
+            "groups",
+            True,
+            pack_list([(60, "a"), (120.5, "b")]),
+            pack_list([1, 2]),
+            {"sum": pack_list([None, 7])},
+        ),
+        Block(Op.REMOVE, "groups", True, pack_list([(60, "a")])),
+    ),
+]
 _PIPELINES = [
     b"""name: copy
 scheduler: {uses: paper, with: {window: 10s}}
@@ -259,6 +314,11 @@ TARGETS = {
         values_hold,
         [value_codec.encode(value) for value in _VALUES],
         [b"\x91", b"\xd6\xff\0\0\0\0", *(b"\xc7\0%c" % code for code in range(1, 22))],
+    ),
+    "blocks": Target(
+        blocks_hold,
+        _CHAINS,
+        [b"\xc0", b"\xc3", b"\x90", b"\x80", b"\xa0", b"\xc4\x01\x90", bytes(8), b"\xff" * 8],
     ),
     "pipelines": Target(
         pipelines_hold,
