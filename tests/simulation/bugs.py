@@ -5,6 +5,9 @@ from msgspec.structs import replace
 from streamgrid.coordinator.job.migration import ActiveMigration, MigrationPhase
 from streamgrid.protocol.assignments import Phase
 from streamgrid.runner.instance.commits import Commits
+from streamgrid.runner.state.keyed.blocks import pack_list
+from streamgrid.runner.state.keyed.chain import Chain
+from streamgrid.runner.state.keyed.copy_ahead import CopyAhead
 from streamgrid.transport.channel.buffers import Outbox
 from streamgrid.transport.channel.sender_receiver import ChannelEnd
 from streamgrid.transport.multipath.machine import BondMachine
@@ -75,6 +78,29 @@ def untrimmed_overlap(patch):
     patch.setattr(ReceiveStream, "_gaps_within", all_or_nothing)
 
 
+def change_lost_in_copy(patch):
+    """What a task changes during a pass of the copy is taken to have been sent with that pass."""
+    catch_up = CopyAhead._catch_up
+
+    async def catch_up_and_forget(copy):
+        may_park = await catch_up(copy)
+        copy._tracker.begin()
+        return may_park
+
+    patch.setattr(CopyAhead, "_catch_up", catch_up_and_forget)
+
+
+def unsaved_changes_dropped(patch):
+    """A successor goes on with a chain as if that had all that its predecessor changed."""
+    take_over = Chain.take_over
+
+    def take_over_as_saved(chain, position):
+        nothing = pack_list([]), pack_list([])
+        take_over(chain, replace(position, unsaved=dict.fromkeys(position.unsaved, nothing)))
+
+    patch.setattr(Chain, "take_over", take_over_as_saved)
+
+
 BUGS = {
     bug.__name__: bug
     for bug in (
@@ -84,5 +110,7 @@ BUGS = {
         no_stable_round,
         no_resend,
         untrimmed_overlap,
+        change_lost_in_copy,
+        unsaved_changes_dropped,
     )
 }

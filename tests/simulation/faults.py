@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from streamgrid.errors import RequestError, TransientError
+from streamgrid.protocol.checkpoints import origin_of
 from tests.simulation.addresses import AddressFaults
 from tests.simulation.cluster import HUB
 from tests.simulation.user import insist
@@ -22,6 +23,7 @@ _MOMENTS = [
     "instance finished",
 ]
 """Faults lie in wait for these, since a random time would seldom fall between two steps."""
+_KEYED_MOMENTS = ["chain appended to", "chain given a log", "chain compacting", "copy pass"]
 _PATH_MOMENTS = ["bond connected", "piece sent", "piece sent", "piece relayed", "piece relayed"]
 
 
@@ -66,6 +68,12 @@ class Faults:
             self._addresses.move_behind_nat,
         ]
         await self._strike_with(self._random.sample(kinds, self._random.randint(1, 6)), _MOMENTS)
+
+    async def strike_keyed_state(self):
+        kinds = [self.move, self.move, self.thwarted_move, self.hampered_move, self.damage_chain]
+        kinds += [self.kill_runner, self.kill_runner, self.kill_coordinator, self.stop_job]
+        kinds += [self.fill_disk, self.break_path, self.cut_off_coordinator, self.slow_link]
+        await self._strike_with(self._random.sample(kinds, 4), _KEYED_MOMENTS, most=6)
 
     async def strike_paths(self):
         """None of these loses a task, or keeps one from the coordinator."""
@@ -119,6 +127,18 @@ class Faults:
                 await self._cut("data partition", [(scene.host, each) for each in others])
 
         await asyncio.gather(hamper(), self.move(None))
+
+    async def thwarted_move(self, _):
+        """The newest runner, which is often the successor's, dies. Another move follows at once."""
+
+        async def thwart():
+            moment = self._random.choice(["copy begun", "copy pass", "instance parked"])
+            if scene := await self._world.next(moment, patience=3.0):
+                self._note("move thwarted", f"from {scene.host}")
+                if others := [each for each in self._world.living("runner") if each is not scene]:
+                    await self.kill_runner(others[-1])
+
+        await asyncio.gather(thwart(), self.move(None), self.move(None))
 
     async def drain(self, _):
         client, worker = self._user.client, self._random.choice(self._cluster.members)
@@ -304,15 +324,30 @@ class Faults:
         """The newest, or the newest large state; and then sees to it that the file is wanted."""
         files = (self._world.folder / HUB).rglob(self._random.choice(["*.checkpoint", "*.state"]))
         if path := max(files, key=_numbers_in, default=None):
-            self._note("damaged checkpoint", path.name)
-            data = bytearray(path.read_bytes())
-            if data and self._random.random() < 0.5:
-                data[self._random.randrange(len(data))] ^= 1
-            else:
-                del data[len(data) // 2 :]
-            path.write_bytes(data)
+            self._damage(path)
             await self.kill_runner(scene)
             await self.kill_coordinator(scene)
+
+    async def damage_chain(self, _):
+        """Any base or log. Its task may append to it first, or be restored from it."""
+        scene = await self._world.next("chain appended to", patience=5.0)
+        if files := sorted(p for p in (self._world.folder / HUB).rglob("*") if origin_of(p.name)):
+            self._world.count("chain damaged")
+            self._damage(path := self._random.choice(files))
+            if self._random.random() < 0.3:
+                path.unlink()
+            await asyncio.sleep(self._duration())
+            await self.kill_runner(scene)
+
+    def _damage(self, path):
+        self._note("damaged checkpoint", path.name)
+        self._world.damaged.add(path.name)
+        data = bytearray(path.read_bytes())
+        if data and self._random.random() < 0.5:
+            data[self._random.randrange(len(data))] ^= 1
+        else:
+            del data[len(data) // 2 :]
+        path.write_bytes(data)
 
     async def _fill(self, fault, host):
         disk, seconds = self._world.disks[host], self._duration()

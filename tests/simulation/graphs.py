@@ -46,6 +46,21 @@ def made_unsaveable(spec):
     )
 
 
+def made_keyed(spec):
+    """Its tasks have keyed state, and it has the time and the checkpoints to make chains of it."""
+
+    def keyed(task):
+        if not task.movable or task.wiring.key:
+            return task
+        options = value_codec.decode(task.options) | {"keyed": True}
+        if not task.inputs:
+            options |= {"count": max(options["count"], 10), "pace": 0.6}
+        return replace(task, options=value_codec.encode(options, "options"))
+
+    tasks = {name: keyed(task) for name, task in spec.tasks.items()}
+    return replace(spec, tasks=tasks, recovery=replace(spec.recovery, checkpoint_every=0.5))
+
+
 def describe(name, spec):
     wiring = {"inputs": spec.inputs, "needs": spec.needs.get("after"), "worker": spec.worker}
     wiring |= {"via": spec.via, "unsaveable": not spec.checkpoint}

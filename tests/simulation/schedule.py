@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.simulation import bonds, graphs, system
+from tests.simulation import bonds, graphs, keyed_state, system
 from tests.simulation.checks import Checks
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
@@ -68,10 +68,12 @@ def run(seed, bug=None):
         cluster = Cluster(world, many_paths=theme is Theme.PATHS)
         system.install(world, patch)
         capacity = bonds.install(world, patch)
+        keyed_state.install(world, patch)
         if bug:
             bug(patch)
         checks = Checks(world, patch, cluster.max_window)
         bonds.BondChecks(world, patch, capacity)
+        keyed_state.KeyedChecks(world, patch)
         world.start("desk", "user", lambda: _play(world, cluster, checks, theme))
         world.start("desk", "watchdog", lambda: _watch(world))
         gc.disable()  # finalisers would run at moments that the seed does not determine
@@ -92,6 +94,12 @@ async def _play(world, cluster, checks, theme):
         spec = graphs.made_endless(spec)
     if is_endless and is_outage:
         spec = graphs.made_unsaveable(spec)
+    if (
+        is_keyed := theme is not Theme.PATHS
+        and len(spec.tasks) <= 4
+        and world.random.random() < 0.35
+    ):
+        spec = graphs.made_keyed(spec)
     for name, task in spec.tasks.items():
         world.note("task", graphs.describe(name, task))
     cluster.start()
@@ -108,7 +116,7 @@ async def _play(world, cluster, checks, theme):
         Theme.NETWORK: faults.strike_network,
         Theme.COORDINATOR: faults.strike_coordinator,
     }
-    await strikes.get(theme, faults.strike)()
+    await strikes.get(theme, faults.strike_keyed_state if is_keyed else faults.strike)()
     world.note("faults are over")
     await asyncio.wait([outcome], timeout=_TIME_TO_END)
     if not outcome.done():

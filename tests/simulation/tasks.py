@@ -10,6 +10,7 @@ import struct
 from contextlib import contextmanager, nullcontext
 
 from streamgrid import Context, TransientError, task
+from tests.simulation.ledger import ledger_of
 from tests.simulation.loop import here
 from tests.simulation.world import this_world
 
@@ -24,13 +25,13 @@ async def source(
     pace: float,
     endless: bool = False,
     keys: int = 0,
+    keyed: bool = False,
     after: dict | None = None,
 ) -> dict:
     """An `endless` one acknowledges as it goes, and waits for more once it has sent `count`.
 
     With `keys`, its records can be shared out, and each key has a chain of its own.
     """
-    story = _Story(ctx, after)
 
     async def acknowledge(saved):
         await _dawdle(pace)
@@ -39,19 +40,22 @@ async def source(
     if endless:
         ctx.never_ends()
         ctx.on_commit(acknowledge)
-    while len(story.sent) < count:
-        left = count - len(story.sent)
-        await (story.send_keyed(keys, left) if keys else story.send(left))
-        await ctx.wait(_dawdle(pace))
-    if endless:
-        await ctx.wait(asyncio.Event().wait())
+    async with ledger_of(ctx) if keyed else nullcontext() as ledger:
+        story = _Story(ctx, after, ledger)
+        while len(story.sent) < count:
+            left = count - len(story.sent)
+            await (story.send_keyed(keys, left) if keys else story.send(left))
+            await ctx.wait(_dawdle(pace))
+        if endless:
+            await ctx.wait(asyncio.Event().wait())
     return ctx.state
 
 
 @task(role="transform")
-async def transform(ctx: Context, limit: int, pace: float, after: dict | None = None) -> dict:
+async def transform(
+    ctx: Context, limit: int, pace: float, keyed: bool = False, after: dict | None = None
+) -> dict:
     """Sends up to two batches for each that it takes. Returns early, after `limit` records."""
-    story = _Story(ctx, after)
     random = this_world().random
 
     async def pay():
@@ -61,14 +65,16 @@ async def transform(ctx: Context, limit: int, pace: float, after: dict | None = 
             if random.random() < 0.3:
                 await ctx.wait(_dawdle(pace))
 
-    await pay()
-    while len(story.taken) < limit and (batch := await anext(ctx.input, None)):
-        story.take(batch)
-        ctx.state["owed"] = random.choice([0, 1, 1, 1, 2])
-        with ctx.unsaveable() if random.random() < 0.1 else nullcontext():
-            await _dawdle(pace)
-            await pay()
-    await story.send(at_most=1)
+    async with ledger_of(ctx) if keyed else nullcontext() as ledger:
+        story = _Story(ctx, after, ledger)
+        await pay()
+        while len(story.taken) < limit and (batch := await anext(ctx.input, None)) is not None:
+            story.take(batch)
+            ctx.state["owed"] = random.choice([0, 1, 1, 1, 2])
+            with ctx.unsaveable() if random.random() < 0.1 else nullcontext():
+                await _dawdle(pace)
+                await pay()
+        await story.send(at_most=1)
     return ctx.state
 
 
@@ -135,38 +141,38 @@ def _opened(ctx, staged, length):
 
 
 class _Story:
-    """What a task has taken and sent, kept in its state."""
+    """What a task has taken and sent, kept in its state. A `ledger` has the end of each chain."""
 
-    def __init__(self, ctx, after):
-        self._ctx, self._world = ctx, this_world()
+    def __init__(self, ctx, after, ledger=None):
+        self._ctx, self._world, self._ledger = ctx, this_world(), ledger
         self.sent = ctx.state.setdefault("sent", [])
         self.taken = ctx.state.setdefault("taken", [])
-        self._last_from = ctx.state.setdefault("last_from", {})
+        self._heads = ledger.heads if ledger else ctx.state.setdefault("heads", {})
         ctx.state.setdefault("after", after and after["sent"])
 
     def take(self, batch):
         origin, start = self._ctx.input.origin, len(self.taken)
         for record in [_LINK.unpack_from(batch)] if isinstance(batch, bytes) else batch:
             key, (before, number) = record.values() if isinstance(record, dict) else ("", record)
-            last = self._last_from.get(chain := f"{origin}/{key}", 0)
+            last = self._heads.get(chain := f"{origin}/{key}", 0)
             self._world.require(
                 before == last,
                 f"exactly once: {self._ctx.name} last had {last} from {origin}, "
                 f"and now has what follows {before}",
             )
-            self._last_from[chain] = number
+            self._heads[chain] = number
             self.taken.append([origin, number])
         return self.taken[start:]
 
     async def send(self, at_most):
         random = self._world.random
         numbers = [random.getrandbits(32) + 1 for _ in range(random.randint(1, at_most) % 3 or 1)]
-        links = list(zip([self.sent[-1] if self.sent else 0, *numbers], numbers, strict=False))
+        links = list(zip([self._heads.get("sent", 0), *numbers], numbers, strict=False))
         if len(links) == 1:
             await self._ctx.emit(_LINK.pack(*links[0]).ljust(random.randrange(MAX_BATCH)))
         else:
             await self._ctx.emit([list(link) for link in links])
-        self.sent += numbers
+        self._note_sent(numbers)
 
     async def send_keyed(self, keys, at_most):
         random, ends, records = self._world.random, dict(self._ctx.state.get("ends", {})), []
@@ -176,7 +182,13 @@ class _Story:
             ends[key] = number
         await self._ctx.emit(records)
         self._ctx.state["ends"] = ends
-        self.sent += [record["link"][1] for record in records]
+        self._note_sent([record["link"][1] for record in records])
+
+    def _note_sent(self, numbers):
+        self.sent += numbers
+        self._heads["sent"] = numbers[-1]
+        if self._ledger:
+            self._ledger.change(2 * len(numbers))
 
 
 async def _dawdle(pace):

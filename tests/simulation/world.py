@@ -30,6 +30,8 @@ class World:
         """The seconds by which each host's time of day is wrong."""
         self.processes = []
         self.acknowledged = {}
+        self.damaged = set()
+        """The names of the coordinator's files that a fault has spoiled."""
         self.mishaps = []
         """Exceptions for tasks to raise."""
         self.trace = []
@@ -69,6 +71,9 @@ class World:
     def count(self, event):
         """Like `note`, for what is too frequent for the trace."""
         self.tally[event] += 1
+        self.wake(event)
+
+    def wake(self, event):
         for waiter in self._awaited.pop(event, ()):
             if not waiter.done():
                 waiter.set_result(here())
