@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 import click
 
 from streamgrid.cli import display
+from streamgrid.cli.copy_news import CopyNews
 from streamgrid.cli.gap_news import GapNews
 from streamgrid.cli.path_news import PathNews
 from streamgrid.cli.shared_options import FAILED, say
@@ -46,7 +47,7 @@ class ProgressFollower:
         self._announced: dict[str, str | None] = {}
         self._warned: set[str] = set()
         self._most_paths: dict[tuple[str, str], int] = {}
-        self._path_news, self._gap_news = PathNews(), GapNews()
+        self._path_news, self._gap_news, self._copy_news = PathNews(), GapNews(), CopyNews()
         self._quiet_until: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -150,6 +151,8 @@ class ProgressFollower:
         if self._live and not self._may_prompt:
             self._live.update(self._render(status), refresh=True)
         elif status.elapsed > _ANNOUNCE_AFTER:
+            for line in self._copy_news.lines(status):
+                self.say(line)
             self._announce("waiting for", _news_of_waiting(status))
             for name, task in status.tasks.items():
                 broken = status_text.describe_connection_errors(task.connection_errors)

@@ -197,7 +197,8 @@ def _stream_and_paths(job: JobStatus, channel: ChannelStatus) -> Iterator[Sequen
 def _moves(jobs: list[JobStatus]) -> _Section:
     moves = [(job.submitted_at + m.at, job, m) for job in jobs for m in status_text.moves_of(job)]
     moves.sort(key=lambda each: -each[0])
-    return ("WHEN", "JOB", "MOVE"), [
+    copies = [("now", job.name, text) for job in jobs for text in status_text.describe_copies(job)]
+    return ("WHEN", "JOB", "MOVE"), copies + [
         (
             time.strftime("%H:%M:%S %Z", time.localtime(at)),
             job.name,

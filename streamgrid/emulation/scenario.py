@@ -237,6 +237,7 @@ class Traits(Section):
     rate: Annotated[Rate, Field(gt=0)] | None = None
     cpu_rate: Annotated[Rate, Field(gt=0)] | None = None
     state: Size = 0
+    keyed_state: Size = 0
     bursts: tuple[Annotated[Duration, Field(gt=0)], Duration] | None = None
     """For how long the task works, then rests, in turn."""
 

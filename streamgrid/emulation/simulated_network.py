@@ -75,11 +75,11 @@ class SimulatedNetwork:
         if not self.rate(link, time) or self.wait(link, time) > REACH_TIMEOUT:
             return time + REACH_TIMEOUT, Probed(link[0], 0.0, error="timed out")
         round_trip, start = self.round_trip(link, time), time + self.dial_time(link, time)
-        rate, limit = self._left_for_probe(link, time), probes.time_limit(round_trip)
+        rate, limit = self.spare_rate(link, time), probes.time_limit(round_trip)
         settling = max(limit / 2, 3 * self.slow_start(link, time), probes.MIN_BYTES / rate)
         seconds = min(probes.MAX_BYTES / rate, limit, settling)
         self._probes.append(_Probe(link, rate, start, end := start + seconds))
-        found = self._left_for_probe(link, end - seconds / 4)
+        found = self.spare_rate(link, end - seconds / 4)
         return end, Probed(link[0], found, round_trip, round(rate * seconds))
 
     def taken_by_probes(self, time: float) -> dict[Resource, float]:
@@ -108,14 +108,14 @@ class SimulatedNetwork:
             if 0 < (queued := max(kept, added)) < math.inf:
                 self._queued[each] = queued
 
-    def _in_use(self, link: Link) -> Iterator[Resource]:
-        return (each for each in bottlenecks(link) if self._used.get(each))
-
-    def _left_for_probe(self, link: Link, time: float) -> float:
-        """A probe gets what the job leaves, or else an equal share with it."""
+    def spare_rate(self, link: Link, time: float) -> float:
+        """A probe or a copy gets what the job leaves, or else an equal share with it."""
         rates = {each: self._truth.conditions(each, time).rate for each in bottlenecks(link)}
         left = (max(rate - self._used.get(each, 0.0), rate / 2) for each, rate in rates.items())
         return min(_FASTEST_PROBE, *left)
+
+    def _in_use(self, link: Link) -> Iterator[Resource]:
+        return (each for each in bottlenecks(link) if self._used.get(each))
 
 
 class SimulatedBond:

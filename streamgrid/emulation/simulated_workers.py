@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from streamgrid.emulation.oracle import GroundTruth, Traffic
+from streamgrid.emulation.oracle import GroundTruth, Traffic, bottlenecks
 from streamgrid.emulation.simulated_network import SimulatedBond, SimulatedNetwork
 from streamgrid.measurement.scheduler_views import Link
 from streamgrid.protocol import value_codec
@@ -26,13 +26,14 @@ from streamgrid.protocol.assignments import (
 from streamgrid.protocol.checkpoints import CheckpointAck, TaskSnapshot
 from streamgrid.protocol.job_spec import JobSpec
 from streamgrid.protocol.messages import WorkerLoad
-from streamgrid.protocol.status import ChannelStatus, Counters, Progress
+from streamgrid.protocol.status import ChannelStatus, CopyProgress, Counters, Progress
 from streamgrid.scheduling.fluid_model import Flows, Resource, Stream, WorkerByTask
 from streamgrid.transport.channel.flow_control import MIN_WINDOW
 from streamgrid.transport.net.dial import REACH_TIMEOUT
 
 _RUNNER_START = 0.25
 _HALF_FRAME = 128 * 2**10
+_COPY_RATE = 100e6
 _NO_RESULT = value_codec.encode(None)
 
 
@@ -43,6 +44,8 @@ class _SimulatedInstance:
     ready_at: float
     phase: Phase = Phase.STARTING
     error: str | None = None
+    copied: float = 0.0
+    """The bytes of keyed state that have come ahead. Each counts as an entry."""
     state_received: float = 0.0
     parked_at: float | None = None
     resumes_at: float | None = None
@@ -77,6 +80,7 @@ class SimulatedWorkers:
         self._resent = dict.fromkeys(sizes, 0.0)
         self._cpu_seconds: dict[str, float] = defaultdict(float)
         self._cpu_in_use: dict[str, float] = {}
+        self._copy_rates: dict[Link, float] = {}
 
     def assign(self, worker: str, assignment: Assignment, time: float) -> None:
         held = {epoch for epoch, each in self._instances.items() if each.worker == worker}
@@ -93,6 +97,7 @@ class SimulatedWorkers:
             del self._instances[epoch]
 
     def advance(self, time: float, seconds: float) -> None:
+        self._copy_rates = {}
         for instance in self._instances.values():
             self._live(instance, time, seconds)
         running = {
@@ -106,6 +111,8 @@ class SimulatedWorkers:
         }
         halted = self._tasks.keys() - running.keys() | self._ended
         taken = self.network.taken_by_probes(time)
+        for link, rate in self._copy_rates.items():
+            taken |= {each: taken.get(each, 0.0) + rate for each in bottlenecks(link)}
 
         def capacity(resource: Resource) -> float:
             return self._truth.capacity(resource, halted, time) - taken.get(resource, 0.0)
@@ -140,8 +147,11 @@ class SimulatedWorkers:
         if phase is Phase.STARTING and time >= instance.ready_at:
             if not order.predecessor:
                 phase = Phase.RUNNING
-            elif all(self._is_reachable(*way, time) for way in self._ways_of(instance)):
-                phase = Phase.PREPARED
+            elif instance.copied or all(
+                self._is_reachable(*way, time) for way in self._ways_of(instance)
+            ):
+                link = order.predecessor.worker, instance.worker
+                phase = Phase.PREPARED if self._copy_ahead(instance, link, time, seconds) else phase
             elif time >= instance.ready_at + REACH_TIMEOUT:
                 phase, instance.error = Phase.FAILED, "it cannot reach its neighbours"
         elif phase is Phase.PREPARED and order.predecessor:
@@ -170,6 +180,25 @@ class SimulatedWorkers:
         self.changed |= phase is not instance.phase
         instance.phase = phase
 
+    def _copy_ahead(
+        self, successor: _SimulatedInstance, link: Link, time: float, seconds: float
+    ) -> bool:
+        """Says whether all of the keyed state has come. None of it changes meanwhile."""
+        if (size := self._keyed_size(successor)) > successor.copied:
+            rate = self._copy_rates[link] = min(self.network.spare_rate(link, time), _COPY_RATE)
+            successor.copied += rate * seconds
+        return successor.copied >= size
+
+    def _copy_progress(self, old: _SimulatedInstance) -> CopyProgress | None:
+        for each in self._instances.values():
+            if each.copied and (was := each.order.predecessor) and was.epoch == old.order.epoch:
+                size = self._keyed_size(old)
+                return CopyProgress(1, min(round(each.copied), size), size)
+        return None
+
+    def _keyed_size(self, instance: _SimulatedInstance) -> int:
+        return self._truth.scenario.traits(instance.order.task).keyed_state
+
     def _report(self, instance: _SimulatedInstance, time: float) -> InstanceReport:
         order = instance.order
         name, handled = order.task, self.handled[order.task]
@@ -190,6 +219,7 @@ class SimulatedWorkers:
                 for c, peer in order.outputs.items()
             },
             round(self._transfer_size(instance)),
+            keyed_size=self._keyed_size(instance),
         )
         return InstanceReport(
             name,
@@ -210,7 +240,8 @@ class SimulatedWorkers:
             barrier=order.round.number,
             ack=CheckpointAck(order.round.number, TaskSnapshot(counters)),
             handover=Handover(order.park_for) if order.park_for else None,
-            state_received=round(instance.state_received),
+            state_received=round(instance.copied + instance.state_received),
+            copy=self._copy_progress(instance),
             pause=instance.pause,
             result=_NO_RESULT if instance.phase is Phase.FINISHED else None,
             error=instance.error,

@@ -208,14 +208,19 @@ class Meter:
         self._channels = {(p, c): _MeteredChannel() for p in consumers for c in consumers[p]}
         self._runner_cpu: dict[tuple[str, int, int], float] = {}
 
-    def hear(self, worker: str, report: RunnerReport, now: float) -> list[Observation]:
-        """`report` must hold only instances that are their task's present one."""
+    def hear(
+        self, worker: str, report: RunnerReport, now: float, *, is_copying: bool = False
+    ) -> list[Observation]:
+        """`report` must hold only instances that are their task's present one.
+
+        `is_copying` says that the runner also spends time on a copy of keyed state.
+        """
         fresh = [each for each in report.instances if self._is_due(worker, each)]
         if not fresh:
             return []
         self._share_out_cpu((worker, report.attempt, report.lane), report.cpu, fresh)
         for each in fresh:
-            self._read(each, report, now)
+            self._read(each, report, now, is_copying)
         edges = {(p.producer, each.task): None for each in fresh for p in each.inputs}
         edges |= {(each.task, c): None for each in fresh for c in self._consumers[each.task]}
         return [observation for edge in edges for observation in self._judge(*edge, now)]
@@ -270,7 +275,9 @@ class Meter:
         for task, weight in weights.items():
             self._instances[task].cpu += used * weight / whole
 
-    def _read(self, report: InstanceReport, runner: RunnerReport, now: float) -> None:
+    def _read(
+        self, report: InstanceReport, runner: RunnerReport, now: float, is_copying: bool
+    ) -> None:
         assert report.stats
         instance, costs = self._instances[report.task], self._costs[report.task]
         inputs = {end.producer: end for end in report.inputs}
@@ -280,7 +287,7 @@ class Meter:
         readings = instance.readings
         if readings:
             instance.count(Interval(readings[-1], latest))
-            if not report.handover:  # time spent parked is no cost of the task's own
+            if not (report.handover or is_copying):  # a move is no cost of the task's own
                 costs.add(Interval(readings[-1], latest))
             lately = Interval(readings[-min(_JUST_NOW, len(readings))], latest)
             handled = max(costs.handled, 1.0)
@@ -293,6 +300,7 @@ class Meter:
                 busy_per_byte=costs.busy / handled,
                 cpu_per_byte=costs.cpu / handled,
                 luggage=report.stats.transfer_size,
+                keyed_size=report.stats.keyed_size,
             )
         readings.append(latest)
 

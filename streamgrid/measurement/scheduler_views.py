@@ -78,7 +78,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     busy_per_byte: float = 0.0
     cpu_per_byte: float = 0.0
     luggage: int = 0
-    """About how many bytes a move would carry: its state, and its untaken output."""
+    """About how many bytes a move would carry in its pause: `ctx.state`, and untaken output."""
+    keyed_size: int = 0
+    """About how many bytes of keyed state a move would copy first, while the task runs."""
 
 
 def hops(link: Link, relay: str) -> tuple[Link, Link]:

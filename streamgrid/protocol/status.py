@@ -235,6 +235,8 @@ class Migration(Struct, frozen=True):
     pause_ms: float | None = None
     error: str | None = None
     """Why the move was aborted."""
+    copy_seconds: float | None = None
+    """For how long keyed state was copied ahead while the task ran. None if it was not."""
 
 
 class CheckpointStatus(Struct, frozen=True):
@@ -266,6 +268,8 @@ class Candidate(Struct, frozen=True):
     pause: float = 0.0
     """The predicted pause, in seconds."""
     limit: str = ""
+    copy: float = 0.0
+    """The predicted seconds for which keyed state is copied ahead, before the pause."""
 
 
 Action = Literal["place", "move", "stay"]

@@ -21,6 +21,8 @@ from streamgrid.protocol.status import (
 )
 from streamgrid.units import format_duration, format_rate, format_size
 
+_NOTICEABLE_COPY = 0.1
+
 
 def headline(job: JobSummary) -> str:
     verb = "after" if job.state.ended else "for"
@@ -91,7 +93,19 @@ def describe_move(move: Migration) -> str:
     if move.error:
         return f"{move.task} did not move {route}: {move.error}"
     pause = "" if move.pause_ms is None else f", pausing {move.pause_ms:.0f} ms"
-    return f"{move.task} moved {route}{pause}: {move.reason}"
+    copy = f" after copying for {format_duration(move.copy_seconds)}" if move.copy_seconds else ""
+    return f"{move.task} moved {route}{copy}{pause}: {move.reason}"
+
+
+def describe_copies(status: JobStatus) -> list[str]:
+    """Describes each task whose keyed state is being copied ahead of a move."""
+    return [f"{name} is {task.note}" for name, task in status.tasks.items() if task.copy]
+
+
+def describe_cost(copy: float, pause: float) -> str:
+    """Describes the predicted times of a move. Empty if it has neither."""
+    parts = [f"{format_duration(copy)} of copying"] * (copy >= _NOTICEABLE_COPY)
+    return " and ".join(parts + [f"a pause of {format_duration(pause)}"] * bool(pause))
 
 
 def describe_recovery(recovery: Recovery, *, in_full: bool = False) -> str:
@@ -133,9 +147,9 @@ def describe_candidate(candidate: Candidate) -> str:
     where = ", ".join(f"{task} on {worker}" for task, worker in candidate.placement.items())
     if candidate.flow is None:
         return f"{where}: {candidate.limit}"
-    pause = f" after a pause of {format_duration(candidate.pause)}" if candidate.pause else ""
+    cost = describe_cost(candidate.copy, candidate.pause)
     limit = f", limited by {candidate.limit}" if candidate.limit else ""
-    return f"{where or 'as it is'}: {format_rate(candidate.flow)}{pause}{limit}"
+    return f"{where or 'as it is'}: {format_rate(candidate.flow)}{cost and f' after {cost}'}{limit}"
 
 
 def describe_grounds(decision: Decision) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from streamgrid.coordinator.api.explain_paths import PathExplainer, reached_cap
+from streamgrid.coordinator.api.status import move_note
 from streamgrid.coordinator.cluster.eligibility import format_labels
 from streamgrid.coordinator.job.machine import Job
 from streamgrid.errors import listing
@@ -229,6 +230,8 @@ class Explainer:
                 yield f"  {status_text.describe_candidate(candidate)}"
         elif has_a_say:
             yield f"{scheduler}: it has decided nothing"
+        if record.migration and (note := move_note(self._job, record.migration.task)):
+            yield f"under way: {record.migration.task} is {note}"
         moves = (*record.migrations[-1:], *record.aborted_migrations[-1:])
         if latest := max(moves, key=lambda move: move.epoch, default=None):
             yield f"latest move: {status_text.describe_move(latest)}"

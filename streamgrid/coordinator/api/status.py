@@ -14,6 +14,7 @@ from streamgrid.coordinator.job.endless_jobs import (
 )
 from streamgrid.coordinator.job.job_record import JobRecord
 from streamgrid.coordinator.job.machine import Job
+from streamgrid.coordinator.job.migration import MigrationPhase
 from streamgrid.measurement.bottleneck import SILENT_AFTER
 from streamgrid.measurement.flow_meter import Meter
 from streamgrid.protocol import value_codec
@@ -75,7 +76,7 @@ def job_status(job: Job, now: float, meter: Meter | None = None) -> JobStatus:
             connection_errors=reports[name].connection_errors if name in reports else {},
             worker_away=name in live and live[name].worker not in job.cluster.connected,
             lag=job.lags.of(name, now),
-            copy=reports[name].copy if name in reports else None,
+            copy=_copy(job, name),
             **_drops(record, name),
         )
         for name, task in record.tasks.items()
@@ -152,16 +153,14 @@ def outline(job: Job) -> dict[str, TaskOutline]:
 
 
 def _note(job: Job, name: str, now: float) -> str | None:
-    task, move, active = job.record.tasks[name], job.record.migration, job.migrator.current
-    if not task.live:
+    if not (task := job.record.tasks[name]).live:
         return None
     if task.placement is None:
         needed = job.record.spec.tasks[name].needs.values()
         late = [f'"{each}"' for each in needed if each not in job.record.released]
         return f"waiting for {', '.join(late)} to finish" if late else None
-    if move and active and move.task == name:
-        copy = report.copy if (report := job.report_of(name)) and active.is_preparing else None
-        return f'moving to "{move.target.worker}": {active.phase.value}{_describe_copy(copy)}'
+    if note := move_note(job, name):
+        return note
     if task.placement.worker not in job.cluster.connected:
         return "its worker is not connected to the coordinator"
     if (report := job.report_of(name)) is None:
@@ -175,6 +174,22 @@ def _note(job: Job, name: str, now: float) -> str | None:
     if not report.note and job.throttled_outputs(name):
         return f"held back by {describe_max_rate(job.record.spec.max_rate, now)}"
     return report.note
+
+
+def move_note(job: Job, name: str) -> str | None:
+    """Says how far the task's move has come, if it is moving."""
+    move, active = job.record.migration, job.migrator.current
+    if not (move and active and move.task == name):
+        return None
+    copy = _describe_copy(_copy(job, name))
+    return f'moving to "{move.target.worker}": {active.phase.value}{copy}'
+
+
+def _copy(job: Job, name: str) -> CopyProgress | None:
+    """A report may still tell of a copy that has caught up, or has been aborted."""
+    move, active, report = job.record.migration, job.migrator.current, job.report_of(name)
+    is_copying = move and move.task == name and active and active.phase is MigrationPhase.COPYING
+    return report.copy if report and is_copying else None
 
 
 def _describe_copy(copy: CopyProgress | None) -> str:

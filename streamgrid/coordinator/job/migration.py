@@ -18,11 +18,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamgrid.coordinator.cluster.eligibility import Cluster
-from streamgrid.coordinator.job.job_record import JobRecord, MigrationRecord
+from streamgrid.coordinator.job.job_record import JobRecord, MigrationRecord, Placement
 from streamgrid.coordinator.job.placement import Placer
 from streamgrid.errors import RequestError, suggest
 from streamgrid.protocol.assignments import Fault, InstanceReport, Phase
-from streamgrid.protocol.status import Migration, TaskState
+from streamgrid.protocol.status import Migration, TaskState, WorkerState
 from streamgrid.scheduling.invocation import Advice
 from streamgrid.units import format_duration
 
@@ -62,6 +62,9 @@ Verdict = Commit | Complete | Abort | None
 class ActiveMigration:
     def __init__(self, record: MigrationRecord, now: float, safe_point_timeout: float) -> None:
         self.phase = MigrationPhase.RESUMING if record.committed else MigrationPhase.PREPARING
+        self.copy_seconds: float | None = None
+        """For how long keyed state was copied ahead, once that has caught up."""
+        self._copy_began: float | None = None
         self._successor = record.target.epoch
         self._since = now
         self._safe_point_timeout = safe_point_timeout
@@ -95,7 +98,11 @@ class ActiveMigration:
             self._enter(MigrationPhase.RESUMING, now)
             return Commit()
         if self.is_preparing:
+            if old and old.copy and self._copy_began is None:
+                self._copy_began = now
             if successor_phase is Phase.PREPARED:
+                if self._copy_began is not None:
+                    self.copy_seconds = round(now - self._copy_began, 3)
                 self._state_received = received
                 self._enter(MigrationPhase.PARKING, now)
                 return None
@@ -217,6 +224,8 @@ class Migrator:
                 verdict = Abort("it finished first")
             elif fate := self._cluster.fate(move.target):
                 verdict = Abort(fate)
+            elif self.current.phase is MigrationPhase.COPYING and self._is_draining(move.target):
+                verdict = Abort(f'worker "{move.target.worker}" began to drain')
         match verdict:
             case Commit():
                 self._record.commit_migration()
@@ -253,6 +262,10 @@ class Migrator:
         while self._requests:
             self._settle(error=why)
 
+    def _is_draining(self, target: Placement) -> bool:
+        """A drain would otherwise wait for the rest of the copy, and then for another."""
+        return self._cluster.state(target.worker) is WorkerState.DRAINING
+
     def _is_met(self, request: MigrationRequest) -> bool:
         placement = self._record.tasks[request.task].placement
         return placement is not None and placement.worker == request.worker
@@ -285,7 +298,8 @@ class Migrator:
         move, at = self._record.migration, round(now - self._record.submitted_at, 3)
         assert move
         route = move.task, move.source.worker, move.target.worker
-        migration = Migration(*route, move.reason, move.target.epoch, at, pause_ms, error)
+        copy = self.current.copy_seconds if self.current else None
+        migration = Migration(*route, move.reason, move.target.epoch, at, pause_ms, error, copy)
         self._record.end_migration(migration)
         self.current = None
         return migration

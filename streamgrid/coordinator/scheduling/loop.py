@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamgrid.coordinator.job.machine import Job
+from streamgrid.coordinator.job.migration import MigrationPhase
 from streamgrid.coordinator.job.relays import MAX_RELAYS
 from streamgrid.coordinator.scheduling.decision_log import DecisionLog
 from streamgrid.measurement.bottleneck import Activity
@@ -61,8 +62,14 @@ class SchedulingLoop:
         own = replace(
             report, instances=tuple(each for each in present if job.report_of(each.task) is each)
         )
-        for observation in self.meter.hear(worker, own, now):
+        copy_link = self._copy_link()
+        for observation in self.meter.hear(worker, own, now, is_copying=worker in copy_link):
+            if observation.link == copy_link:  # the stream has only a part of that link
+                observation = observation._replace(flow=replace(observation.flow, limited=False))
             self._observe(observation)
+        move, active = job.record.migration, job.migrator.current
+        if move and active and active.copy_seconds:  # the task arrives long after it was sent
+            self._measurements.on_arrival(move.target.worker, job.record.id, now)
 
     def question(self, load: Mapping[str, int], now: float) -> Question:
         job = self._job
@@ -181,6 +188,12 @@ class SchedulingLoop:
             for name in sorted(job.cluster.connected)
             if name in job.cluster.shared or name in pinned
         }
+
+    def _copy_link(self) -> tuple[str, ...]:
+        """The link over which keyed state is being copied ahead. Empty if none is."""
+        move, active = self._job.record.migration, self._job.migrator.current
+        is_copying = active and active.phase is MigrationPhase.COPYING
+        return (move.source.worker, move.target.worker) if move and is_copying else ()
 
     def _observe(self, observation: Observation) -> None:
         link, flow, round_trip, fills_path = observation

@@ -47,6 +47,9 @@ def graph_of(
         if lags := [task.lag for task in tasks if task.lag is not None]:
             uses += f", lag {status_text.format_lag(max(lags))}"
         place = f"on {workers}" if state is TaskState.RUNNING else f"{state} on {workers}"
+        if copy := next((task.copy for task in tasks if task.copy), None):
+            copied = copy.done / max(copy.total, 1) if copy.passes == 1 else 1
+            place += f", {copied:.0%} copied"
         if away := {task.worker or "" for task in tasks if task.worker_away}:
             return Box(uses, f"no contact with {listing(sorted(away), 2)}", f"{style} away")
         return Box(uses, place if workers else state, style)

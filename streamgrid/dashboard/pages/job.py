@@ -121,7 +121,8 @@ class JobPage(Page):
             (move.at, status_text.describe_move(move)) for move in status_text.moves_of(status)
         ]
         events += [(each.at, status_text.describe_recovery(each)) for each in status.recoveries]
-        self._moves.show("\n".join(text for _, text in sorted(events, reverse=True)[:_MOVES]))
+        latest = [text for _, text in sorted(events, reverse=True)[:_MOVES]]
+        self._moves.show("\n".join([*status_text.describe_copies(status), *latest]))
 
     def _show_paths(self, status: JobStatus) -> None:
         rows = [*islice(path_text.rows(status), _PATHS)]

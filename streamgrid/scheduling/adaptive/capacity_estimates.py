@@ -70,6 +70,20 @@ class ThroughputModel:
         """Returns what a link gives the tasks where they are, over all of its paths."""
         return self.relays.offers(self.placement).get(link) or self.capacity(("link", *link))
 
+    def beside_copy(self, link: Link, bandwidth: float) -> tuple[float, float]:
+        """Returns the speed of a copy over `link`, and the sources' rate meanwhile.
+
+        A copy takes what the streams leave of the link, or else half of it.
+        """
+        used = sum(flow.rate for flow in self.view.link(*link).flows if self._is_own(flow))
+        if used <= bandwidth / 2:
+            return bandwidth - used, self.present.total
+        halved: Resource = "link", *link
+        flows = self.fluid.flows(
+            self.placement, lambda each: bandwidth / 2 if each == halved else self.capacity(each)
+        )
+        return bandwidth / 2, min(flows.total, self.present.total)
+
     def after(self, moves: WorkerByTask) -> WorkerByTask:
         return {**self.placement, **moves}
 

@@ -12,18 +12,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from streamgrid.measurement.scheduler_views import Link, LinkView
+from streamgrid.protocol.status_text import describe_cost
 from streamgrid.scheduling.adaptive import probe_choice, reasons
 from streamgrid.scheduling.adaptive.capacity_estimates import COARSE, ThroughputModel, is_coarse
 from streamgrid.scheduling.adaptive.search import Plan, plans, tasks_near_limit
 from streamgrid.scheduling.fluid_model import WorkerByTask
 from streamgrid.scheduling.scheduler_api import Move, Stay, TaskView, View
-from streamgrid.units import format_duration
 
 _NEARLY_DONE = 2.0
 _IN_TRANSIT = 2**20
 """The bytes that are taken to be left once the sources have sent everything."""
 _COARSE_MARGIN = 1.0
 """Two slow links that share an uplink can measure this far apart."""
+_COPY_PER_SECOND_LASTED = 10
+"""No other move can be made during a copy, so a long one is not begun for a moment's advantage."""
 _JUDGED_AFTER = 3.0
 _MIN_REALISED_GAIN = 0.25
 """A move that brings less than this share of its predicted gain has disappointed."""
@@ -53,11 +55,12 @@ _GAIN_WORTH_SHARING = 4
 
 
 class CostBenefit:
-    def __init__(self, model: ThroughputModel, margin: float, horizon: float) -> None:
-        """`horizon` is for how long a gain can be counted on."""
+    def __init__(self, model: ThroughputModel, margin: float, window: float, lasted: float) -> None:
+        """An advantage is counted on for a `window`, or for as long again as it has `lasted`."""
         self._present = model.present
         self._margin = margin
-        self._horizon = horizon
+        self._horizon = max(window, lasted)
+        self._longest_copy = max(window, _COPY_PER_SECOND_LASTED * lasted)
         self._is_limited_by_link = model.limit is not None and model.limit[0] == "link"
         tasks = (model.view.tasks[name] for name in model.present.rates)
         left = (task.bytes_left for task in tasks if not task.inputs)
@@ -68,12 +71,18 @@ class CostBenefit:
         return plan.rate > self._to_beat(plan)
 
     def pays(self, plan: Plan) -> bool:
-        return self.seconds_left > _NEARLY_DONE and self.net_rate(plan) > self._to_beat(plan)
+        left = (self._bytes_left - plan.sent_meanwhile) / max(self._present.total, 1)
+        is_timely = left > _NEARLY_DONE and plan.copy <= self._longest_copy
+        return is_timely and self.net_rate(plan) > self._to_beat(plan)
 
     def net_rate(self, plan: Plan) -> float:
-        """Returns the plan's mean rate, pause included, up to the horizon or the input's end."""
-        seconds = min(self._horizon, plan.pause + self._bytes_left / max(plan.rate, 1))
-        return plan.rate * (1 - plan.pause / seconds)
+        """Returns the plan's mean rate over its copy, and then to the horizon or the input's end.
+
+        So a copy only delays the gain, whereas a pause takes from it.
+        """
+        left = max(self._bytes_left - plan.sent_meanwhile, 0)
+        seconds = min(self._horizon, plan.pause + left / max(plan.rate, 1))
+        return (plan.sent_meanwhile + plan.rate * (seconds - plan.pause)) / (plan.copy + seconds)
 
     def _to_beat(self, plan: Plan) -> float:
         """The margin is on the sources that the plan speeds up, so one of many can be helped."""
@@ -244,9 +253,8 @@ class MigrationPolicy:
     def _weigh(self, tasks: list[str], model: ThroughputModel) -> Move | Stay | None:
         view, now = model.view, model.view.now
         options = list(plans(model, tasks, self.group.own))
-        # An advantage is counted on for a window, or for as long again as it has lasted.
-        horizon = max(self._window, now - (self._faster_since or now))
-        cost_benefit = CostBenefit(model, self._margin * self._feedback.margin_factor(now), horizon)
+        margin = self._margin * self._feedback.margin_factor(now)
+        cost_benefit = CostBenefit(model, margin, self._window, now - (self._faster_since or now))
         faster = [plan for plan in options if cost_benefit.is_faster(plan)]
         self._faster_since = (self._faster_since or now) if faster else None
         paying = self._feedback.preferred([plan for plan in faster if cost_benefit.pays(plan)], now)
@@ -276,8 +284,9 @@ class MigrationPolicy:
         if unmeasured:
             verdict = "other links cannot be probed now"
         elif faster:
-            pause = format_duration(min(plan.pause for plan in faster))
-            verdict = f"a faster placement would not repay a pause of {pause}"
+            quickest = min(faster, key=lambda plan: plan.copy + plan.pause)
+            cost = describe_cost(quickest.copy, quickest.pause)
+            verdict = f"a faster placement would not repay {cost}"
         else:
             verdict = "no other placement is clearly faster"
         return self._stay(tasks[0], verdict, options, model)

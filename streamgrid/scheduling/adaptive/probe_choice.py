@@ -11,7 +11,7 @@ from streamgrid.scheduling.adaptive.search import Plan
 from streamgrid.scheduling.scheduler_api import View
 
 _MAX_SAMPLE_AGE = 5.0
-_BRIEF_PAUSE = 2.0
+_BRIEF_MOVE = 2.0
 _AMPLE = 2.0
 _RECHECK_EVERY = 10.0
 _FALLEN = 2.0
@@ -35,7 +35,7 @@ def checks_before(plan: Plan, model: ThroughputModel, proposed_at: float) -> lis
     view, unsteady = model.view, _is_unsteady(model)
     since = proposed_at if model.alarmed and not unsteady else proposed_at - _MAX_SAMPLE_AGE
     links = [link for link in plan.links if view.needs_measuring(link, since)]
-    if not unsteady or plan.pause > _BRIEF_PAUSE:
+    if not unsteady or plan.copy + plan.pause > _BRIEF_MOVE:
         return links
     return [
         link

@@ -36,10 +36,11 @@ def _candidates(task: str, options: list[Plan], model: ThroughputModel) -> tuple
             bound = f"at most {format_rate(flow)}; " if limit and limit[0] == "link" else ""
             unknown = _name(("link", *plan.unknown[0]), model)
             return Candidate(plan.moves, None, limit=f"{bound}{unknown} is not measured")
-        return Candidate(plan.moves, flow, round(plan.pause, 3), _name(limit, model))
+        pause, copy = round(plan.pause, 3), round(plan.copy, 3)
+        return Candidate(plan.moves, flow, pause, _name(limit, model), copy)
 
     staying, *others = map(candidate, [Plan({}, model.present, 0, [], []), *options])
-    others.sort(key=lambda other: (-(other.flow or 0), other.pause))
+    others.sort(key=lambda other: (-(other.flow or 0), other.copy + other.pause))
     return staying, *others[:MAX_CANDIDATES]
 
 

@@ -28,6 +28,10 @@ _RESENT = 128 * 2**10
 """On average half of a frame has arrived when a task moves, and comes again."""
 _LONGEST_RESEND = 5.0
 _CODEC_RATE = 200e6
+_COPY_RATE = 100e6
+"""The bytes of keyed state that a runner copies in a second, if it has nothing else to do."""
+_COPY_SHARE = 0.2
+"""The share of its time that a busy task gives up to a copy."""
 _LIKELY_SPEED = 1e6
 """The least that is assumed of an unmeasured link between a task's old and new workers."""
 _TRANSFER_LINK_MAX_AGE = 60.0
@@ -45,6 +49,10 @@ class Plan(NamedTuple):
     unknown: list[Link]
     slow_hops: Sequence[Link] = ()
     """For each relay that the plan's streams could use, the hop that limits it."""
+    copy: float = 0.0
+    """The seconds for which keyed state is copied ahead, while the tasks run where they are."""
+    sent_meanwhile: float = 0.0
+    """The bytes that the sources send in that time."""
 
     @property
     def rate(self) -> float:
@@ -135,7 +143,7 @@ def _plan(model: ThroughputModel, moves: dict[str, str]) -> Plan:
     crossed = [model.view.link(*link) for link in links]
     round_trip = max((link.round_trip or 0 for link in crossed), default=0)
     likely_speed = max([_LIKELY_SPEED, *(link.peak for link in crossed)])
-    pause = 0.0
+    pause = copy = sent_meanwhile = 0.0
     for name, worker in moves.items():
         rate, transfer_size = max(model.fluid.intake(name, flows), 1.0), model.usage(name).luggage
         transfer_link = model.placement[name], worker
@@ -143,7 +151,10 @@ def _plan(model: ThroughputModel, moves: dict[str, str]) -> Plan:
         # A way out is better tried than ruled out by an old measurement.
         if model.view.link(*transfer_link).measured_at > model.view.now - _TRANSFER_LINK_MAX_AGE:
             speed = model.capacity(("link", *transfer_link))
-        if transfer_size > _SMALL_TRANSFER:
+        if keyed_size := model.usage(name).keyed_size:
+            seconds, rate_meanwhile = _copy_ahead(model, name, transfer_link, speed)
+            copy, sent_meanwhile = copy + seconds, sent_meanwhile + seconds * rate_meanwhile
+        if transfer_size + keyed_size > _SMALL_TRANSFER:
             links.append(transfer_link)
         pause += _RESTART + _RESTART_ROUND_TRIPS * round_trip + min(_RESENT / rate, _LONGEST_RESEND)
         pause += transfer_size / min(max(speed, 1.0), _CODEC_RATE)
@@ -151,4 +162,16 @@ def _plan(model: ThroughputModel, moves: dict[str, str]) -> Plan:
     paths = model.relays.paths(placement)
     measured = (path for path in paths if all(model.view.link(*hop).forecast for hop in path))
     links += [hop for path in measured for hop in path if hop not in links]
-    return Plan(moves, flows, pause, links, unknown, [slower for slower, _ in paths])
+    slow_hops = [slower for slower, _ in paths]
+    return Plan(moves, flows, pause, links, unknown, slow_hops, copy, sent_meanwhile)
+
+
+def _copy_ahead(
+    model: ThroughputModel, name: str, link: Link, bandwidth: float
+) -> tuple[float, float]:
+    """Returns the seconds that copying a task's keyed state takes, and the rate meanwhile."""
+    usage, (speed, rate) = model.usage(name), model.beside_copy(link, bandwidth)
+    speed = min(max(speed, 1.0), _COPY_RATE * max(1 - usage.cpu, _COPY_SHARE))
+    if model.limit == ("cpu", link[0], ""):
+        rate *= 1 - speed / _COPY_RATE
+    return usage.keyed_size / speed, rate

@@ -12,7 +12,8 @@ from streamgrid.measurement.probe_budget import ProbePolicy
 from streamgrid.measurement.scheduler_views import Flow
 from streamgrid.protocol.job_spec import JobSpec, SchedulerSpec, TaskSpec
 from streamgrid.protocol.messages import Probed
-from streamgrid.scheduling import Adaptive, Paper, Static
+from streamgrid.protocol.status_text import describe_candidate
+from streamgrid.scheduling import Adaptive, Move, Paper, Static
 from streamgrid.worker.probes import MAX_BYTES
 
 RELAY = {"role": "relay"}
@@ -248,6 +249,48 @@ def test_state_is_carried_only_if_the_gain_repays_it(simulate, state, moves):
 def test_heavy_state_moves_in_the_end_if_the_trouble_lasts(simulate):
     run = simulate(fall("a", "r1", 5e5), tasks={"relay": {"state": "300MB"}}, duration=90)
     assert len(run.route) == 1
+
+
+def test_keyed_state_delays_a_move_but_does_not_pause_it(simulate):
+    run = simulate(fall("a", "r1", 5e5), tasks={"relay": {"keyed_state": "1GB"}}, duration=110)
+    [move], decisions = run.migrations, run.decisions.values()
+    [decision] = (each for each in decisions if each.action == "move")
+    chosen = next(
+        each for each in decision.candidates if each.placement.get("relay") == move.target
+    )
+    assert 10 + 8 <= decision.at < 25, "the advantage must last for a tenth of the copy"
+    assert (chosen.copy, move.copy_seconds) == pytest.approx((80, 80), rel=0.05)
+    assert (chosen.pause < 0.3, move.pause_ms < 300) == (True, True)
+    assert " s of copying and a pause of " in describe_candidate(chosen)
+    assert decision.realised_gain == pytest.approx(decision.predicted_gain, rel=0.1)
+    assert not any(decision.at < each.at < move.at for each in decisions)
+
+
+def test_keyed_state_stays_if_the_job_would_end_during_its_copy(simulate):
+    traits = {"relay": {"keyed_state": "1GB"}}
+    run = simulate(fall("a", "r1", 2e6), tasks=traits, size=1.8e8, duration=60)
+    assert run.outcome.finished
+    assert all(each.action != "move" for each in run.decisions.values())
+    assert any("would not repay" in each and "of copying" in each for each in run.stays)
+
+
+def test_a_copy_shares_a_link_with_the_stream_and_does_not_spoil_its_measurements(simulate):
+    class StartsAtTheSource(Adaptive):
+        def place(self, task, view):
+            return Move(task.name, "r1", "")
+
+    graph = {
+        "read": TaskSpec("source", b"", worker="r1"),
+        "grow": TaskSpec("relay", b"", ("read",), labels=RELAY),
+        "write": TaskSpec("sink", b"", ("grow",), worker="r2"),
+    }
+    rules = fall("r3", "*", 0, at=0), fall("r1", "r2", 1e6, at=0)
+    traits = {"grow": {"keyed_state": "5MB", "ratio": 10}}
+    run = simulate(*rules, scheduler=StartsAtTheSource(), graph=graph, tasks=traits, duration=25)
+    [decision] = (each for each in run.decisions.values() if each.action == "move")
+    [move] = run.migrations
+    assert (decision.candidates[1].copy, move.copy_seconds) == pytest.approx((10, 10), rel=0.1)
+    assert min(each.value for each in run.measurements.links["r1", "r2"].view.samples) > 7e5
 
 
 def test_it_does_not_set_out_over_a_link_too_slow_for_its_state(simulate):

@@ -3,9 +3,15 @@
 import pytest
 
 from streamgrid import RequestError
+from streamgrid.cli.copy_news import CopyNews
+from streamgrid.cli.top_view import Overview, draw
+from streamgrid.coordinator.api.status import job_status
 from streamgrid.protocol.assignments import Handover, Phase
+from streamgrid.protocol.status import CopyProgress
+from streamgrid.protocol.status_text import describe_move
 from streamgrid.scheduling import Move
 from streamgrid.scheduling.invocation import Advice
+from streamgrid.units import format_duration
 from tests.unit.coordinator.job.story import Story
 
 
@@ -32,6 +38,39 @@ def test_a_move_from_start_to_finish(story):
 
     story.report("r2", "relay", Phase.RUNNING, pause=0.0125)
     assert (request.migration.source, request.migration.pause_ms) == ("r1", 12.5)
+
+
+def copy_some(story, done):
+    story.report("r1", "relay", Phase.RUNNING, copy=CopyProgress(1, done, 1000))
+    story.report("r2", "relay", Phase.STARTING, state_received=done)
+    return job_status(story.job, story.now)
+
+
+def test_a_long_copy_is_shown_as_it_goes_and_then_recorded(story):
+    request, news, told = story.job.migrate("relay", "r2"), CopyNews(), []
+    story.step()
+    for done in range(10, 1000, 10):
+        told += news.lines(status := copy_some(story, done))
+        story.step(after=1)
+    progress = 'relay is moving to "r2": copying its state ahead, {}% of 1,000 entries'
+    assert told == [progress.format(each) for each in (1, *range(10, 100, 10))]
+    assert any(line.endswith(progress.format(99)) for line in draw(Overview([], [status])))
+
+    story.report("r2", "relay", Phase.PREPARED)
+    assert job_status(story.job, story.now).tasks["relay"].copy is None
+    story.report("r2", "relay", Phase.RESTORED)
+    story.report("r2", "relay", Phase.RUNNING, pause=0.02)
+    assert request.migration.copy_seconds == 99
+    assert f"copying for {format_duration(99)}, pausing 20 ms" in describe_move(request.migration)
+
+
+def test_a_copy_to_a_worker_that_begins_to_drain_is_aborted(story):
+    request = story.job.migrate("relay", "r2")
+    story.step()
+    copy_some(story, 10)
+    story.job.cluster.set_draining("r2", True)
+    story.step()
+    assert (request.error, story.order("r2", "relay")) == ('worker "r2" began to drain', None)
 
 
 def test_no_safe_point_aborts_unparks_and_backs_off(story):
