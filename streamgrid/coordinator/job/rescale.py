@@ -66,7 +66,7 @@ def _inheritance(
     ):
         raise CannotRescaleError(
             "has state that was shared out by another parallelism or key, and only keyed state "
-            "can be dealt out anew"
+            "can be dealt out anew, not what a task keeps in ctx.state"
         )
     earlier = next((each.inherited for each in own.values() if each.inherited), None)
     key, count = (earlier.key, len(earlier.shares)) if earlier else (before.key, before.parallelism)

@@ -5,7 +5,11 @@ import pytest
 from streamgrid import RequestError
 from streamgrid.cli.copy_news import CopyNews
 from streamgrid.cli.top_view import Overview, draw
-from streamgrid.coordinator.api.status import job_status
+from streamgrid.coordinator.api.explain import Explainer
+from streamgrid.coordinator.api.status import job_status, outline
+from streamgrid.dashboard.components.job_graph import graph_of
+from streamgrid.forecasting import Forecaster
+from streamgrid.measurement.links_and_loads import MeasurementService
 from streamgrid.protocol.assignments import Handover, Phase
 from streamgrid.protocol.status import CopyProgress
 from streamgrid.protocol.status_text import describe_move
@@ -13,6 +17,7 @@ from streamgrid.scheduling import Move
 from streamgrid.scheduling.invocation import Advice
 from streamgrid.units import format_duration
 from tests.unit.coordinator.job.story import Story
+from tests.unit.measurement.test_bottleneck import task
 
 
 @pytest.fixture
@@ -55,6 +60,10 @@ def test_a_long_copy_is_shown_as_it_goes_and_then_recorded(story):
     progress = 'relay is moving to "r2": copying its state ahead, {}% of 1,000 entries'
     assert told == [progress.format(each) for each in (1, *range(10, 100, 10))]
     assert any(line.endswith(progress.format(99)) for line in draw(Overview([], [status])))
+    assert "on r1, 99% copied" in graph_of(status, outline(story.job), None, None)[0]["relay"]
+    tasks = {"relay": task("r1")}
+    why = Explainer(story.job, tasks, MeasurementService(Forecaster), story.now)
+    assert f"under way: {progress.format(99)}" in why.explain(status, [], None).lines
 
     story.report("r2", "relay", Phase.PREPARED)
     assert job_status(story.job, story.now).tasks["relay"].copy is None
