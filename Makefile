@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 BENCHMARKS := slow_link moves loopback paths memory startup reactions scale recovery checkpoints \
 	records latency growth pipe tree watching crowd
 # Outside `make bench`: they take long, or need ARGS or a package index.
-ON_REQUEST := paper sync soak video live forecast traces install
+ON_REQUEST := paper sync state soak video live forecast traces install
 BENCH_TARGETS := $(addprefix bench-,$(BENCHMARKS) $(ON_REQUEST))
 
 .PHONY: install demo dist reference test test-lowest test-python fuzz chaos lint format bench \

@@ -19,11 +19,11 @@ def generate(folder: Path, lines: int) -> Path:
         with (folder / f"part-{part}.jsonl").open("wb") as file:
             for first in range(0, lines // 2, 10_000):
                 numbers = range(first, min(first + 10_000, lines // 2))
-                file.write(encode([_request(number, dice) for number in numbers]))
+                file.write(encode([request(number, dice) for number in numbers]))
     return folder
 
 
-def _request(number: int, dice: random.Random) -> dict:
+def request(number: int, dice: random.Random) -> dict:
     status = dice.choice(_STATUSES)
     return {
         "ts": 1_700_000_000 + number / 1000,

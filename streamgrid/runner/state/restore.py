@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from streamgrid.protocol.checkpoints import Inheritance, TaskSnapshot
+from streamgrid.records.keyed.tables import MANY
 from streamgrid.runner.context.keyed_context import RunningKeyedContext
 from streamgrid.runner.state.checkpoint_client import CheckpointClient
 from streamgrid.runner.state.keyed import blocks
@@ -55,6 +56,6 @@ async def _merge(part: KeyedStore, into: KeyedStore) -> None:
             columns = {each: [*map(column.get, some)] for each, column in table.columns.items()}
             blocks.write(own, some, [*map(table.rows.get, some)], columns)
             await asyncio.sleep(0)
-        if len(own.rows) > blocks.MANY:
+        if len(own.rows) > MANY:
             blocks.spare_the_collector()
     await part.dispose()

@@ -17,13 +17,11 @@ from msgspec import Struct
 from streamgrid.errors import ProtocolError
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.frames import PIECE, Frame, Kind
-from streamgrid.records.keyed.tables import Table, TimedTable
+from streamgrid.records.keyed.tables import MANY, Table, TimedTable
 from streamgrid.runner.state.keyed.store import KeyedStore
 from streamgrid.runner.state.large_state import Buffer
 from streamgrid.transport.net.connection import Connection
 
-MANY = 2**17
-"""A table of more entries than this is kept from the garbage collector."""
 _LENGTH = struct.Struct("!Q")
 
 

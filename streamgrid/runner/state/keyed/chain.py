@@ -21,7 +21,7 @@ from streamgrid.protocol.messages import StoreKeyed
 from streamgrid.runner.state.checkpoint_client import INLINE, CheckpointClient, StateGoneError
 from streamgrid.runner.state.keyed.blocks import BlockReader, pack_list, unpack_list
 from streamgrid.runner.state.keyed.changes import Capture, Tracker
-from streamgrid.runner.state.keyed.pacing import paced
+from streamgrid.runner.state.keyed.pacing import Pace
 from streamgrid.runner.state.keyed.store import KeyedStore
 
 SMALL = 64 * 2**10
@@ -35,6 +35,8 @@ _DISCOUNT = 1 / 6
 
 That holds even if everything has changed, or the longer rest would let everything change again.
 """
+_HURRY_AFTER = 0.5
+"""A longer round takes more of a busy task's time, or each might be longer than the last."""
 
 
 class Stored(NamedTuple):
@@ -102,10 +104,10 @@ class Chain:
 
     async def store(self, capture: Capture, round: int) -> Stored:
         """Raises ConnectError if the coordinator does not take the state."""
-        began, live = time.monotonic(), self._store.entries
+        began, live, pace = time.monotonic(), self._store.entries, Pace(_HURRY_AFTER)
         try:
             if not capture.is_empty:
-                await self._append(capture, round)
+                await self._append(capture, round, pace)
         except StateGoneError:
             self._tracker.reset()
             raise
@@ -116,20 +118,21 @@ class Chain:
         self._unsaved, self._live_entries = None, live
         if is_small := capture.is_whole and self._files[0].size <= SMALL:
             self._tracker.reset()
-        cost = (time.monotonic() - began) * rewritten * (1 if is_small else _DISCOUNT)
+        took = time.monotonic() - began - pace.given_way
+        cost = took * rewritten * (1 if is_small else _DISCOUNT)
         return Stored(KeyedHandle(tuple(self._files), self._pending), cost)
 
     @property
     def _pending(self) -> str | None:
         return self._next_base.file if self._next_base else None
 
-    async def _append(self, capture: Capture, round: int) -> None:
+    async def _append(self, capture: Capture, round: int, pace: Pace) -> None:
         log, self._may_append = self._files[-1] if self._may_append else None, False
         files = tuple(each for each in self._files if each.file)
         request = StoreKeyed(
             self._job, self._task, self._epoch, round, False, log, files, self._pending
         )
-        async with aclosing(paced(capture)) as blocks:
+        async with aclosing(pace.read(capture)) as blocks:
             inline = INLINE if capture.is_whole else 0
             handle = await self._client.store_keyed(request, _data_of(blocks), inline)
         self._files[len(self._files) - bool(log) :] = [handle]
@@ -138,7 +141,7 @@ class Chain:
 
     async def _compact(self, base: _NextBase, whole: Capture, round: int) -> None:
         try:
-            async with aclosing(paced(whole)) as blocks:
+            async with aclosing(Pace().read(whole)) as blocks:
                 request = StoreKeyed(self._job, self._task, self._epoch, round, is_base=True)
                 base.stored = await self._client.store_keyed(request, _data_of(blocks), 0)
             base.entries = whole.count

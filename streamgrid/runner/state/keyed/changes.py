@@ -1,11 +1,12 @@
 """What has changed in a store, and reading that out as blocks while the task runs on. No I/O."""
 
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from itertools import compress, islice
+from itertools import compress, islice, repeat
+from operator import is_not
 from typing import Any
 
-from streamgrid.records.keyed.tables import Table, TimedTable
-from streamgrid.runner.state.keyed.blocks import MANY, Block, Op, pack_list, spare_the_collector
+from streamgrid.records.keyed.tables import MANY, Table, TimedTable
+from streamgrid.runner.state.keyed.blocks import Block, Op, pack_list, spare_the_collector
 from streamgrid.runner.state.keyed.store import KeyedStore
 from streamgrid.runner.state.large_state import LARGE, weigh
 
@@ -23,14 +24,19 @@ class Changes:
         self.is_whole = False
         """So much has changed that it is no longer tracked, and all of the table counts."""
         self._table, self._may_give_up = table, may_give_up
+        self._rows_at_first, self._review_at = len(table.rows), _FEW
         table.watch(self)
 
     def __len__(self) -> int:
         return len(self._table.rows) if self.is_whole else len(self.written) + len(self.removed)
 
     def before_write(self, keys: Collection[Hashable]) -> None:
-        self.written.update(dict.fromkeys(keys))
-        self._review()
+        written = self.written
+        for key in keys:
+            written[key] = None
+        if len(written) > self._review_at:
+            self._review_at = len(written) + _FEW
+            self._review()
 
     def before_removal(self, key: Hashable) -> None:
         self.written.pop(key, None)
@@ -54,11 +60,14 @@ class Changes:
         earlier.written.update(self.written)
         earlier.removed.update(self.removed)
         self.written, self.removed = earlier.written, earlier.removed
+        self._rows_at_first = earlier._rows_at_first
 
     def _review(self) -> None:
-        count = len(self.written) + len(self.removed)
-        if count > _FEW and self._may_give_up and 2 * count > len(self._table.rows):
-            self.give_up()
+        """Growth is no reason to give up, since that would send the older entries again."""
+        if (count := len(self.written) + len(self.removed)) > _FEW and self._may_give_up:
+            rows = len(self._table.rows)
+            if 2 * (count - max(rows - self._rows_at_first, 0)) > rows:
+                self.give_up()
 
 
 class TableReading:
@@ -72,7 +81,7 @@ class TableReading:
         self.changes = changes
         self.count = len(table.rows if changes is None else changes)
         self._name, self._table, self._is_pinned = name, table, pinned
-        self._unread = [*reversed(table.rows)] if changes is None else []
+        self._unread = table.keys_in_slices(_AT_ONCE) if changes is None else iter(())
         self._columns = {"": table.rows} | table.columns
         self._kept: dict[str, dict[Hashable, Any]] = {column: {} for column in self._columns}
         if self.count > MANY:
@@ -97,8 +106,7 @@ class TableReading:
         """Yields each block, with the number of entries in it."""
         if self.changes is None:
             yield self._block(Op.BEGIN), 0
-            while keys := self._unread[: -_AT_ONCE - 1 : -1]:
-                del self._unread[-_AT_ONCE:]
+            for keys in self._unread:
                 yield from self._write(keys)
             return
         for keys in _slices(self.changes.removed):
@@ -114,14 +122,15 @@ class TableReading:
             yield from self._write(keys[: len(keys) // 2])
             yield from self._write(keys[len(keys) // 2 :])
             return
-        present = [value is not _ABSENT for value in values]
-        keys, values = [*compress(keys, present)], [*compress(values, present)]
+        count, present = len(keys), [*map(is_not, values, repeat(_ABSENT))]
+        if not all(present):
+            keys, values = [*compress(keys, present)], [*compress(values, present)]
         columns = {
             name: pack_list(self._read(name, keys, None))
             for name, column in self._columns.items()
             if name and (column or self._kept[name])
         }
-        yield self._block(Op.WRITE, pack_list(keys), pack_list(values), columns), len(present)
+        yield self._block(Op.WRITE, pack_list(keys), pack_list(values), columns), count
 
     def _read(self, column: str, keys: list[Hashable], absent: object) -> list[Any]:
         values = map(self._columns[column].get, keys, [absent] * len(keys))

@@ -14,7 +14,7 @@ from streamgrid.protocol.messages import CaughtUp, PassEnded
 from streamgrid.protocol.status import CopyProgress
 from streamgrid.runner.state.keyed.blocks import send_block
 from streamgrid.runner.state.keyed.changes import Capture, Tracker
-from streamgrid.runner.state.keyed.pacing import paced
+from streamgrid.runner.state.keyed.pacing import Pace
 from streamgrid.runner.state.keyed.store import KeyedStore
 from streamgrid.transport.net.connection import Connection
 
@@ -86,7 +86,7 @@ class CopyAhead:
         capture = self._unsent = self._tracker.capture(pinned=False)
         self._passes, self._done, self._total = self._passes + 1, 0, capture.count
         self._on_progress()
-        async with aclosing(paced(capture)) as blocks:
+        async with aclosing(Pace().read(capture)) as blocks:
             async for block, entries in blocks:
                 await send_block(connection, block)
                 self._done += entries

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from streamgrid.errors import TaskError
 from streamgrid.protocol.value_codec import UnencodableError
-from streamgrid.records.keyed.tables import Table, TimedTable
+from streamgrid.records.keyed.tables import Table
 from streamgrid.runner.state.keyed.mapping import KeyedMapping
 from streamgrid.runner.state.large_state import weigh
 
@@ -57,8 +57,10 @@ class KeyedStore:
         """Frees the tables in slices, since all at once would hold up the runner's other tasks."""
         while self.tables:
             _, table = self.tables.popitem()
-            indexes = table.by_time.values() if isinstance(table, TimedTable) else ()
-            for entries in *indexes, *table.columns.values(), table.rows:
+            for entries in table.dismantle():
                 while entries:
-                    [*map(dict.popitem, repeat(entries, min(len(entries), _FREED_AT_ONCE)))]
+                    if isinstance(entries, list):
+                        del entries[-_FREED_AT_ONCE:]
+                    else:
+                        [*map(dict.popitem, repeat(entries, min(len(entries), _FREED_AT_ONCE)))]
                     await asyncio.sleep(0)

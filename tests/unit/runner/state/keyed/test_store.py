@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamgrid.errors import ProtocolError
+from streamgrid.records.keyed import tables
 from streamgrid.records.keyed.tables import Table, TimedTable
 from streamgrid.records.keyed.timers import Timers
 from streamgrid.runner.state.keyed import changes, mapping
@@ -134,6 +135,30 @@ def test_a_save_holds_the_state_at_its_instant_whatever_happens_while_it_is_read
             saver.tracker.take_back(capture)
         saver.save()
     assert [*saver.saved.items()] == [*state.items()] == [*model.items()]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["add", "add", "remove", "list"]), st.integers(0, 30))))
+def test_a_table_lists_its_keys_as_they_were_whatever_happens_later(steps):
+    with patch.multiple(tables, MANY=4, _UNLISTED=2):
+        table, listings = Table(), []
+        for step, key in [*(("add", key) for key in range(20)), *steps, ("list", 0)]:
+            if step == "add":
+                table.before_write([key])
+                table.rows[key] = None
+            elif step == "remove":
+                table.remove(key)
+            else:
+                listings.append((table.keys_in_slices(3), [*table.rows]))
+    for slices, expected in listings:
+        assert [key for keys in slices for key in keys] == expected
+
+
+def test_a_state_that_only_grows_is_never_saved_whole_again():
+    saver = Saver()
+    saver.state.update(dict.fromkeys(range(2000), 0))
+    saver.save()
+    saver.state.update(dict.fromkeys(range(2000, 9000), 0))
+    assert saver.save() == 7000
 
 
 def test_a_base_that_is_read_while_it_changes_is_made_exact_by_the_changes():

@@ -1,0 +1,1 @@
+"""Large keyed state: moves, checkpoints, memory and restores."""
