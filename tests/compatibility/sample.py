@@ -1,6 +1,7 @@
 """Makes a sample of every stored format: python -m tests.compatibility.sample NAME
 
 Add one whenever a format changes. Never change or remove one that has been released.
+0.1-aggregates is job/aggregates.yaml, as the code of release 0.1 stopped it.
 """
 
 import asyncio
@@ -54,7 +55,21 @@ async def until_saved(bed, job):
     await bed.until(job, lambda status: status.checkpoint and status.checkpoint.at > since)
 
 
+async def make_keyed(sample, folder):
+    """Its job has a chain of keyed state, and a backlog in a worker's spools."""
+    async with Bed(folder, {"a": {}, "b": {}}) as bed:
+        job = await bed.client.submit(JOB / "keyed.yaml")
+        await bed.until(job, lambda status: status.tasks["remember"].progress)
+        await bed.client.stop(job)
+        await bed.coordinator.stop()
+    shutil.copytree(bed.state_dir / "coordinator", sample / "coordinator")
+    shutil.make_archive(sample / "spools", "xztar", bed.state_dir / "workers/a/spools")
+    (sample / "cluster.token").write_text(bed.token)
+
+
 async def make(sample, folder):
+    (folder / "keyed").mkdir()
+    await make_keyed(sample / "keyed", folder / "keyed")
     async with Bed(folder, {"a": {}, "b": {}, "r1": RELAY}) as bed:
         await bed.client.stop(await halted(bed, "stopped"))
         await unsettle(bed, await halted(bed, "active"))

@@ -3,22 +3,27 @@
 import gzip
 import json
 import shutil
+import tarfile
 import zlib
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from streamgrid import AsyncClient, RequestError
 from streamgrid.client.validation import load
+from streamgrid.coordinator.storage.checkpoint_store import CheckpointStore
 from streamgrid.coordinator.storage.job_store import JobStore
 from streamgrid.deploy import started_daemons
 from streamgrid.protocol import value_codec
-from streamgrid.runner.state.large_state import StateAssembler
+from streamgrid.protocol.checkpoints import StateHandle
+from streamgrid.runner.state.large_state import EncodedState, StateAssembler
 from streamgrid.spooling.spool import Spool
 from streamgrid.state_dir import default_state_dir
 from streamgrid.worker import monthly_traffic
 from streamgrid.worker.config import WorkerConfig
 from tests.compatibility import cuts, saves
+from tests.compatibility.job.keyed_tasks import BLOCKS, block
 from tests.compatibility.sample import DAEMON, JOB, LARGE, SAMPLES, SPOOLED
 from tests.testbed.cluster import Bed
 
@@ -109,13 +114,78 @@ async def test_a_job_that_had_relay_tasks_is_wired_as_its_pipeline_is_now(tmp_pa
     assert addresses == {"a": 0, "b": 0, "r1": 1, "r2": 1}
 
 
+@pytest.mark.parametrize(("many", "one"), [(2, 1), (3, 2), (1, 1)])
+@pytest.mark.slow
+async def test_every_kind_of_aggregate_goes_on_with_any_parallelism(tmp_path, many, one):
+    async with bed_from(SAMPLES / "0.1-aggregates", tmp_path, {"a": {}}) as bed:
+        assert "combined.partial.1" in (await bed.client.status("aggregates")).tasks
+        variables = {"MANY": str(many), "ONE": str(one)}
+        job = await bed.client.submit(
+            JOB / "aggregates.yaml", variables=variables, resume="aggregates"
+        )
+        status = await bed.client.wait(job)
+
+    assert (status.state, status.warnings) == ("succeeded", []), status.error
+    assert status.tasks["source"].result == (600, True)
+    overall = table_of([range(1000)])
+    assert {name: task.result for name, task in status.tasks.items() if "of_" in name} == {
+        "of_combined": [(host, count, 2 * total) for host, count, total, _ in overall],
+        "of_overall": overall,
+        "of_alone": overall,
+        "of_sessions": overall,
+        "of_brief": table_of([[n] for n in range(1000)]),
+        "of_sliding": table_of(
+            [range(max(start, 0), min(start + 400, 1000)) for start in range(-200, 1000, 200)]
+        ),
+    }
+
+
+@pytest.mark.parametrize("keyed", sorted(SAMPLES.glob("*/keyed")), ids=lambda at: at.parent.name)
+@pytest.mark.slow
+async def test_keyed_state_and_a_backlog_go_on(tmp_path, keyed):
+    bed = bed_from(keyed, tmp_path, {"a": {}, "b": {}})
+    with tarfile.open(keyed / "spools.tar.xz") as archive:
+        archive.extractall(spools := bed.state_dir / "workers/a/spools", filter="data")
+    checkpoint, states = await with_spools_in(spools, bed.state_dir / "coordinator/checkpoints")
+    assert len(checkpoint.snapshots["remember"].keyed.files) > 1
+    assert 0 < states["feed.backlog"]["head"] < states["feed.backlog"]["end"]
+
+    async with bed:
+        status = await bed.client.wait(await bed.client.submit(JOB / "keyed.yaml", resume="keyed"))
+
+    assert status.state == "succeeded", status.error
+    totals = {host: total for host, _, total, _ in table_of([range(1000)])}
+    assert status.tasks["remember"].result == (totals, 799, b"changed")
+    assert status.tasks["record"].result == zlib.crc32(b"".join(map(block, range(BLOCKS))))
+
+
+async def with_spools_in(spools, checkpoints):
+    """Rewrites the paths in the latest checkpoint. Returns it, and the states that had one."""
+    latest = max(checkpoints.glob("*/*.checkpoint"), key=lambda path: int(path.stem))
+    store, states = CheckpointStore(checkpoints), {}
+    (checkpoint,) = await store.load(latest.parent.name, [int(latest.stem)])
+    for name in ("feed.live", "feed.backlog"):
+        (assembler := StateAssembler()).feed(checkpoint.snapshots[name].state.data)
+        state = states[name] = assembler.finish()
+        state["spool"] = str(spools / Path(state["spool"]).name)
+        data = b"".join(EncodedState(state).chunks())
+        handle = StateHandle(len(data), zlib.crc32(data), data)
+        checkpoint.snapshots[name] = replace(checkpoint.snapshots[name], state=handle)
+    await store.keep(latest.parent.name, checkpoint)
+    return checkpoint, states
+
+
+def table_of(windows):
+    groups = [(f"h{h}", [n for n in each if n % 7 == h]) for each in windows for h in range(7)]
+    return sorted((host, len(ns), sum(ns), max(ns)) for host, ns in groups if ns)
+
+
 def assert_whole(status):
     assert status.state == "succeeded", status.error
     tasks = status.tasks
     assert tasks["source"].result == (600, True)
     windows = [range(start, min(start + 400, 1000)) for start in (0, 400, 800)]
-    groups = [(f"h{h}", [n for n in each if n % 7 == h]) for each in windows for h in range(7)]
-    assert tasks["collect"].result == sorted((h, len(ns), sum(ns), max(ns)) for h, ns in groups)
+    assert tasks["collect"].result == table_of(windows)
     text = "time,host,bytes\r\n" + "".join(f"{n},h{n % 7},{n}\r\n" for n in range(1000))
     assert tasks["sum"].result == {"crc32": zlib.crc32(text.encode()), "length": len(text)}
     hosts = [(f"h{h}", range(h, 1000, 7)) for h in range(7)]
