@@ -72,4 +72,4 @@ async def speed(options, folder, targets):
             assert len(set(digests)) == 1, f"the outputs differ with {name}"
             own, other = median(times[::2]), median(times[1::2])
             figure = f"{name}: {own:.2f} s against {other:.2f} s, or {own / other:.2f} times"
-            targets.check(own <= other, f"{figure}; all {[round(t, 2) for t in times]}", "1")
+            targets.check(own <= other, figure, "1")

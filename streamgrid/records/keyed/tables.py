@@ -96,17 +96,17 @@ class TimedTable(Table):
 
     def before_write(self, keys: Collection[Any]) -> None:
         by_time, rows = self.by_time, self.rows
-        distinct = dict.fromkeys(keys)
+        distinct = dict.fromkeys(keys) if len(keys) > 1 else keys
         for key in distinct:
             if key not in rows:
                 if (time := key[0]) not in by_time:
                     by_time[time] = {}
                     heapq.heappush(self._times, time)
                 by_time[time][key] = None
-        super().before_write(distinct)
+        Table.before_write(self, distinct)
 
     def before_removal(self, key: Any) -> None:
-        super().before_removal(key)
+        Table.before_removal(self, key)
         del (keys := self.by_time[key[0]])[key]
         if not keys:
             del self.by_time[key[0]]

@@ -139,20 +139,25 @@ class Accumulator:
                 table[group] = table[group] + value if group in table else value
 
     def pop(self, group: Hashable, rows: int) -> Any:
-        found = dict(zip(self._tables, self.take_parts(group), strict=True))
+        tables = self._tables
         if self.function == "count":
-            return found.get("count", rows) or 0
+            return tables["count"].pop(group, 0) if tables else rows
         if self.function in _EXTREMES:
-            return found[self.function]
-        if not (parts := [part for part in (found["whole"], found["inexact"]) if part is not None]):
+            return tables[self.function].pop(group, None)
+        whole, inexact = tables["whole"].pop(group, None), tables["inexact"].pop(group, None)
+        if self.function == "sum" and inexact is None:
+            return whole
+        count = tables["count"].pop(group, None) if self.function == "mean" else None
+        if not (parts := [part for part in (whole, inexact) if part is not None]):
             return None
         try:
-            return self._finish(parts, found)
+            return _finish(parts, count)
         except OverflowError:  # a whole number that no float can hold
-            return self._finish([*map(Decimal, parts)], found)
+            return _finish([*map(Decimal, parts)], count)
 
-    def _finish(self, parts: Sequence[Any], found: Mapping[str, Any]) -> Any:
-        return sum(parts) / found["count"] if self.function == "mean" else sum(parts)
+
+def _finish(parts: Sequence[Any], count: int | None) -> Any:
+    return sum(parts) if count is None else sum(parts) / count
 
 
 def _add_up(table: ByGroup, pairs: Iterable[tuple[Hashable, Any]]) -> bool:

@@ -184,7 +184,8 @@ class Sessions(Windows):
             start, end, number = met[0] if met else self._begin(key, time)
             end = max(time + self._gap, met[-1][_END] if met else end)
             changed[key] = (*own[:first], (min(start, time), end, number), *own[first + len(met) :])
-            merges += (((other[_NUMBER], key), (number, key)) for other in met[1:])
+            if len(met) > 1:
+                merges += (((other[_NUMBER], key), (number, key)) for other in met[1:])
             rows.append(row)
             groups.append((number, key))
         self._sessions.before_write(changed)
@@ -200,13 +201,15 @@ class Sessions(Windows):
                 self._ends.remove(entry)
                 number, key = group = entry[1]
                 own = self._sessions.rows.get(key, ())
-                if not (session := next((each for each in own if each[_NUMBER] == number), None)):
-                    continue
-                if session[_END] > end:
-                    self._look_again(session[_END], group)
-                else:
-                    self._set(key, tuple(each for each in own if each is not session))
-                    yield ClosedWindow(key, session[_START], end, self._accumulators.pop(group))
+                for at, (start, own_end, own_number) in enumerate(own):
+                    if own_number != number:
+                        continue
+                    if own_end > end:
+                        self._look_again(own_end, group)
+                    else:
+                        self._set(key, own[:at] + own[at + 1 :])
+                        yield ClosedWindow(key, start, end, self._accumulators.pop(group))
+                    break
 
     @property
     def first_end(self) -> float:

@@ -30,8 +30,9 @@ SLACK_ENTRIES, SLACK_BYTES = 1000, 2**20
 _MOST_FILES = 32
 _MOST_UNSAVED = 2**16
 """A move takes no more unsaved keys along. With more, the successor begins a new chain."""
+_SOON_STORED = 4 * 2**20
 _DISCOUNT = 1 / 6
-"""Storing changes may take a fifth of the time, where storing a small state may take 4%.
+"""Storing changes may take a fifth of the time, where storing a few MB whole may take 4%.
 
 That holds even if everything has changed, or the longer rest would let everything change again.
 """
@@ -116,9 +117,10 @@ class Chain:
         # Keys that are new would have to be sent however long the rounds were put off.
         rewritten = 1 - min(max(live - self._live_entries, 0) / max(capture.count, 1), 1)
         self._unsaved, self._live_entries = None, live
-        if is_small := capture.is_whole and self._files[0].size <= SMALL:
+        if capture.is_whole and self._files[0].size <= SMALL:
             self._tracker.reset()
         took = time.monotonic() - began - pace.given_way
+        is_small = capture.is_whole and self._files[0].size <= _SOON_STORED
         cost = took * rewritten * (1 if is_small else _DISCOUNT)
         return Stored(KeyedHandle(tuple(self._files), self._pending), cost)
 

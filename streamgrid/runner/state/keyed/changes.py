@@ -41,7 +41,8 @@ class Changes:
     def before_removal(self, key: Hashable) -> None:
         self.written.pop(key, None)
         self.removed.add(key)
-        self._review()
+        if not len(self.removed) % _FEW:
+            self._review()
 
     def stop(self) -> None:
         self._table.unwatch(self)
