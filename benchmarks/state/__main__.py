@@ -108,14 +108,14 @@ async def windows(options, folder, targets):
 
 
 async def compaction(options, folder, targets):
-    """The state is rewritten flat out until a new base is begun, and is then paced again."""
+    """The state is rewritten quickly until a new base is begun, and is then paced again."""
     load = Load("text", round(options.entries * options.share[-1]))
     print(load, "compacted", flush=True)
     async with running(folder, load) as trial:
         await trial.filled()
         await trial.saved(2)
         earlier = set(trial.bed.state_dir.rglob("*.base*"))
-        trial.churn.touch()
+        trial.churn.write_text(str(min(load.entries // 10, 100_000)))
         began = await trial.until(lambda: set(trial.bed.state_dir.rglob("*.base*")) - earlier)
         trial.churn.unlink()
         largest = trial.checkpoints[-1].size
@@ -131,7 +131,7 @@ async def outrun(options, folder, targets):
     load, link = Load("text", 200_000), LINK._replace(rate=LINK.rate / 4)
     print(load.entries, "entries rewritten flat out, at 100 Mbit/s", flush=True)
     async with running(folder, load, link) as trial:
-        trial.churn.touch()
+        trial.churn.write_text("inf")
         began = await trial.filled()
         await asyncio.sleep(AFTERWARDS)
         asked_at = time.monotonic()

@@ -1,9 +1,11 @@
 """The tasks of the benchmark. They log with the machine's monotonic clock, which all share."""
 
 import asyncio
-import os
+import math
 import random
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from streamgrid import task
 
@@ -39,7 +41,7 @@ async def clock(ctx):
 
 @task
 async def holder(ctx, shape: str, entries: int, is_busy: bool, churn: str):
-    """Fills its state flat out, and rewrites it flat out for as long as the file `churn` exists.
+    """Fills its state flat out, and rewrites it while the file `churn` says how many a second.
 
     Otherwise it changes entries at random, or if it `is_busy`, those of a hot set flat out.
     """
@@ -55,15 +57,16 @@ async def holder(ctx, shape: str, entries: int, is_busy: bool, churn: str):
 
     ctx.state.setdefault("done", 0)
     async for batch in ctx.input:
-        until, churns = batch[-1]["at"] + _AHEAD, os.path.exists(churn)
+        until, most = batch[-1]["at"] + _AHEAD, 0.0
+        with suppress(FileNotFoundError, ValueError):
+            most = float(Path(churn).read_text()) * TICK * len(batch)
         if len(state) < entries:
             while (first := len(state)) < entries and time.monotonic() < until:
                 for number in range(first, min(first + _PIECE, entries)):
                     state[key_of(number)] = value_of(shape, number)
-        elif churns or is_busy:
-            step = 1 if churns else entries // CHANGES
-            while time.monotonic() < until:
-                first = ctx.state["done"]
+        elif most or is_busy:
+            step, last = 1 if most else entries // CHANGES, ctx.state["done"] + (most or math.inf)
+            while (first := ctx.state["done"]) < last and time.monotonic() < until:
                 change([number * step % entries for number in range(first, first + _PIECE)])
         else:
             change([dice.randrange(entries) for _ in range(round(CHANGES * TICK * len(batch)))])
@@ -82,7 +85,7 @@ async def visits(ctx, entries: int, is_busy: bool, filled: str):
         await ctx.emit(records(range(first, min(first + _BATCH, entries))))
         ctx.state["next"] = first + _BATCH
         await ctx.safe_point()
-    os.close(os.open(filled, os.O_CREAT))
+    Path(filled).touch()
     hot = records(range(0, entries, entries // CHANGES))
     while is_busy:
         for first in range(0, len(hot), _BATCH):
