@@ -16,6 +16,7 @@ BUILTINS = {
     "tcp.connect": "streamgrid.tasks.stdio_tcp:connect",
     "decode": "streamgrid.tasks.records.decode_encode:decode",
     "encode": "streamgrid.tasks.records.decode_encode:encode",
+    "parse": "streamgrid.tasks.records.parse:parse",
     "filter": "streamgrid.tasks.records.filter:filter_records",
     "map": "streamgrid.tasks.records.map:map_records",
     "aggregate": "streamgrid.tasks.records.aggregate:aggregate",

@@ -73,6 +73,12 @@ def test_encode(uses):
     assert outcome.data == b"a\r\n1\r\n2\r\n"
 
 
+@covers("parse")
+def test_parse(uses):
+    outcome = run_task(uses, [[{"line": "a=1"}], [{"line": "a=2"}]], options={"format": "logfmt"})
+    assert outcome.records == [{"a": "1"}, {"a": "2"}]
+
+
 @covers("filter")
 def test_filter(uses):
     assert run_task(uses, [[{"a": 1}], [{"a": 0}]], options={"where": "a"}).records == [{"a": 1}]

@@ -1,0 +1,1 @@
+"""Text to fields. A parser takes one text and returns a dict, or raises ValueError."""
