@@ -8,6 +8,8 @@ DataKind = Literal["bytes", "records"]
 
 DEALT_BY = "instance"
 """The field in which a cutter names the instance that a record is for."""
+UNMATCHED = "_unmatched"
+"""The output for the records that match no route."""
 
 
 class Segmenting(NamedTuple):
@@ -75,6 +77,8 @@ class PlanHints(NamedTuple):
     """Another job can go on from where this task was stopped."""
     deterministic: bool = False
     """After a restart it sends the same bytes again, provided that it is given the same."""
+    outputs: tuple[str, ...] = ()
+    """Each record goes to one of these, which consumers name as `TASK.OUTPUT`."""
 
 
 RecordKey = Callable[[Mapping[str, Any], Sequence[str]], Callable[[str, Any], Any]]

@@ -72,6 +72,10 @@ class RecordContext(Context):
     async def emit(self, batch: Batch | Records) -> None: ...
 
     @abstractmethod
+    async def emit_to(self, batch: Records, outputs: Sequence[str]) -> None:
+        """Sends each record to the consumers of the output that is named for its row."""
+
+    @abstractmethod
     async def reject_all(self, bad: Sequence[Reject]) -> None: ...
 
     @abstractmethod

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from streamgrid.client import validation
 from streamgrid.client.connection import CoordinatorSession, R
 from streamgrid.client.sync.result import SyncResult
-from streamgrid.client.validation import StrPath
+from streamgrid.client.validation import PipelineSource, StrPath
 from streamgrid.errors import ConfigError, RequestError
 from streamgrid.protocol import client_messages as m
 from streamgrid.protocol import value_codec
@@ -80,7 +80,7 @@ class AsyncClient:
 
     async def submit(
         self,
-        pipeline: StrPath,
+        pipeline: PipelineSource,
         *,
         scheduler: str | None = None,
         variables: Mapping[str, str] | None = None,
@@ -90,7 +90,7 @@ class AsyncClient:
         max_rate: float | str | None = None,
         max_time: float | str | None = None,
     ) -> str:
-        """Returns the new job's id.
+        """Submits a pipeline's file, or a dict of the same, and returns the new job's id.
 
         `variables` fill in `${NAME}`, ahead of the environment. A job that is still pending after
         `start_within` seconds fails. `resume` names a stopped or failed job whose state the new

@@ -3,16 +3,20 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from streamgrid.errors import ConfigError
 
 if TYPE_CHECKING:
     from streamgrid.pipeline.loader import Pipeline
 
 StrPath = str | PathLike[str]
+PipelineSource = StrPath | Mapping[str, Any]
+"""A pipeline's file, or a dict of what the file would hold."""
 
 
 def validate(
-    pipeline: StrPath, *, cluster: bool = False, variables: Mapping[str, str] | None = None
+    pipeline: PipelineSource, *, cluster: bool = False, variables: Mapping[str, str] | None = None
 ) -> None:
     """Raises ConfigError, with a line for each problem, unless the pipeline can be run.
 
@@ -22,7 +26,7 @@ def validate(
 
 
 def load(
-    pipeline: StrPath,
+    pipeline: PipelineSource,
     *,
     local: bool,
     scheduler: str | None = None,
@@ -34,7 +38,10 @@ def load(
     from streamgrid.pipeline import loader
     from streamgrid.scheduling import registry as schedulers
 
+    if isinstance(pipeline, Mapping) and variables:
+        raise ConfigError("variables are not filled in within a dict; put their values in it")
+    source = pipeline if isinstance(pipeline, Mapping) else Path(pipeline)
     registry = loader.Registry(tasks.find, schedulers.options_of, schedulers.DEFAULT)
     return loader.load(
-        Path(pipeline), registry, local=local, scheduler=scheduler, variables=variables, text=text
+        source, registry, local=local, scheduler=scheduler, variables=variables, text=text
     )

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 
 from streamgrid.errors import ConfigError, ProtocolError, cause_of
+from streamgrid.pipeline.imports import files_needed
 
 if TYPE_CHECKING:
     from streamgrid.pipeline.yaml.document import Document
@@ -37,17 +38,26 @@ class Bundle:
 
     @classmethod
     def collect(
-        cls, folder: Path, modules: Collection[str], included: Collection[Path] = ()
+        cls,
+        folder: Path,
+        modules: Collection[str],
+        included: Collection[Path] = (),
+        *,
+        only_imported: bool = False,
     ) -> Self | None:
-        """Packs what is `included`, and the Python files in `folder` if it has any of `modules`."""
+        """Packs what is `included`, and the Python files in `folder` if it has any of `modules`.
+
+        With `only_imported`, those are just the modules and whatever they import from there.
+        """
         stems = [folder.joinpath(*module.split(".")) for module in modules if _is_module(module)]
         own = [stem for stem in stems if os.path.isfile(f"{stem}.py") or os.path.isdir(stem)]
         if not (own or included):
             return None
         on_the_way = {parent for stem in own for parent in stem.parents}
+        code = files_needed(folder, modules) if only_imported else _python_files(folder, on_the_way)
         files, size = dict[str, bytes](), 0
         try:
-            for path in chain(_python_files(folder, on_the_way) if own else (), included):
+            for path in chain(code if own else (), included):
                 name = path.relative_to(folder).as_posix()
                 if name in files or _is_reserved(name):
                     continue

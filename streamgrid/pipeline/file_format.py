@@ -1,9 +1,10 @@
 """The shape of a pipeline file."""
 
+from collections.abc import Container
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from streamgrid.api.options import Names
 from streamgrid.pipeline import requirements
@@ -49,6 +50,25 @@ class EdgeModel(Section):
     live: bool | None = Field(
         None, description="Whether the max_lag of that task may drop data on this stream"
     )
+    _output: str | None = PrivateAttr(None)
+
+    @property
+    def output(self) -> str | None:
+        """Which of the producer's outputs it takes, if it was written as `TASK.OUTPUT`."""
+        return self._output
+
+    @property
+    def written(self) -> str:
+        return self.producer if self._output is None else f"{self.producer}.{self._output}"
+
+    def resolve(self, tasks: Container[str]) -> None:
+        self.producer, self._output = split_input(self.written, tasks)
+
+
+def split_input(written: str, tasks: Container[str]) -> tuple[str, str | None]:
+    """The task that an input names, and its output. A task's own name may have dots too."""
+    task, _, output = written.rpartition(".")
+    return (task, output) if written not in tasks and task in tasks else (written, None)
 
 
 def _expand(edge: object) -> object:
@@ -82,6 +102,15 @@ class TaskModel(PluginModel):
     @property
     def inputs(self) -> list[str]:
         return [edge.producer for edge in self.edges]
+
+    @property
+    def outputs_taken(self) -> dict[str, tuple[str, ...]]:
+        """For each input that has several outputs, those that this task takes."""
+        taken: dict[str, tuple[str, ...]] = {}
+        for edge in self.edges:
+            if edge.output is not None:
+                taken[edge.producer] = tuple(sorted([*taken.get(edge.producer, ()), edge.output]))
+        return taken
 
 
 class RecoveryModel(Section):
@@ -121,6 +150,11 @@ class PipelineModel(Section):
     )
     requires: list[Requirement] = Field([], description="Packages that every task's worker needs")
     tasks: dict[Name, TaskModel]
+
+    def model_post_init(self, _: Any, /) -> None:
+        for task in self.tasks.values():
+            for edge in task.edges:
+                edge.resolve(self.tasks)
 
     @cached_property
     def consumers(self) -> dict[str, list[str]]:

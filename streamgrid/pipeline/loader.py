@@ -1,4 +1,4 @@
-"""Turns a pipeline file into a job specification, or says all that is wrong with it."""
+"""Turns a pipeline into a job specification, or says all that is wrong with it."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
@@ -19,7 +19,7 @@ from streamgrid.pipeline.bundle import Bundle, included
 from streamgrid.pipeline.file_format import PipelineModel, PluginModel, TaskModel
 from streamgrid.pipeline.job_limits import with_limits
 from streamgrid.pipeline.path_options import Paths
-from streamgrid.pipeline.plan import checksum_verify, conversations, live, rejects
+from streamgrid.pipeline.plan import checksum_verify, conversations, live, named_outputs, rejects
 from streamgrid.pipeline.plan.parallelism import expand
 from streamgrid.pipeline.plan.stage_checks import Stage, check_stages
 from streamgrid.pipeline.secrets import SECRET_NAME, Placeholder, as_written, fill_secrets
@@ -60,7 +60,7 @@ class Pipeline:
 
 
 def load(
-    path: Path,
+    source: Path | Mapping[str, Any],
     registry: Registry,
     *,
     local: bool,
@@ -68,20 +68,29 @@ def load(
     variables: Mapping[str, str] | None = None,
     text: str | None = None,
 ) -> Pipeline:
-    """`local` says that every worker is on this machine, and `scheduler` overrides the file's."""
-    document = Document(path, variables, text)
+    """`local` says that every worker is on this machine, and `scheduler` overrides the file's.
+
+    A dict is taken as a file in the working directory, but that may hold anything, so of the
+    modules there only those that the pipeline imports are shipped.
+    """
+    is_file = isinstance(source, Path)
+    document = Document(source, variables, text)
     model = document.parse(PipelineModel)
-    folder = path.absolute().parent
+    folder = document.path.absolute().parent
     if problem := admission.excess(model.tasks):
         document.refuse(("tasks",), problem)
     chosen = model.scheduler
     if chosen is None or scheduler not in (None, chosen.uses):
         chosen = PluginModel.model_validate({"uses": scheduler or registry.default_scheduler})
     references = [chosen.uses]
-    for task in model.tasks.values():
-        references += _references(task, registry)
+    for name, task in model.tasks.items():
+        references += (own := _references(task, registry))
+        if not is_file and any(each.startswith("__main__:") for each in own):
+            problem = "is in the running program, which workers cannot import; move it to a module"
+            document.refuse(("tasks", name), f'"{own[0]}" {problem}')
     modules = {each.partition(":")[0] for each in references if ":" in each}
-    bundle = Bundle.collect(folder, modules, included(document, folder, model.include))
+    files = included(document, folder, model.include)
+    bundle = Bundle.collect(folder, modules, files, only_imported=not is_file)
     checker = _Checker(document, model, registry, folder if local else None)
     with ExitStack() as stack:
         copy = stack.enter_context(bundle.importable()) if bundle else folder
@@ -91,7 +100,7 @@ def load(
             raise error.replacing(str(copy), str(folder)) from None
         except ConfigError as error:
             raise ConfigError(str(error).replace(str(copy), str(folder))) from None
-    name = model.name or as_name(path.stem)
+    name = model.name or as_name(document.path.stem)
     recovery = RecoverySpec(**model.recovery.model_dump())
     spec = JobSpec(name, tasks, scheduler_spec, bundle.digest if bundle else None, recovery)
     try:
@@ -137,6 +146,7 @@ class _Checker:
         self.paths.refuse_endless_files(self.model)
         self._check_stdio()
         self.document.raise_problems()
+        named_outputs.check(stages, self.model, self._complain)
         stages = conversations.in_pairs(stages, self._complain)
         self.document.raise_problems()
         stages = self._in_order(checksum_verify.with_comparisons(stages, self._complain))
@@ -187,7 +197,7 @@ class _Checker:
         spec = TaskSpec(
             task.uses,
             value_codec.encode(as_written(task.options)),
-            tuple(task.inputs),
+            tuple(dict.fromkeys(task.inputs)),
             task.needs,
             task.worker,
             task.labels,
@@ -206,7 +216,8 @@ class _Checker:
         if task.rejects and not (skips or hints.keeps_late):
             self._complain(name, ("rejects",), "would never write its rejects; add on_error: skip")
         vias = {edge.producer: edge.via for edge in task.edges if edge.via is not None}
-        return Stage(spec, hints, task.parallelism, key, definition.traits, skips, vias=vias)
+        stage = Stage(spec, hints, task.parallelism, key, definition.traits, skips)
+        return stage._replace(vias=vias, outputs_taken=task.outputs_taken)
 
     def _hide_secrets(self, name: str, task: TaskModel, options: Options) -> tuple[str, ...]:
         """Puts placeholders in the task's options, and returns the names of the secrets."""
@@ -256,7 +267,9 @@ class _Checker:
             if given is not None:
                 return definition.hints_for(options.defaults | given | {ROLE: role})
         except OptionError as error:
-            place = ("tasks", name, "with", *error.option.split(".", 1))
+            option, *inner = error.option.split(".", 1)
+            is_index = isinstance(task.options.get(option), list) and "".join(inner).isdecimal()
+            place = ("tasks", name, "with", option, *(map(int, inner) if is_index else inner))
             self.document.complain(place, f'task "{name}": {error}')
         except ValidationError:  # which has been reported
             pass
@@ -273,12 +286,12 @@ class _Checker:
                 self._complain(name, ("uses",), problem)
 
     def _check_edges(self, name: str, task: TaskModel) -> None:
-        known = self.model.tasks
-        for index, source in enumerate(task.inputs):
-            if source not in known:
+        known, written = self.model.tasks, [edge.written for edge in task.edges]
+        for index, source in enumerate(written):
+            if task.edges[index].producer not in known:
                 problem = f'has unknown input "{source}"; {suggest(source, known.keys() - {name})}'
                 self._complain(name, ("inputs", index), problem)
-            elif source in task.inputs[:index]:
+            elif source in written[:index]:
                 problem = f'has the input "{source}" twice; remove one'
                 self._complain(name, ("inputs", index), problem)
         for option, source in task.needs.items():

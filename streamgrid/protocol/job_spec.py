@@ -57,6 +57,8 @@ class Wiring(Struct, frozen=True, omit_defaults=True):
     """The task passes ticks on, or as a source makes them."""
     groups: dict[str, str] = {}
     """For each sender that is one of several instances, its name in the pipeline."""
+    outputs: dict[str, tuple[str, ...]] = {}
+    """If the task has several outputs, those that each consumer gets."""
 
 
 class TaskSpec(Struct, frozen=True):

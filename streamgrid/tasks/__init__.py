@@ -19,6 +19,7 @@ BUILTINS = {
     "parse": "streamgrid.tasks.records.parse:parse",
     "filter": "streamgrid.tasks.records.filter:filter_records",
     "map": "streamgrid.tasks.records.map:map_records",
+    "route": "streamgrid.tasks.records.route:route",
     "aggregate": "streamgrid.tasks.records.aggregate:aggregate",
     "relay": "streamgrid.tasks.relay:relay",
     "checksum": "streamgrid.tasks.checksum:checksum",

@@ -50,7 +50,9 @@ class Canvas:
 
         def caption(edge: Edge) -> Caption:
             style = "selected" if edge == selection else "broken" * (edge[:2] in circular)
-            return Caption(edge.option or "stream", style)
+            return Caption(
+                edge.option or ", ".join(self._draft.outputs_on(edge)) or "stream", style
+            )
 
         boxes = {name: box(name) for name in self._draft.tasks}
         self._graph.show(boxes, {edge: caption(edge) for edge in edges})

@@ -3,12 +3,14 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from streamgrid.api.plan_hints import UNMATCHED
 from streamgrid.dashboard.components.graph import Edge
 from streamgrid.dashboard.composer import yaml_values
 from streamgrid.dashboard.composer.yaml_edit import Baseline
@@ -16,6 +18,7 @@ from streamgrid.dashboard.composer.yaml_values import ABSENT, fingerprint, parse
 from streamgrid.errors import ConfigError, cause_of
 from streamgrid.files.permissions import OPEN, Permissions
 from streamgrid.files.staging import replacing
+from streamgrid.pipeline.file_format import split_input
 from streamgrid.pipeline.yaml.document import MAX_SIZE, read_text
 from streamgrid.pipeline.yaml.parser import Place, YamlError
 from streamgrid.pipeline.yaml.variables import names_in
@@ -103,7 +106,7 @@ class Draft:
     @property
     def edges(self) -> list[Edge]:
         tasks = self.tasks
-        streams = (Edge(_producer(i), name) for name in tasks for i in _inputs(tasks[name]))
+        streams = (Edge(_producer(i, tasks), name) for name in tasks for i in _inputs(tasks[name]))
         needs = (Edge(str(p), name, o) for name in tasks for o, p in _needs(tasks[name]).items())
         return [edge for edge in dict.fromkeys([*streams, *needs]) if edge.producer in tasks]
 
@@ -111,9 +114,30 @@ class Draft:
         return yaml_values.get(_expanded(self.data), place)
 
     def edge_setting(self, edge: Edge, key: str) -> Any:
-        inputs = _inputs(self.tasks.get(edge.consumer, {}))
-        given = (i for i in inputs if isinstance(i, dict) and _producer(i) == edge.producer)
+        given = (each for each in self._inputs_on(edge) if isinstance(each, dict))
         return next(given, {}).get(key, ABSENT)
+
+    def outputs_of(self, name: str) -> list[str]:
+        """The task's outputs, if it has several."""
+        task = self.tasks.get(name, {})
+        routes = yaml_values.get(task, ("with", "routes"))
+        if task.get("uses") != "route":
+            return []
+        names = (
+            [yaml_values.get(each, ("name",)) for each in routes] if type(routes) is list else []
+        )
+        sends = yaml_values.get(task, ("with", "unmatched")) in (ABSENT, "send")
+        return [str(each) for each in names if each is not ABSENT] + [UNMATCHED] * sends
+
+    def outputs_on(self, edge: Edge) -> list[str]:
+        """The producer's outputs that the edge carries, if it names any."""
+        outputs = (split_input(_written(each), self.tasks)[1] for each in self._inputs_on(edge))
+        return [output for output in outputs if output is not None]
+
+    def _inputs_on(self, edge: Edge) -> list[Any]:
+        tasks = self.tasks
+        inputs = _inputs(tasks.get(edge.consumer, {}))
+        return [each for each in inputs if _producer(each, tasks) == edge.producer]
 
     # Edits.
 
@@ -157,11 +181,12 @@ class Draft:
             raise ConfigError(f'there is no longer a task "{old}"')
         if self.get(("tasks", new)) is not ABSENT:
             raise ConfigError(f'there is already a task "{new}"')
+        tasks = self.tasks
         with self._editing(renaming=(("tasks", old), new)) as data:
             for task in _tasks(data).values():
                 for index, each in enumerate(inputs := _inputs(task)):
-                    if _producer(each) == old:
-                        inputs[index] = each | {"from": new} if isinstance(each, dict) else new
+                    if _producer(each, tasks) == old:
+                        inputs[index] = _rewritten(each, new + _written(each).removeprefix(old))
                 needs = _needs(task)
                 needs |= {option: new for option in needs if str(needs[option]) == old}
                 if task.get("uses") == "checksum" and yaml_values.get(task, _VERIFY) == old:
@@ -171,9 +196,12 @@ class Draft:
         with self._editing(renaming=(place, name)):
             pass
 
-    def connect(self, edge: Edge) -> None:
+    def connect(self, edge: Edge, output: str | None = None) -> None:
         if edge.producer == edge.consumer:
             raise ConfigError("a task cannot feed itself")
+        if output is not None:
+            self.set_outputs(edge, [*self.outputs_on(edge), output])
+            return
         with self._editing() as data:
             place = "tasks", edge.consumer
             if edge.option is not None:
@@ -192,11 +220,22 @@ class Draft:
         def altered(given: Any) -> Any:
             keys = (given if isinstance(given, dict) else {"from": given}) | {key: value}
             kept = {name: each for name, each in keys.items() if each is not ABSENT}
-            return kept if len(kept) > 1 else edge.producer
+            return kept if len(kept) > 1 else _written(given)
 
-        inputs = _inputs(self.tasks[edge.consumer])
-        changed = [altered(each) if _producer(each) == edge.producer else each for each in inputs]
+        inputs, own = _inputs(self.tasks[edge.consumer]), self._inputs_on(edge)
+        changed = [altered(each) if each in own else each for each in inputs]
         self.put(("tasks", edge.consumer, "inputs"), changed)
+
+    def set_outputs(self, edge: Edge, outputs: Any) -> None:
+        """The outputs share the edge's settings, and its place among the inputs."""
+        if outputs is ABSENT or not outputs:
+            raise ConfigError("name an output, or remove the edge")
+        inputs, own = _inputs(self.tasks[edge.consumer]), self._inputs_on(edge)
+        at = inputs.index(own[0]) if own else len(inputs)
+        names = dict.fromkeys(f"{edge.producer}.{output}" for output in outputs)
+        new = [_rewritten(deepcopy(own[0]), name) if own else name for name in names]
+        rest = [each for each in inputs[at:] if each not in own]
+        self.put(("tasks", edge.consumer, "inputs"), [*inputs[:at], *new, *rest])
 
     @contextmanager
     def _editing(
@@ -252,7 +291,8 @@ class Draft:
                 return "" if name in names_in(self.text) else None
             case "tasks", str(consumer), "edge", str(producer), str(key):
                 edge = Edge(producer, consumer)
-                return fingerprint(self.edge_setting(edge, key)) if edge in self.edges else None
+                value = self.outputs_on(edge) if key == "outputs" else self.edge_setting(edge, key)
+                return fingerprint(value) if edge in self.edges else None
             case "tasks", name, *_ if name not in self.tasks:
                 return None
         return fingerprint(self.get(place))
@@ -280,14 +320,22 @@ def _needs(task: dict[str, Any]) -> dict[str, Any]:
     return given if isinstance(given := task.get("needs"), dict) else {}
 
 
-def _producer(given: Any) -> str:
+def _written(given: Any) -> str:
     return str(given.get("from") if isinstance(given, dict) else given)
 
 
+def _rewritten(given: Any, name: str) -> Any:
+    return given | {"from": name} if isinstance(given, dict) else name
+
+
+def _producer(given: Any, tasks: Container[str]) -> str:
+    return split_input(_written(given), tasks)[0]
+
+
 def _disconnect(data: dict[str, Any], edge: Edge) -> None:
-    place, task = ("tasks", edge.consumer), _tasks(data).get(edge.consumer, {})
+    place, task = ("tasks", edge.consumer), (tasks := _tasks(data)).get(edge.consumer, {})
     if edge.option is None:
-        others = [each for each in _inputs(task) if _producer(each) != edge.producer]
+        others = [each for each in _inputs(task) if _producer(each, tasks) != edge.producer]
         yaml_values.put(data, (*place, "inputs"), others or ABSENT)
     else:
         yaml_values.put(data, (*place, "needs", edge.option), ABSENT)

@@ -178,10 +178,10 @@ class ComposePage(Page):
 
     async def _join(self, producer: str, consumer: str, *, by_value: bool) -> None:
         def join() -> Selection:
-            self._draft.connect(Edge(producer, consumer, option))
+            self._draft.connect(Edge(producer, consumer, option), output)
             return consumer
 
-        option = None
+        option = output = None
         with self.reporting():
             if by_value:
                 uses = str(self._draft.tasks[consumer].get("uses"))
@@ -190,6 +190,10 @@ class ComposePage(Page):
                     raise ConfigError(f"{consumer} has no option that could take a result")
                 question = f"Which option of {consumer} is to get the result of {producer}?"
                 if (option := await widgets.choose(question, options)) is None:
+                    return
+            elif outputs := self._draft.outputs_of(producer):
+                question = f"Which output of {producer} is to go to {consumer}?"
+                if (output := await widgets.choose(question, outputs)) is None:
                     return
             await self._edit(join)
 

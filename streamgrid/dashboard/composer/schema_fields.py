@@ -44,6 +44,8 @@ class Field(NamedTuple):
     default: str = ""
     has_expressions: bool = False
     """The field is a mapping whose values are taken as they are typed, quotes and all."""
+    is_routes: bool = False
+    """What is typed as such a mapping is kept as a list, with a name and a condition in each."""
 
     @property
     def is_mapping(self) -> bool:
@@ -52,6 +54,7 @@ class Field(NamedTuple):
     def format(self, value: Any) -> str:
         if value is ABSENT:
             return ""
+        value = _as_conditions(value) if self.is_routes else value
         if isinstance(value, dict) and value and self.is_mapping:
             formatter = _format_expression if self.has_expressions else yaml_values.format_value
             return "\n".join(
@@ -66,6 +69,9 @@ class Field(NamedTuple):
         """Raises ConfigError. Whether the value will do is for the loader to say."""
         if not text or (self.types != {"string"} and text.isspace()):
             return ABSENT
+        if self.is_routes:
+            conditions = _read_expressions(text, _as_conditions(earlier))
+            return [{"name": name, "condition": each} for name, each in conditions.items()]
         if self.has_expressions:
             return _read_expressions(text, earlier)
         if (value := self._as_typed(text)) is ABSENT:
@@ -89,6 +95,15 @@ class Field(NamedTuple):
         if self.is_mapping and not isinstance(value, dict):
             return ABSENT
         return text if value is None else value
+
+
+def _as_conditions(routes: Any) -> Any:
+    """Routes as a mapping, unless that would hide a mistake in them."""
+    if not isinstance(routes, list):
+        return routes
+    sound = (each for each in routes if type(each) is dict and {*each} == {"name", "condition"})
+    conditions = {str(each["name"]): each["condition"] for each in sound}
+    return conditions if len(conditions) == len(routes) else routes
 
 
 def _format_expression(value: Any) -> str:
@@ -117,6 +132,9 @@ def options_in(uses: str, schema: Schema) -> list[Field]:
     for field in fields_of(schema, ("with",)):
         if (uses, field.place[-1]) in _EXPRESSIONS:
             field = field._replace(hint="name: expression, one to a line", has_expressions=True)
+        elif (uses, field.place[-1]) == ("route", "routes"):
+            hint, types = "name: condition, one to a line", frozenset({"object"})
+            field = field._replace(hint=hint, types=types, has_expressions=True, is_routes=True)
         elif field.place[-1] == "delimiter":
             field = field._replace(hint=f"{field.hint}; \\t is a tab")
         fields.append(field)

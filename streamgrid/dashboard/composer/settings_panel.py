@@ -166,6 +166,7 @@ class SettingsPanel:
         self._begin(f"{kind} edge", base, ("Remove edge", partial(self._draft.disconnect, edge)))
         if edge.option is None:
             widgets.Text(f"{edge.producer} streams to {edge.consumer}.")
+            self._add_outputs(edge)
             self._add_to_edge(edge, _VIA)
             places = (("tasks", edge.producer, *at, "max_lag") for at in ((), ("with",)))
             given = [*map(self._draft.get, places), self._draft.edge_setting(edge, "live")]
@@ -177,6 +178,13 @@ class SettingsPanel:
                 f"{edge.consumer} starts once {edge.producer} has finished, "
                 f"with its result as {edge.option}."
             )
+
+    def _add_outputs(self, edge: Edge) -> None:
+        draft = self._draft
+        known, taken = draft.outputs_of(edge.producer), draft.outputs_on(edge)
+        if known or taken:
+            field = Field(("outputs",), "outputs", ", ".join(known), frozenset({"array"}))
+            self.form.add(field, taken or ABSENT, partial(draft.set_outputs, edge))
 
     def _add_to_edge(self, edge: Edge, field: Field) -> None:
         draft, key = self._draft, field.label

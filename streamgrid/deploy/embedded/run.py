@@ -13,7 +13,7 @@ import uvloop
 
 from streamgrid.client import AsyncClient, stdio, validation
 from streamgrid.client.async_client import submit_loaded
-from streamgrid.client.validation import StrPath
+from streamgrid.client.validation import PipelineSource, StrPath
 from streamgrid.deploy.embedded.cluster import Output, local_cluster
 from streamgrid.deploy.embedded.state_dir import UNREPORTED, mark_unreported, scratch_dir
 from streamgrid.emulation.scenario import KERNEL_ONLY, Scenario
@@ -44,14 +44,14 @@ class RunOptions(NamedTuple):
 
 
 def run(
-    pipeline: StrPath,
+    pipeline: PipelineSource,
     *,
     scheduler: str | None = None,
     network: StrPath | None = None,
     variables: Mapping[str, str] | None = None,
     state_dir: StrPath | None = None,
 ) -> JobStatus:
-    """Runs a pipeline on this machine, and returns its status once it has ended.
+    """Runs a pipeline's file or dict on this machine, and returns its status once it has ended.
 
     `network` is a scenario file to play between the workers. `variables` fill in `${NAME}` in
     both files, ahead of the environment. With the same `state_dir`, a run that was interrupted, or
@@ -71,7 +71,7 @@ def run(
 
 
 async def run_async(
-    pipeline: StrPath,
+    pipeline: PipelineSource,
     *,
     scheduler: str | None = None,
     network: StrPath | None = None,
@@ -95,15 +95,15 @@ async def run_async(
 
 @asynccontextmanager
 async def running(
-    pipeline: StrPath,
+    pipeline: PipelineSource,
     options: RunOptions,
     output: Output,
     on_end: Callable[[JobStatus], None] = lambda _: None,
 ) -> AsyncIterator[tuple[AsyncClient, str]]:
     """Yields a client and the job's id. Leaving the block ends the job, and tells `on_end`."""
-    loaded = validation.load(
-        pipeline, local=True, scheduler=options.scheduler, variables=options.variables
-    )
+    variables = None if isinstance(pipeline, Mapping) and options.network else options.variables
+    loaded = validation.load(pipeline, local=True, scheduler=options.scheduler, variables=variables)
+    identity = Path(loaded.spec.name if isinstance(pipeline, Mapping) else pipeline)
     _check_packages(loaded.spec)
     used = {task.uses for task in loaded.spec.tasks.values()}
     if options.as_json and "stdout" in used:
@@ -120,9 +120,7 @@ async def running(
         scenario.check_names(workers)
         scenario.refuse("run", "loads", *KERNEL_ONLY)
     async with AsyncExitStack() as stack:
-        state = options.state_dir or stack.enter_context(
-            scratch_dir(Path(pipeline), loaded.spec, output)
-        )
+        state = options.state_dir or stack.enter_context(scratch_dir(identity, loaded.spec, output))
         loaded = replace(loaded, spec=stack.enter_context(stdio.attached(loaded.spec, output)))
         client = await stack.enter_async_context(
             local_cluster(workers, loaded.folder, scenario, output, state)

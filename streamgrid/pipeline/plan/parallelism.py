@@ -141,8 +141,8 @@ class _Expansion:
                 via |= dict.fromkeys(feeders, labels)
             if self._stages[source].rejects == name:
                 shares |= dict.fromkeys(feeders, 0.0)
-            elif self._is_split(source, name):
-                shares |= dict.fromkeys(feeders, 1 / stage.parallelism)
+            elif (share := self._share(source, name)) < 1:
+                shares |= dict.fromkeys(feeders, share)
         carries_lineages = name in self._timed and not hints.begins_lineage
         served = self._stages[group := stage.serves or name]
         wiring = Wiring(
@@ -163,8 +163,25 @@ class _Expansion:
             },
             ticks=carries_lineages,
             groups=groups,
+            outputs={
+                each: taken
+                for consumer in self._consumers[name]
+                if (taken := self._taken(name, consumer))
+                for each in self._fed(name, consumer, index)
+            },
         )
         return replace(stage.spec, inputs=tuple(inputs), wiring=wiring, via=via)
+
+    def _taken(self, source: str, consumer: str) -> tuple[str, ...]:
+        """The source's outputs that go to the consumer, or to the stage that this serves."""
+        return self._stages[self._stages[consumer].serves or consumer].outputs_taken.get(source, ())
+
+    def _share(self, source: str, consumer: str) -> float:
+        """For want of better knowledge, a task's outputs are taken to be equally busy."""
+        share = 1 / self._stages[consumer].parallelism if self._is_split(source, consumer) else 1.0
+        if outputs := self._stages[source].hints.outputs:
+            share *= len(self._taken(source, consumer)) / len(outputs)
+        return share
 
     def _via(self, source: str, consumer: str) -> dict[str, str] | None:
         """A cut or a join is beside a neighbour, so that edge's `via` is for its other side."""
@@ -206,9 +223,16 @@ class _Expansion:
         is_even = self._stages[source].parallelism == stage.parallelism
         return stage.parallelism > 1 and bool(stage.key or not is_even)
 
+    def _is_paired(self, source: str, consumer: str) -> bool:
+        return self._stages[consumer].parallelism > 1 and not self._is_split(source, consumer)
+
     def _feeders(self, source: str, consumer: str, index: int) -> Sequence[str]:
-        is_paired = self._stages[consumer].parallelism > 1 and not self._is_split(source, consumer)
+        is_paired = self._is_paired(source, consumer)
         return (f"{source}.{index}",) if is_paired else self._instances(source)
+
+    def _fed(self, source: str, consumer: str, index: int) -> Sequence[str]:
+        is_paired = self._is_paired(source, consumer)
+        return (f"{consumer}.{index}",) if is_paired else self._instances(consumer)
 
     def _check_size(self) -> None:
         tasks = sum(stage.parallelism for stage in self._stages.values())

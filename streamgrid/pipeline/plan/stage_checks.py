@@ -32,6 +32,8 @@ class Stage(NamedTuple):
     """The stage says which of its consumer's instances gets each record."""
     stands_for: str | None = None
     """The source whose name its consumer sees as the origin of its batches."""
+    outputs_taken: Mapping[str, tuple[str, ...]] = {}
+    """For each input that has several outputs, those that it takes."""
 
     def with_spec(self, **changes: object) -> "Stage":
         return self._replace(spec=replace(self.spec, **changes))

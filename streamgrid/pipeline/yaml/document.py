@@ -1,6 +1,7 @@
-"""A YAML file being checked. Its problems are gathered, then reported with file and line."""
+"""A YAML file or a dict being checked. Its problems are gathered, then reported with places."""
 
 import codecs
+import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from streamgrid.errors import ConfigError, cause_of, suggest
 from streamgrid.pipeline.yaml.parser import Place, Tree, YamlError
+from streamgrid.pipeline.yaml.python_values import PythonTree
 
 T = TypeVar("T")
 Schema = dict[str, Any]
@@ -41,19 +43,26 @@ class DocumentError(ConfigError):
 
 class Document:
     def __init__(
-        self, path: Path, variables: Mapping[str, str] | None = None, text: str | None = None
+        self,
+        source: Path | Mapping[str, Any],
+        variables: Mapping[str, str] | None = None,
+        text: str | None = None,
     ) -> None:
-        """`text` stands in for what the file holds."""
-        self.path = path
+        """`text` stands in for what the file holds. A dict has no variables."""
+        self._is_file = isinstance(source, Path)
+        self.path = source if isinstance(source, Path) else Path("pipeline")
+        self._tree: Tree | PythonTree
         self._problems: list[Problem] = []
         given = {name: str(value) for name, value in (variables or {}).items()}
         try:
-            self._tree = Tree(
-                read_text(path, MAX_SIZE) if text is None else text, {**os.environ, **given}
-            )
+            if isinstance(source, Path):
+                text = read_text(source, MAX_SIZE) if text is None else text
+                self._tree = Tree(text, {**os.environ, **given})
+            else:
+                self._tree = PythonTree(source)
         except YamlError as error:
             problem = Problem(error.line, (), str(error))
-            raise DocumentError(f"{path}:{error.line}: {error}", [problem]) from None
+            raise DocumentError(self._located(problem), [problem]) from None
         self.value = {} if self._tree.value is None else self._tree.value
         for place, flaw in self._tree.problems.items():
             self._note(Problem(flaw.line, place, str(flaw)))
@@ -61,10 +70,7 @@ class Document:
 
     def complain(self, place: Place, message: str, fix: Place | None = None) -> None:
         """Raises ConfigError once there are too many problems, since each takes time to word."""
-        nearest = place
-        while nearest not in self._tree.lines:
-            nearest = nearest[:-1]
-        self._note(Problem(self._tree.lines[nearest], place, message, fix))
+        self._note(Problem(self._tree.lines[self._nearest(place)], place, message, fix))
 
     def refuse(self, place: Place, message: str) -> NoReturn:
         """Raises ConfigError with this problem and all earlier ones."""
@@ -99,7 +105,8 @@ class Document:
         for error in errors:
             inner = error["loc"]
             if not (error["type"] == "missing" and len(inner) == 1 and inner[0] in supplied_later):
-                self.complain(place + inner, _explain(error, place, schema))
+                whole = "the file" if self._is_file else "the dict"
+                self.complain(place + inner, _explain(error, place, schema, whole))
         return None
 
     def _respell(self, value: Any, place: Place, error: ErrorDetails) -> bool:
@@ -113,6 +120,17 @@ class Document:
         value[key] = spelling
         return respelt
 
+    def _nearest(self, place: Place) -> Place:
+        while place and place not in self._tree.lines:
+            place = place[:-1]
+        return place
+
+    def _located(self, problem: Problem) -> str:
+        if self._is_file:
+            return f"{self.path}:{problem.line}: {problem.message}"
+        steps = (json.dumps(step, ensure_ascii=False) for step in self._nearest(problem.place))
+        return f"{self.path}{''.join(f'[{step}]' for step in steps)}: {problem.message}"
+
     def _note(self, problem: Problem) -> None:
         """A repeated problem counts too, though it is shown once: an alias can make thousands."""
         if len(self._problems) == MAX_PROBLEMS:
@@ -121,7 +139,7 @@ class Document:
 
     def _fail(self, *closing: str) -> NoReturn:
         problems = sorted(self._problems, key=lambda problem: problem.line)
-        lines = dict.fromkeys(f"{self.path}:{each.line}: {each.message}" for each in problems)
+        lines = dict.fromkeys(map(self._located, problems))
         raise DocumentError("\n".join([*lines, *closing]), problems)
 
 
@@ -143,18 +161,16 @@ def read_text(path: Path, max_size: int) -> str:
         ) from None
 
 
-def _explain(error: ErrorDetails, base: Place, schema: Callable[[], Schema]) -> str:
+def _explain(error: ErrorDetails, base: Place, schema: Callable[[], Schema], whole: str) -> str:
     place, kind = base + error["loc"], error["type"]
+    here, parent = _format_place(place) or whole, _format_place(place[:-1]) or whole
     if kind == "missing":
-        return f'{_format_place(place[:-1])} lacks "{place[-1]}"; add it'
+        return f'{parent} lacks "{place[-1]}"; add it'
     if kind in _UNKNOWN_KEY:
         known = _keys_at(error["loc"][:-1], schema())
-        return (
-            f'{_format_place(place[:-1])} has unknown key "{place[-1]}"; '
-            f"{suggest(str(place[-1]), known)}"
-        )
+        return f'{parent} has unknown key "{place[-1]}"; {suggest(str(place[-1]), known)}'
     if kind == "value_error":
-        return f"{_format_place(place)}: {error['ctx']['error']}"
+        return f"{here}: {error['ctx']['error']}"
     wanted = error["msg"].removeprefix("Input ").partition(", unable")[0]
     if kind in _MAPPING_EXPECTED:
         wanted = "should be a mapping (key: value)"
@@ -162,14 +178,14 @@ def _explain(error: ErrorDetails, base: Place, schema: Callable[[], Schema]) -> 
         wanted = "should be a list, as in [a, b]"
     given = "empty" if error["input"] is None else f"{error['input']!r:.60}"
     joint = " " if wanted.startswith("should") else ": "
-    return f"{_format_place(place)}{joint}{wanted}, but is {given}"
+    return f"{here}{joint}{wanted}, but is {given}"
 
 
 def _format_place(place: Place) -> str:
     steps = (
         f"[{step}]" if isinstance(step, int) else f".{step}" for step in place if step != "[key]"
     )
-    return "".join(steps).removeprefix(".") or "the file"
+    return "".join(steps).removeprefix(".")
 
 
 def _keys_at(place: Place, root: Schema) -> list[str]:

@@ -30,14 +30,32 @@ class Shipment(NamedTuple):
     """The bytes in one copy of the batch."""
 
 
+class _Audience(NamedTuple):
+    splits: list["_Split"]
+    whole: list[ChannelSender]
+
+    def pack(self, batch: bytes | Records, as_json: bool) -> Shipment:
+        copies = [split.pack(batch, as_json) for split in self.splits]
+        if self.whole or not copies:
+            copies.append([Parcel(batch_framing.pack(batch, as_json=as_json), self.whole)])
+        size = sum(len(frame.payload) for parcel in copies[-1] for frame in parcel.frames)
+        return Shipment([parcel for copy in copies for parcel in copy if parcel.frames], size)
+
+
 class Router:
     def __init__(self, outputs: Mapping[str, ChannelSender], wiring: Wiring) -> None:
         self._as_json = wiring.as_json
         self._splits = [_Split(route, outputs) for route in wiring.routes]
+        self._audiences: dict[tuple[str, ...], _Audience] = {}
+        """The consumers by the task's outputs that they get. Most tasks name no outputs."""
         self._rejects = [outputs[wiring.rejects]] if wiring.rejects else []
         self._consumers = [sender for name, sender in outputs.items() if name != wiring.rejects]
         shared = {name for route in wiring.routes for name in route.instances} | {wiring.rejects}
         self._whole = [sender for name, sender in outputs.items() if name not in shared]
+        for route, split in zip(wiring.routes, self._splits, strict=True):
+            self._audience(wiring.outputs.get(route.instances[0], ())).splits.append(split)
+        for name in (name for name in outputs if name not in shared):
+            self._audience(wiring.outputs.get(name, ())).whole.append(outputs[name])
         keyed = (
             sender
             for split in self._splits
@@ -74,12 +92,17 @@ class Router:
         for sender in self._consumers:
             sender.mark(lag, ahead=ahead)
 
-    def pack(self, batch: bytes | Records) -> Shipment:
-        copies = [split.pack(batch, self._as_json) for split in self._splits]
-        if self._whole or not copies:
-            copies.append([Parcel(batch_framing.pack(batch, as_json=self._as_json), self._whole)])
-        size = sum(len(frame.payload) for parcel in copies[-1] for frame in parcel.frames)
-        return Shipment([parcel for copy in copies for parcel in copy if parcel.frames], size)
+    def pack(self, batch: bytes | Records, outputs: Sequence[str] = ()) -> Shipment:
+        """`outputs` names the output of each record, if the task has several."""
+        parcels, size = [], 0
+        for taken, audience in (self._audiences or {(): _Audience([], [])}).items():
+            part = batch
+            if taken and isinstance(batch, Records):
+                part = batch.select([output in taken for output in outputs])
+            shipment = audience.pack(part, self._as_json)
+            parcels += shipment.parcels
+            size += shipment.size
+        return Shipment(parcels, size)
 
     def pack_rejects(self, rejects: Records) -> Shipment:
         return Shipment([Parcel(batch_framing.pack(rejects), self._rejects)])
@@ -100,6 +123,9 @@ class Router:
         for sender in self._consumers:
             if tick.must_arrive or sender.has_room():
                 sender.put(frame)
+
+    def _audience(self, taken: tuple[str, ...]) -> _Audience:
+        return self._audiences.setdefault(taken, _Audience([], []))
 
     def _choose(self, pool: Sequence[ChannelSender]) -> ChannelSender:
         self._turns[pool[0]] += 1

@@ -49,6 +49,9 @@ class RunningRecordContext(RunningContext):
     def reject(self, record: Any, reason: str) -> Coroutine[Any, Any, None]:
         return self._pacer.calls.watch(self._reject(record, reason))
 
+    async def emit_to(self, batch: Records, outputs: Sequence[str]) -> None:
+        await self._emit(batch, outputs)
+
     async def reject_all(self, bad: Sequence[Reject]) -> None:
         if not bad:
             return
@@ -137,10 +140,10 @@ class RunningRecordContext(RunningContext):
         self._check_may_send()
         await self._send(self._router.pack_rejects(JsonLines([*map(rejects.as_line, records)])))
 
-    async def _emit(self, batch: Batch | Records) -> None:
+    async def _emit(self, batch: Batch | Records, outputs: Sequence[str] = ()) -> None:
         if self._router.joins and self._other_counts.keyless != ():
             self._look_for_keys(batch_framing.accept(batch))
-        await super()._emit(batch)
+        await super()._emit(batch, outputs)
 
     def _look_for_keys(self, batch: bytes | Records) -> None:
         if isinstance(batch, Records) and batch:

@@ -6,7 +6,7 @@ task does, and its `Pacer` reads from the machine whether the task may go on.
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -318,9 +318,9 @@ class RunningContext(SpoolContext):
     def _count(self, **counts: Any) -> None:
         self._other_counts = replace(self._other_counts, **counts)
 
-    async def _emit(self, batch: Batch | Records) -> None:
+    async def _emit(self, batch: Batch | Records, outputs: Sequence[str] = ()) -> None:
         self._check_may_send()
-        shipment = self._router.pack(accepted := batch_framing.accept(batch))
+        shipment = self._router.pack(accepted := batch_framing.accept(batch), outputs)
         if self.tap.wanted and not self._is_sink:
             self.tap.show(accepted)
         await self._send(shipment)

@@ -1,4 +1,4 @@
-"""`map`, which sets fields from expressions or calls a user's function.
+"""`map`, which changes the fields of each record or calls a user's function.
 
 A function is called for about one slice of time. That gives the results for the first so many
 records, in order, with no call left under way.
@@ -9,26 +9,29 @@ import asyncio
 import inspect
 import textwrap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from traceback import extract_tb, format_exception
 from typing import Any
 
 from streamgrid import plugins
 from streamgrid.api import TaskDefinition, task
 from streamgrid.api.decorator import with_hints
+from streamgrid.api.options import Names
 from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import BadRecordError, ConfigError, OptionError, StreamgridError, TaskError
-from streamgrid.records.batch import JsonLines, Problems, Records, Values
-from streamgrid.records.expressions.compiler import Expression
-from streamgrid.tasks.input_checks import blaming, record_batches
+from streamgrid.records.batch import JsonLines, Problems, Records, Reject, Values
+from streamgrid.tasks.input_checks import record_batches
+from streamgrid.tasks.records.map_fields import FieldChanges
 
 MAX_CONCURRENCY = 10_000
 _CALLS_AHEAD = 16
 """How many calls each of an async function's slots should have ahead of it."""
+_AT_ONCE = 1024
+"""Records that are made from one share its values, until each is encoded to be sent."""
 
 Function = Callable[[Any], Any]
-Work = dict[str, Expression] | Function
+Work = FieldChanges | Function
 
 SLICE = 0.05
 ASYNC_SLICE = 0.5
@@ -36,8 +39,8 @@ ASYNC_SLICE = 0.5
 
 
 def _hints(options: Mapping[str, Any]) -> PlanHints:
-    work = _prepare(options["set"], options["function"], options["concurrency"])
-    return PlanHints("records", "records", fields=_fields(work) if isinstance(work, dict) else ())
+    work = _prepare(*(options[name] for name in inspect.signature(_prepare).parameters))
+    return PlanHints("records", "records", fields=() if callable(work) else work.fields)
 
 
 @with_hints(_hints, Traits(imports_function=True))
@@ -45,11 +48,15 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
 async def map_records(
     ctx: RecordContext,
     set: dict[str, str] | None = None,
+    explode: str | None = None,
+    rename: dict[str, str] | None = None,
+    keep: Names | None = None,
+    drop: Names | None = None,
     function: str | None = None,
     concurrency: int = 16,
 ) -> None:
-    """Sets fields from expressions, or replaces each record with what a function returns."""
-    work = _prepare(set, function, concurrency)
+    """Sets, renames and drops fields, or replaces each record with what a function returns."""
+    work = _prepare(set, explode, rename, keep, drop, function, concurrency)
     if left := ctx.state.get("left"):
         ctx.lineage = left["trail"]
         kind = JsonLines if left["json"] else Values
@@ -68,22 +75,22 @@ async def map_records(
 
 async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: int) -> None:
     """A slow function leaves the rest of the batch in the state, so the task can still move."""
+    problems: Problems = {}
+    if isinstance(work, FieldChanges):
+        results = work.apply(batch, problems)
+        work.watch(ctx, batch)
+        await _send(ctx, batch, results, problems, work.rejects, work.header(batch.header))
+        return
     records = batch.decoded()
     while True:
-        problems: Problems = {}
-        if isinstance(work, dict):
-            _watch_for_nested(ctx, work, batch)
-            results = _set_fields(work, batch, records, problems)
-            ctx.look_for(_fields(work), batch)
-        elif _is_async(work):
+        problems = {}
+        if _is_async(work):
             results = await _call_together(work, records, problems, concurrency)
         else:
             results = _call_in_turn(work, records, problems)
-        if callable(work) and not ctx.state.get("returned"):
+        if not ctx.state.get("returned"):
             _watch_for_none(ctx, work, results, problems)
-        header = _header(work, batch)
-        output = Values(results, batch.source, batch.lines[: len(results)], header)
-        await _send(ctx, batch, output, problems)
+        await _send(ctx, batch, results, problems, Records.rejects)
         if len(results) == len(records):
             ctx.state.pop("left", None)
             return
@@ -96,29 +103,6 @@ async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: in
             "trail": ctx.lineage,
         }
         await ctx.safe_point()
-
-
-def _header(work: Work, batch: Records) -> list[str]:
-    """A function's output has no header, since nothing can tell what it would have returned."""
-    if isinstance(work, dict) and batch.header:
-        return [*dict.fromkeys([*batch.header, *work])]
-    return []
-
-
-def _watch_for_nested(ctx: RecordContext, work: Mapping[str, Expression], batch: Records) -> None:
-    """Whoever sets `user.email` may believe that the old value is gone."""
-    for name, expression in work.items():
-        is_copy = expression.text.strip() == name
-        if "." not in name or is_copy or name in ctx.state.get("nested", ()):
-            continue
-        roots, values = batch.columns([root := name.partition(".")[0], name])
-        pairs = zip(roots, values, strict=True)
-        if any(isinstance(outer, dict) and value is not None for outer, value in pairs):
-            ctx.state.setdefault("nested", []).append(name)
-            ctx.warn(
-                f'set makes a top-level field called "{name}", and leaves what is inside "{root}" '
-                "as it is; to change that, use a function"
-            )
 
 
 def _watch_for_none(
@@ -137,65 +121,83 @@ def _watch_for_none(
         ctx.state["dropped"] = ctx.state.get("dropped", 0) + dropped
 
 
-async def _send(ctx: RecordContext, batch: Records, results: Values, problems: Problems) -> None:
-    output = _without_gaps(results, problems)
+async def _send(
+    ctx: RecordContext,
+    batch: Records,
+    results: list[Any],
+    problems: Problems,
+    rejects: Callable[[Records, Problems], list[Reject]],
+    header: Sequence[str] = (),
+) -> None:
+    """`results` has a dict, a list of them or None for each of the batch's first rows."""
+    rows: Sequence[int] = range(len(results))
+    lines, step = batch.lines[: len(results)], len(results) or 1
+    if problems or not {*map(type, results)} <= {dict}:
+        results, rows = _flattened(results, problems)
+        lines, step = lines and [lines[row] for row in rows], _AT_ONCE
     try:
-        await ctx.reject_all(bad := batch.rejects(problems))
+        await ctx.reject_all(bad := rejects(batch, problems))
     except BadRecordError as error:
         if isinstance(reason := bad[0].reason, _Raised):
             raise BadRecordError(f"{error}\n{reason.traceback}") from None
         raise
-    try:
-        await ctx.emit(output)
-    except StreamgridError:
-        stuck = {row: why for row, why in ctx.unsendable(results).items() if row not in problems}
-        if not stuck:
-            raise
-        await ctx.reject_all(batch.rejects(stuck))
-        await ctx.emit(_without_gaps(results, problems | stuck))
+    whole = Values(results, batch.source, lines, header)
+    for at in range(0, len(whole) or 1, step):
+        output = whole if len(whole) <= step else whole[at : at + step]
+        try:
+            await ctx.emit(output)
+        except StreamgridError:
+            if not (stuck := ctx.unsendable(output)):
+                raise
+            new = {rows[at + n]: why for n, why in stuck.items() if rows[at + n] not in problems}
+            problems |= new
+            await ctx.reject_all(rejects(batch, new))
+            await ctx.emit(output.without(stuck))
 
 
-def _set_fields(
-    work: Mapping[str, Expression], batch: Records, records: list[Any], problems: Problems
-) -> list[Any]:
-    batch.columns(tuple(work)[:1] if isinstance(batch, Values) else ())  # refuses all but dicts
-    batch.columns(_fields(work))  # all in one pass
-    columns = {name: expression(batch, problems) for name, expression in work.items()}
-    for name, column in columns.items():
-        for record, value in zip(records, column, strict=True):
-            record[name] = value
-    return records
-
-
-def _without_gaps(results: Values, problems: Problems) -> Values:
-    if not problems and {*map(type, results.items)} <= {dict}:
-        return results
-    for row, result in enumerate(results.items):
-        if inspect.iscoroutine(result):
-            result.close()
+def _flattened(results: list[Any], problems: Problems) -> tuple[list[Any], list[int]]:
+    """The records among the results, and the row that each was made from."""
+    records, rows = [], list[int]()
+    for row, result in enumerate(results):
+        if result is None or row in problems:
+            continue
+        made = result if isinstance(result, list) else [result]
+        if all(isinstance(each, dict) for each in made):
+            records += made
+            rows += [row] * len(made)
+        elif coroutines := [*filter(inspect.iscoroutine, made)]:
+            for each in coroutines:
+                each.close()
             problems[row] = "the function returned a coroutine; await it in an `async def`"
-        elif not (result is None or isinstance(result, dict)):
-            problems[row] = f"the function returned {result!r:.60}; return a dict, or None"
-    rows = enumerate(results.items)
-    return results.select([result is not None and row not in problems for row, result in rows])
+        else:
+            problems[row] = (
+                f"the function returned {result!r:.60}; return a dict, a list of dicts, or None"
+            )
+    return records, rows
 
 
-def _fields(work: Mapping[str, Expression]) -> tuple[str, ...]:
-    return tuple(field for expression in work.values() for field in expression.fields)
-
-
-def _prepare(assignments: dict[str, str] | None, function: str | None, concurrency: int) -> Work:
+def _prepare(
+    set: dict[str, str] | None,
+    explode: str | None,
+    rename: dict[str, str] | None,
+    keep: list[str] | None,
+    drop: list[str] | None,
+    function: str | None,
+    concurrency: int,
+) -> Work:
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise OptionError("concurrency", f"it must be from 1 to {MAX_CONCURRENCY}")
-    if bool(assignments) == bool(function):
-        raise OptionError("set", "map takes either set, as in {kb: bytes / 1000}, or function")
+    if keep == []:
+        raise OptionError("keep", "name a field at least, or remove it")
+    if any((set, explode, rename, keep, drop)) == bool(function):
+        raise OptionError(
+            "set",
+            "map takes either set, explode, rename, keep and drop, as in "
+            "set: {kb: bytes / 1000}, or else function",
+        )
     if function:
         return _load(function)
-    work = {}
-    for name, text in (assignments or {}).items():
-        with blaming(f"set.{name}"):
-            work[name] = Expression(text)
-    return work
+    return FieldChanges(set or {}, explode or None, rename or {}, keep or (), drop or ())
 
 
 def _load(reference: str) -> Function:
@@ -209,7 +211,9 @@ def _load(reference: str) -> Function:
         raise OptionError("function", f'"{reference}" is a task; name it in uses, or drop @task')
     is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
     if not callable(function) or is_generator or not _takes_one(function):
-        raise OptionError("function", f'"{reference}" must take a record, and return one or None')
+        raise OptionError(
+            "function", f'"{reference}" must take a record, and return one, a list or None'
+        )
     return function
 
 
@@ -304,6 +308,8 @@ async def _call_together(
 
 def _own(result: Any) -> Any:
     """A function may fill the same dict on every call."""
+    if isinstance(result, list):
+        return [each.copy() if isinstance(each, dict) else each for each in result]
     return result.copy() if isinstance(result, dict) else result
 
 

@@ -84,6 +84,12 @@ def test_filter(uses):
     assert run_task(uses, [[{"a": 1}], [{"a": 0}]], options={"where": "a"}).records == [{"a": 1}]
 
 
+@covers("route")
+def test_route(uses):
+    options = {"routes": [{"name": "some", "condition": "a"}], "unmatched": "drop"}
+    assert run_task(uses, [[{"a": 1}], [{"a": 0}]], options=options).records == [{"a": 1}]
+
+
 @covers("map")
 def test_map(uses):
     assert run_task(uses, [[{}], [{}]], options={"set": {"a": "1"}}).records == [{"a": 1}] * 2
