@@ -20,6 +20,7 @@ BUILTINS = {
     "filter": "streamgrid.tasks.records.filter:filter_records",
     "map": "streamgrid.tasks.records.map:map_records",
     "route": "streamgrid.tasks.records.route:route",
+    "dedupe": "streamgrid.tasks.records.dedupe:dedupe",
     "aggregate": "streamgrid.tasks.records.aggregate:aggregate",
     "relay": "streamgrid.tasks.relay:relay",
     "checksum": "streamgrid.tasks.checksum:checksum",

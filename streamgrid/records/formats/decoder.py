@@ -1,6 +1,7 @@
 """One stream of bytes to batches of records, and to the rejects that are not."""
 
 import codecs
+import re
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -9,10 +10,16 @@ from streamgrid.records.batch import JsonLines, Records, Reject, Values
 from streamgrid.records.formats import json_lines
 from streamgrid.records.formats.csv.column_types import Kind, TypeInference
 from streamgrid.records.formats.csv.reader import CsvReader
+from streamgrid.records.formats.json_array import ItemCutter
 from streamgrid.records.formats.lines import Lines, Splitter
+from streamgrid.records.formats.multiline import Joiner
 from streamgrid.records.formats.options import ReadOptions
 
-_ONE_A_LINE = "jsonl takes one object on each line"
+_ADVICE = {
+    "jsonl": "jsonl takes one object on each line",
+    "json": "json takes an array of objects",
+}
+_LINE_BREAK = re.compile(rb"[\r\n]\s*")
 
 
 class Decoder:
@@ -39,6 +46,12 @@ class Decoder:
             any_end=options.format != "lines",
         )
         self._csv = CsvReader(options, self._splitter, saved.setdefault("table", {}), kinds, prior)
+        self._cutter = self._joiner = None
+        if options.format == "json":
+            self._cutter = ItemCutter(source, options.max_record, saved.setdefault("array", {}))
+        if options.multiline:
+            start, event = re.compile(options.multiline.start), saved.setdefault("event", {})
+            self._joiner = Joiner(start, source, options.max_record, event)
 
     def take_warnings(self) -> list[str]:
         """The warnings of the latest `feed`."""
@@ -53,7 +66,12 @@ class Decoder:
         return self._csv.count(lines, inference, last=last)
 
     def feed(self, data: bytes, *, last: bool = False) -> tuple[Records, list[Reject]]:
+        if self._cutter:
+            items = self._cutter.feed(self._splitter.as_utf8(data, last), last=last)
+            return self._sift(self._only_text(items)), sorted(items.rejects, key=attrgetter("line"))
         lines = self._splitter.feed(data, last=last)
+        if self._joiner:
+            return self._as_events(self._joiner.feed(lines, last=last))
         batch: Records = Values([])
         if self._format == "csv" and (lines.items or lines.cut or last):
             batch = self._csv.feed(lines, last=last)
@@ -61,6 +79,17 @@ class Decoder:
             text = self._only_text(lines)
             batch = self._as_objects(text) if self._format == "jsonl" else self._as_lines(text)
         return batch, sorted(lines.rejects, key=attrgetter("line"))
+
+    def flush(self) -> tuple[Records, list[Reject]]:
+        """Gives up waiting for more lines of the latest event of `multiline`."""
+        assert self._joiner
+        return self._as_events(self._joiner.feed(Lines([], (), []), last=True))
+
+    def _as_events(self, events: Lines) -> tuple[Records, list[Reject]]:
+        text = self._only_text(events)
+        records = [{"line": item[:-1].decode()} for item in text.items]
+        rejects = sorted(events.rejects, key=attrgetter("line"))
+        return Values(records, self._source, text.numbers), rejects
 
     def _only_text(self, lines: Lines) -> Lines:
         if _is_utf8(lines.text or b"".join(lines.items)):
@@ -94,11 +123,21 @@ class Decoder:
             if not item.strip():
                 continue
             if problem := _flaw(item):
-                lines.rejects.append(Reject(problem, item, self._source, number))
+                reason = f"{problem}; {_ADVICE[self._format]}"
+                lines.rejects.append(Reject(reason, item, self._source, number))
             else:
-                items.append(item + b"\n")
+                items.append((_LINE_BREAK.sub(b"", item) if self._cutter else item) + b"\n")
                 numbers.append(number)
         return JsonLines(items, self._source, numbers)
+
+
+def holds_event(saved: dict[str, Any]) -> bool:
+    """Whether a decoder with this state has something to `flush`."""
+    return bool(saved.get("event"))
+
+
+def is_mid_line(saved: dict[str, Any]) -> bool:
+    return bool(saved["lines"]["rest"])
 
 
 def _flaw(line: bytes) -> str | None:
@@ -107,8 +146,8 @@ def _flaw(line: bytes) -> str | None:
     except json_lines.UNREADABLE as error:
         cause = getattr(error, "msg", "it is nested too deeply").lower()
         where = f" at character {error.pos + 1}" if hasattr(error, "pos") else ""
-        return f"it is not valid JSON ({cause.removesuffix(' at')}{where}); {_ONE_A_LINE}"
-    return None if isinstance(value, dict) else f"it is JSON, but not an object; {_ONE_A_LINE}"
+        return f"it is not valid JSON ({cause.removesuffix(' at')}{where})"
+    return None if isinstance(value, dict) else "it is JSON, but not an object"
 
 
 def _is_utf8(data: bytes) -> bool:

@@ -33,7 +33,7 @@ _COUNTED = re.compile(rb"([1-9][0-9]{0,8}) (?=<[0-9]{1,3}>)")
 _NULS = re.compile(rb"\0{4,}")
 _LONG_RUN = 256
 """A shorter run of NULs within a line may be the padding of a field."""
-_EXCERPT = 1024
+EXCERPT = 1024
 _SPOIL = "streamgrid.spoil"
 """Turns bytes that will not decode into invalid UTF-8, so that only their line is refused."""
 codecs.register_error(_SPOIL, lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -79,7 +79,7 @@ class Splitter:
 
     def feed(self, data: bytes, *, last: bool = False) -> Lines:
         saved = self._saved
-        data, self.warnings = self._as_utf8(data, last), []
+        data, self.warnings = self.as_utf8(data, last), []
         if b"\0" in data or "nuls" in saved:
             data = self._without_holes(data, last)
         rest, first = saved["rest"], saved["line"]
@@ -136,19 +136,20 @@ class Splitter:
         reason = f"the line is longer than {format_size(self._limit)}; raise max_record"
         for number, item in zip(lines.numbers, lines.items, strict=True):
             if saved.pop("overlong", False) or len(item.rstrip(b"\r\n")) > self._limit:
-                excerpt = item[: min(_EXCERPT, self._limit)]
+                excerpt = item[: min(EXCERPT, self._limit)]
                 lines.rejects.append(Reject(reason, excerpt, self.source, number))
                 cut.append((number, item.count(b'"') % 2 == 1))
             else:
                 items.append(item)
                 numbers.append(number)
         if len((rest := saved["rest"]).rstrip(b"\r")) > self._limit or saved.get("overlong"):
-            head, tail = rest[:_EXCERPT], rest[_EXCERPT:]
+            head, tail = rest[:EXCERPT], rest[EXCERPT:]
             odd_quote = b'"' * (tail[:-1].count(b'"') % 2)
             saved.update(overlong=True, rest=head + odd_quote + tail[-1:])
         return Lines(items, numbers, lines.rejects, cut=cut)
 
-    def _as_utf8(self, data: bytes, last: bool) -> bytes:
+    def as_utf8(self, data: bytes, last: bool) -> bytes:
+        """The first step of `feed`, for input that is not cut at its lines."""
         saved = self._saved
         if "encoding" not in saved:
             data = saved.pop("head", b"") + data

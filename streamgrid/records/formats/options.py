@@ -1,14 +1,18 @@
 """The options with which formats are read."""
 
 import codecs
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from streamgrid.errors import OptionError
+from streamgrid.units import Duration
 
 Format = Literal["lines", "jsonl", "csv"]
 FileFormat = Literal["bytes", Format]
+ReadFormat = Literal[Format, "json"]
+ReadFileFormat = Literal[FileFormat, "json"]
 DecimalMark = Literal[".", ","]
 CellType = Literal["text", "int", "float"]
 Types = Literal["text"] | dict[str, CellType]
@@ -16,6 +20,25 @@ Types = Literal["text"] | dict[str, CellType]
 MAX_RECORD = 4 * 2**20
 LARGEST_MAX_RECORD = 15 * 2**20
 SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Multiline:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    start: str
+    timeout: Duration = 2.0
+
+    def check(self) -> None:
+        """Raises OptionError."""
+        try:
+            starts_always = re.search(self.start, "") and re.search(self.start, "\t.")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise OptionError("multiline.start", f"it is no regular expression: {error}") from None
+        if starts_always:
+            raise OptionError("multiline.start", r"it matches every line; try one like ^\d{4}-")
+        if self.timeout <= 0:
+            raise OptionError("multiline.timeout", "it must be more than 0")
 
 
 @dataclass(frozen=True)
@@ -31,11 +54,16 @@ class ReadOptions:
     columns: Sequence[str] | None = None
     types: Types | None = None
     sample: int = SAMPLE
+    multiline: Multiline | None = None
 
     def __post_init__(self) -> None:
         csv_only = ("delimiter", "decimal", "header_line", "columns", "types", "sample")
         unused = {"csv": (), "bytes": ("encoding", "max_record", *csv_only)}
         refuse_unused(self, self.format, unused.get(self.format, csv_only))
+        if self.multiline:
+            if self.format != "lines":
+                raise OptionError("multiline", "it joins lines of text; set format: lines")
+            self.multiline.check()
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except (LookupError, ValueError):

@@ -33,7 +33,8 @@ from streamgrid.records.formats.options import (
     MAX_RECORD,
     SAMPLE,
     DecimalMark,
-    FileFormat,
+    Multiline,
+    ReadFileFormat,
     ReadOptions,
     Types,
 )
@@ -128,6 +129,8 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
     if options["rotated"] and glob.is_glob(options["path"]):
         raise OptionError("rotated", "it is for one log; give each its own task, without a glob")
     follow = options["follow"]
+    if follow and options["format"] == "json":
+        raise OptionError("follow", "an array does not grow at its end; set format: jsonl")
     is_fixed = is_raw and not (follow or glob.is_glob(options["path"]))
     gives: DataKind = "bytes" if is_raw else "records"
     return PlanHints(gives=gives, replayable=not follow, deterministic=is_fixed)
@@ -138,7 +141,7 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
 async def read(
     ctx: RecordContext,
     path: InputPath,
-    format: FileFormat = "bytes",
+    format: ReadFileFormat = "bytes",
     encoding: str = "utf-8",
     max_record: Size = MAX_RECORD,
     delimiter: str | None = None,
@@ -149,12 +152,22 @@ async def read(
     sample: int = SAMPLE,
     follow: bool = False,
     rotated: str | None = None,
+    multiline: Multiline | None = None,
 ) -> None:
     """Sends a file, a block device or the files of a glob; with follow, a log as it grows."""
     reading = ReadOptions(
-        format, encoding, max_record, delimiter, decimal, header_line, columns, types, sample
+        format,
+        encoding,
+        max_record,
+        delimiter,
+        decimal,
+        header_line,
+        columns,
+        types,
+        sample,
+        multiline,
     )
-    keep_fixed(ctx, path=path, format=format)
+    keep_fixed(ctx, path=path, format=format, multiline=bool(multiline))
     state = ctx.state
     if follow and "ahead" in state:
         raise TaskError("it was saved without follow; change that back, or start the job afresh")

@@ -95,6 +95,11 @@ def test_map(uses):
     assert run_task(uses, [[{}], [{}]], options={"set": {"a": "1"}}).records == [{"a": 1}] * 2
 
 
+@covers("dedupe")
+def test_dedupe(uses):
+    assert run_task(uses, [[{"a": 1}], [{"a": 1}]], options={"by": "a"}).records == [{"a": 1}]
+
+
 @covers("aggregate")
 def test_aggregate(uses):
     assert run_task(uses, [[{}], [{}]], options={"values": {"n": "count()"}}).records == [{"n": 2}]

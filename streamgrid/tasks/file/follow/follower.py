@@ -16,6 +16,7 @@ from typing import TypeVar
 from streamgrid.api.record_context import RecordContext
 from streamgrid.concurrency import subtask
 from streamgrid.errors import TransientError, cause_of
+from streamgrid.records.formats.decoder import holds_event
 from streamgrid.records.formats.options import ReadOptions
 from streamgrid.tasks.file import glob
 from streamgrid.tasks.file.follow import loss_warnings, rewrites, start_positions
@@ -169,19 +170,31 @@ class Follower:
     async def _send_all(self, survey: Survey) -> bool:
         """Returns whether it has caught up. A log's later files wait for its earlier ones."""
         behind: set[str] = set()
+        rotated: dict[str, Position] = {}
+        """For each log, the latest of its earlier files, if that holds an unfinished event."""
         caught_up = True
         self._expect_partitions(survey.positions)
         for position in survey.positions:
             if is_closed(position) or position["log"] in behind:
                 continue
             if has_more(position):
+                if earlier := rotated.pop(position["log"], None):
+                    await self._flush(earlier)
                 self._ctx.switch_partition(_partition(position))
+            elif self._emitter.has_timed_out(position, survey.made):
+                await self._flush(position)
             if is_at_end := await self._send(position, survey):
                 self._unread.reach_end(position)
             if not (is_at_end and await self._close_if_finished(position, survey)):
                 caught_up = False
                 behind.add(position["log"])
+            elif not position["live"] and holds_event(position["decoder"]):
+                rotated[position["log"]] = position
         return caught_up
+
+    async def _flush(self, position: Position) -> None:
+        self._ctx.switch_partition(_partition(position))
+        await self._emitter.flush(position)
 
     def _expect_partitions(self, positions: list[Position]) -> None:
         behind = {_partition(position) for position in positions if has_more(position)}

@@ -6,6 +6,7 @@ writes neither a byte-order mark nor a CSV header again.
 
 import codecs
 import csv
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -14,14 +15,15 @@ from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import BadRecordError, TaskError
 from streamgrid.records.formats.csv.column_types import is_number
 from streamgrid.records.formats.csv.dialect import Dialect
+from streamgrid.records.formats.decoder import holds_event, is_mid_line
 from streamgrid.records.formats.lines import Splitter
 from streamgrid.records.formats.options import ReadOptions
 from streamgrid.tasks.file.follow import rewrites
 from streamgrid.tasks.file.follow.file_bytes import MARK, is_binary
 from streamgrid.tasks.file.follow.open_handles import Block
-from streamgrid.tasks.file.follow.positions import Position
+from streamgrid.tasks.file.follow.positions import Position, has_more
 from streamgrid.tasks.input_checks import whole_lines
-from streamgrid.tasks.records.decode_encode import decoder_for
+from streamgrid.tasks.records.decode_encode import decoder_for, send_decoded
 
 _ZEROS = 256 * 2**10
 _WIDTHS = {"utf-16": 2, "utf-32": 4}
@@ -41,11 +43,14 @@ class LogFormat(TypedDict, total=False):
 class Emitter:
     def __init__(self, ctx: RecordContext, reading: ReadOptions, is_one_log: bool) -> None:
         self._ctx, self._reading, self._is_one_log = ctx, reading, is_one_log
+        self._fed_at: dict[int, float] = {}
+        """When each file that holds an unfinished event of `multiline` last gave data."""
 
     async def pass_on(self, position: Position, block: Block) -> None:
         if not (data := block.data):
             return
         self._ctx.restrict(block.access)
+        self._fed_at.pop(position["number"], None)
         if position.pop("closed", None) and position.get("mid_line"):
             self._ctx.warn(
                 f"{self._ctx.worker}:{position['name']} grew long after it was rotated, so the "
@@ -71,6 +76,21 @@ class Emitter:
         if position["decoder"] and "closed" not in position:
             await self._emit(position, b"", last=True)
         position["closed"] = position["stamp"]
+        self._fed_at.pop(position["number"], None)
+
+    def has_timed_out(self, position: Position, surveyed: float) -> bool:
+        """Whether an event has waited long enough, by what a survey at that time has shown."""
+        multiline, saved = self._reading.multiline, position["decoder"]
+        if not (multiline and holds_event(saved)) or is_mid_line(saved) or has_more(position):
+            return False
+        fed_at = self._fed_at.setdefault(position["number"], time.monotonic())
+        return surveyed - fed_at >= multiline.timeout
+
+    async def flush(self, position: Position) -> None:
+        """Sends the unfinished event of `multiline`."""
+        self._fed_at.pop(position["number"], None)
+        decoder = decoder_for(self._ctx, self._reading, position["name"], position["decoder"])
+        await send_decoded(self._ctx, *decoder.flush())
 
     def forget_all_but(self, logs: set[str]) -> None:
         formats = self._ctx.state.get("habits", {})
@@ -131,8 +151,7 @@ class Emitter:
             _learn_format(known, saved, kinds)
         for warning in decoder.take_warnings():
             ctx.warn(warning)
-        await ctx.reject_all(rejects)
-        await ctx.emit(batch)
+        await send_decoded(ctx, batch, rejects)
 
 
 def _learn_format(known: LogFormat, saved: dict[str, Any], kinds: dict[str, Any]) -> None:

@@ -63,10 +63,10 @@ class Tail:
             self.accesses.append(self.access)
 
     def expect_partitions(self, behind, caught_up):
-        self.expected = behind
+        self.expected, self.caught_up = behind, caught_up
 
     def switch_partition(self, name):
-        assert name in self.expected
+        assert name in self.expected or (self.options.get("multiline") and name in self.caught_up)
         self.partition = name
 
     def restrict(self, access):
