@@ -39,6 +39,7 @@ class Records(ABC):
         source: str = "",
         lines: Sequence[int] = (),
         header: Sequence[str] = (),
+        modified: float | None = None,
     ) -> None:
         self.items = items
         self.source = source
@@ -47,13 +48,17 @@ class Records(ABC):
         """The line of the source on which each record begins. Empty if that is not known."""
         self.header = header
         """The columns of the records' table. With a header, even an empty batch is sent."""
+        self.modified = modified
+        """When the file was last written, in seconds since 1970. None if there is no file."""
         self._columns: dict[str, Column] = {}
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, rows: slice) -> Self:
-        part = type(self)(self.items[rows], self.source, self.lines[rows], self.header)
+        part = type(self)(
+            self.items[rows], self.source, self.lines[rows], self.header, self.modified
+        )
         part._columns = {name: column[rows] for name, column in self._columns.items()}
         return part
 
@@ -66,7 +71,7 @@ class Records(ABC):
             return [*itemgetter(*rows)(column)] if len(rows) > 1 else [column[row] for row in rows]
 
         lines = self.lines and pick(self.lines)
-        part = type(self)(pick(self.items), self.source, lines, self.header)
+        part = type(self)(pick(self.items), self.source, lines, self.header, self.modified)
         part._columns = {name: pick(column) for name, column in self._columns.items()}
         return part
 
@@ -76,7 +81,7 @@ class Records(ABC):
         if not is_alike or bool(other.lines) != bool(self.lines):
             return None
         lines = [*self.lines, *other.lines]
-        return type(self)(self.items + other.items, self.source, lines, self.header)
+        return type(self)(self.items + other.items, self.source, lines, self.header, other.modified)
 
     def without(self, rows: Problems) -> Self:
         return self.select([row not in rows for row in range(len(self))]) if rows else self

@@ -36,7 +36,8 @@ class ItemCutter:
 
     def feed(self, data: bytes, *, last: bool) -> Lines:
         saved, at = self._saved, 0
-        data, items = saved.pop("rest", b"") + data, Lines([], numbers := [], [])
+        numbers: list[int] = []
+        data, items = saved.pop("rest", b"") + data, Lines([], numbers, [])
         while at < len(data):
             if "item" not in saved:
                 at = self._find_item(data, at)

@@ -26,7 +26,8 @@ class Joiner:
 
     def feed(self, lines: Lines, *, last: bool) -> Lines:
         """Each item of the result is an event. A line that was too long spoils its whole event."""
-        whole, starts = Lines([], numbers := [], []), self.start.search
+        numbers: list[int] = []
+        whole, starts = Lines([], numbers, []), self.start.search
         cut = [(each.line, each.record) for each in lines.rejects]
         too_long = {number for number, _ in cut}
         every = sorted([*zip(lines.numbers, lines.items, strict=True), *cut], key=itemgetter(0))

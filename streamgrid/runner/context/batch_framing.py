@@ -1,7 +1,7 @@
 """Batches to frames, and back.
 
 A payload of records opens with where they came from: a length, then the source, the lines, the
-header, and whether they are partial aggregates.
+header, whether they are partial aggregates, and when their file was modified.
 """
 
 import gc
@@ -22,7 +22,9 @@ MAX_WHOLE = 2**20
 
 _LENGTH = struct.Struct("!I")
 _write = msgspec.msgpack.Encoder().encode
-_read_origin = msgspec.msgpack.Decoder(tuple[bytes, int | list[int], list[bytes], bool]).decode
+_read_origin = msgspec.msgpack.Decoder(
+    tuple[bytes, int | list[int], list[bytes], bool, float | None]
+).decode
 
 
 def accept(batch: object) -> bytes | Records:
@@ -66,7 +68,7 @@ def unpack(frame: Frame) -> bytes | Records:
     if isinstance(frame.parsed, Records):
         return frame.parsed
     start = _LENGTH.size + _LENGTH.unpack_from(frame.payload)[0]
-    name, lines, header, is_partial = _read_origin(frame.payload[_LENGTH.size : start])
+    name, lines, header, is_partial, modified = _read_origin(frame.payload[_LENGTH.size : start])
     if frame.kind is Kind.JSON_LINES:
         batch: Records = JsonLines.of(bytes(frame.payload[start:]))
     else:
@@ -74,6 +76,7 @@ def unpack(frame: Frame) -> bytes | Records:
         batch = kind(value_codec.decode(memoryview(frame.payload)[start:]))
     batch.source, *batch.header = (each.decode(errors="surrogatepass") for each in (name, *header))
     batch.lines = range(lines, lines + len(batch)) if isinstance(lines, int) else lines
+    batch.modified = modified
     return batch
 
 
@@ -91,7 +94,8 @@ def _pack_records(batch: Records, as_json: bool) -> list[Frame]:
         parts = (batch[at : at + step] for at in range(0, len(batch), step))
         return [frame for part in parts for frame in _pack_records(part, as_json)]
     name, *header = (each.encode(errors="surrogatepass") for each in (batch.source, *batch.header))
-    origin = _write((name, _briefly(batch.lines), header, isinstance(batch, PartialAggregates)))
+    is_partial = isinstance(batch, PartialAggregates)
+    origin = _write((name, _briefly(batch.lines), header, is_partial, batch.modified))
     if len(payload := b"".join((_LENGTH.pack(len(origin)), origin, body))) > MAX_PAYLOAD:
         raise TaskError(f"a record of {len(payload)} bytes is over the limit of {MAX_PAYLOAD}")
     return [Frame(kind, payload=payload, parsed=batch if isinstance(batch, JsonLines) else None)]

@@ -63,6 +63,7 @@ class BlockReader:
 
     size: int
     access: Access
+    modified: float
     _content: IO[bytes]
 
     def __init__(self, disk: Disk, path: str, codec: Codec | None, offset: int, large: int) -> None:
@@ -82,6 +83,7 @@ class BlockReader:
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)):
             raise self._disk.failure("it is not a regular file")
         self.size, self.access = status.st_size, access_of(file.fileno())
+        self.modified = status.st_mtime
         if stat.S_ISBLK(status.st_mode):
             self.size = file.seek(0, os.SEEK_END)
             file.seek(0)
@@ -257,14 +259,17 @@ async def _send(ctx: RecordContext, disk: Disk, path: str, reading: ReadOptions,
         ctx.progress(done + min(state["offset"], reader.size), total)
         while blocks := await disk.call(reader.next_blocks):
             for end, block in blocks:
-                await (emit_decoded(ctx, decoder, block) if decoder else ctx.emit(block))
+                if decoder:
+                    await emit_decoded(ctx, decoder, block, modified=reader.modified)
+                else:
+                    await ctx.emit(block)
                 state["offset"] += len(block)
                 ctx.progress(done + end, total)
                 await ctx.safe_point()
         if await disk.call(reader.identity) != identity:
             raise disk.failure("it changed while it was being read; copy it once it is at rest")
         if decoder:
-            await emit_decoded(ctx, decoder, b"", last=True)
+            await emit_decoded(ctx, decoder, b"", last=True, modified=reader.modified)
     finally:
         await disk.call(reader.close)
     return reader.size

@@ -135,15 +135,23 @@ def decoder_for(
 
 
 async def emit_decoded(
-    ctx: RecordContext, decoder: Decoder, data: bytes, *, last: bool = False
+    ctx: RecordContext,
+    decoder: Decoder,
+    data: bytes,
+    *,
+    last: bool = False,
+    modified: float | None = None,
 ) -> None:
     batch, rejects = decoder.feed(data, last=last)
     for warning in decoder.take_warnings():
         ctx.warn(warning)
-    await send_decoded(ctx, batch, rejects)
+    await send_decoded(ctx, batch, rejects, modified)
 
 
-async def send_decoded(ctx: RecordContext, batch: Records, rejects: list[Reject]) -> None:
+async def send_decoded(
+    ctx: RecordContext, batch: Records, rejects: list[Reject], modified: float | None = None
+) -> None:
+    batch.modified = modified
     await ctx.reject_all(rejects)
     await ctx.emit(batch)
 

@@ -145,7 +145,7 @@ class _EventTime:
 
     def read(self, batch: Records, problems: Problems) -> Column:
         times: Column = []
-        for row, value in enumerate(*batch.columns([self._field])):
+        for row, value in enumerate(batch.columns([self._field])[0]):
             try:
                 times.append(self._timestamps(value))
             except ValueError as error:

@@ -60,7 +60,10 @@ async def map_records(
     if left := ctx.state.get("left"):
         ctx.lineage = left["trail"]
         kind = JsonLines if left["json"] else Values
-        await _apply(ctx, work, kind(left["items"], left["source"], left["lines"]), concurrency)
+        batch: Records = kind(
+            left["items"], left["source"], left["lines"], (), left.get("modified")
+        )
+        await _apply(ctx, work, batch, concurrency)
     is_concurrent = callable(work) and _is_async(work)
     async for batch in record_batches(ctx):
         if is_concurrent:
@@ -100,6 +103,7 @@ async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: in
             "items": batch.items,
             "source": batch.source,
             "lines": list(batch.lines),
+            "modified": batch.modified,
             "trail": ctx.lineage,
         }
         await ctx.safe_point()
@@ -141,7 +145,7 @@ async def _send(
         if isinstance(reason := bad[0].reason, _Raised):
             raise BadRecordError(f"{error}\n{reason.traceback}") from None
         raise
-    whole = Values(results, batch.source, lines, header)
+    whole = Values(results, batch.source, lines, header, batch.modified)
     for at in range(0, len(whole) or 1, step):
         output = whole if len(whole) <= step else whole[at : at + step]
         try:

@@ -20,6 +20,7 @@ from streamgrid.records.batch import Column, Problems, Records, Values
 from streamgrid.records.parsing import access_log, patterns, syslog
 from streamgrid.records.parsing.field_types import Converter, FieldType, converter
 from streamgrid.records.parsing.patterns import Fields, Parser
+from streamgrid.records.reshaping import without
 from streamgrid.records.timestamps import Timestamps
 from streamgrid.tasks.input_checks import blaming, gather, record_batches
 
@@ -38,7 +39,7 @@ class _Years:
 
     def turn_to(self, batch: Records) -> None:
         self._source = batch.source
-        self._written_by = datetime.fromtimestamp(time.time(), UTC).date()
+        self._written_by = datetime.fromtimestamp(batch.modified or time.time(), UTC).date()
 
     def __call__(self, month: int, day: int) -> int:
         if self._first is None:
@@ -141,9 +142,9 @@ async def parse(
         for name, convert in converters.items():
             _convert(rows, name, convert, problems)
         if keep or not _has_only(batch, field):
-            others = batch.decoded() if keep else map(partial(_without, field), batch.decoded())
+            others = batch.decoded() if keep else without(batch.decoded(), [field])
             rows = [own | new for own, new in zip(others, rows, strict=True)]
-        output = Values(rows, batch.source, batch.lines).without(problems)
+        output = Values(rows, batch.source, batch.lines, (), batch.modified).without(problems)
         ctx.look_for([*converters], output)
         await ctx.reject_all(batch.rejects(problems))
         await ctx.emit(output)
@@ -176,13 +177,3 @@ def _has_only(batch: Records, field: str) -> bool:
     """Whether no record has more than the text, which is so for the lines of a file."""
     is_flat = isinstance(batch, Values) and "." not in field
     return is_flat and max(map(len, batch.items), default=0) <= 1
-
-
-def _without(field: str, record: Any) -> Any:
-    """Changes no nested record, since batches may share those."""
-    if not isinstance(record, dict):
-        return record
-    root, _, rest = field.partition(".")
-    if field not in record and root in record:
-        return record | {root: _without(rest, record[root])}
-    return {name: value for name, value in record.items() if name != field}

@@ -90,7 +90,7 @@ class Emitter:
         """Sends the unfinished event of `multiline`."""
         self._fed_at.pop(position["number"], None)
         decoder = decoder_for(self._ctx, self._reading, position["name"], position["decoder"])
-        await send_decoded(self._ctx, *decoder.flush())
+        await send_decoded(self._ctx, *decoder.flush(), _modified(position))
 
     def forget_all_but(self, logs: set[str]) -> None:
         formats = self._ctx.state.get("habits", {})
@@ -151,7 +151,11 @@ class Emitter:
             _learn_format(known, saved, kinds)
         for warning in decoder.take_warnings():
             ctx.warn(warning)
-        await send_decoded(ctx, batch, rejects)
+        await send_decoded(ctx, batch, rejects, _modified(position))
+
+
+def _modified(position: Position) -> float | None:
+    return position["stamp"][1] / 10**9 or None
 
 
 def _learn_format(known: LogFormat, saved: dict[str, Any], kinds: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """`parse`, on lines as servers write them."""
 
-from datetime import date
+from datetime import UTC, date, datetime
 
 import pytest
 
@@ -169,3 +169,10 @@ def test_a_line_that_does_not_match_is_named():
 def test_mistaken_options(options, message):
     with pytest.raises(OptionError, match=message):
         parse("", **options)
+
+
+def test_the_year_goes_by_the_age_of_the_file():
+    lines = [{"line": f"{day} 12:00:00 web a: b"} for day in ("Dec 31", "Jan  1", "Feb 29")]
+    batch = Values(lines, modified=datetime(2016, 3, 5, tzinfo=UTC).timestamp())
+    records = run_task("parse", [batch[:1], batch[1:]], options={"format": "syslog"}).records
+    assert [each["time"][:10] for each in records] == ["2015-12-31", "2016-01-01", "2016-02-29"]
