@@ -14,6 +14,7 @@ FOR_LIBRARIES = ("ca_file", "cert_file", "key_file")
 _READ = {
     "file.read": ("path", "rotated"),
     "folder.read": ("path",),
+    "http.listen": ("cert_file", "key_file"),
     **dict.fromkeys(("mqtt.read", "mqtt.write", "kafka.read", "kafka.write"), FOR_LIBRARIES),
 }
 _WRITTEN = {"file.write": ("path",), "folder.read": ("receipts",), "folder.write": ("path",)}

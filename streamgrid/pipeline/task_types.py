@@ -20,7 +20,7 @@ COMMAND = "exec"
 FILE_READ = "file.read"
 STORING = ("file.write", "s3.write")
 """Beside a live sink, these are recordings."""
-SPOOLING = ("tcp.listen", "tcp.connect")
+SPOOLING = ("tcp.listen", "tcp.connect", "http.listen", "syslog.listen")
 """These take data before they send it, and a later job can go on from their spool."""
 RESIZING = ("compress", "decompress")
 """These send more or fewer bytes than they take."""

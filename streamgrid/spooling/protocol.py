@@ -52,6 +52,8 @@ class OpenRequest(Struct, frozen=True, kw_only=True):
     repeatable: bool = False
     """Every instance of the sink is given the same bytes, so they need not wait for a commit."""
     live: bool = False
+    is_ending: bool = False
+    """The job is draining, so a source that can be resumed only sends what it has spooled."""
 
 
 def pack(op: SpoolOp, offset: int, payload: bytes) -> list[bytes]:

@@ -11,12 +11,20 @@ that serve the task.
 
 A source that can be resumed outlives a power cut, so its task is sent only what has been synced.
 A further thread does that, and each sync covers all that came during the one before.
+
+An endpoint may *acknowledge* data to its senders, who then forget it. That is safe because it takes
+nothing before a checkpoint names the spool, and nothing once the task has asked for the end. So all
+that is synced reaches this task, or that of the job which resumes it.
 """
 
+import fcntl
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -25,7 +33,7 @@ from streamgrid.errors import TaskError, cause_of
 from streamgrid.files.durability import make_lasting_folder
 from streamgrid.files.full_disk import needs_room
 from streamgrid.spooling.arrival_times import ArrivalTimes
-from streamgrid.spooling.endpoints import Endpoint, spawn
+from streamgrid.spooling.endpoints import Endpoint, SpoolClosedError, SpoolFullError, spawn
 from streamgrid.spooling.protocol import BLOCK, OpenRequest, SpoolMessage, SpoolOp
 from streamgrid.spooling.spool import Spool
 
@@ -69,6 +77,10 @@ class SpooledStream:
         self._synced: int | None = None
         """The offset up to which the spool is on the disk, if it is one that is synced."""
         self._can_sync = True
+        self._offers = deque[tuple[int, Future[None]]]()
+        """Where each offer that is yet to be synced ends, and what waits for that."""
+        self._is_in_checkpoint = request.resumed
+        self._folder_lock = ExitStack()
         self._last_sent: dict[SpoolOp, int] = {}
         self._closed = self._is_disk_full = self._may_send = False
         self._warnings = deque[str](maxlen=_KEPT_WARNINGS)
@@ -79,8 +91,9 @@ class SpooledStream:
         self._failure: str | None = None
 
     def start(self, offset: int) -> None:
-        if self._attempt(lambda: self._open_spool(offset)):
-            spawn(self._run, self._deliver if self._request.is_sink else self._collect)
+        if self._attempt(lambda: self._open_spool(offset)) and not self._closed:
+            take = self._serve if self._endpoint.acknowledges else self._collect
+            spawn(self._run, self._deliver if self._request.is_sink else take)
             if self._synced is not None:
                 spawn(self._keep_syncing, self._synced)
 
@@ -88,6 +101,7 @@ class SpooledStream:
         self._may_send = False
         self.fail("it was ended")
         self._endpoint.abort()
+        self._folder_lock.close()
 
     # For the endpoint.
 
@@ -111,6 +125,30 @@ class SpooledStream:
         with self.changed:
             self._outage = cause or ""
             self.changed.notify_all()
+
+    def offer(self, data: bytes) -> Future[None]:
+        """Takes all of `data` or none, even across a crash. The future is done once it is synced.
+
+        Raises SpoolFullError or SpoolClosedError. The future has the latter if the sync fails.
+        """
+        with self.changed:
+            self.changed.wait_for(lambda: self._unsynced < _MAX_UNSYNCED or self._failure)
+            if self._closed or self._failure:
+                raise SpoolClosedError
+            if self._is_full:
+                raise SpoolFullError("the spool is full")
+            try:
+                if not self._try_to_append(data):
+                    raise SpoolFullError("the disk under the spool is full")
+            except OSError as error:
+                self.fail(f"cannot use its spool: {cause_of(error)}")
+                raise SpoolClosedError from None
+            synced = Future[None]()
+            synced.set_running_or_notify_cancel()  # so that it cannot be cancelled
+            self._offers.append((self._spool.end, synced))
+            self._arrivals.add(self._spool.end, time.monotonic())
+            self.changed.notify_all()
+            return synced
 
     # For the task.
 
@@ -142,7 +180,7 @@ class SpooledStream:
         elif op is SpoolOp.CLOSE and offset < self._spool.end:
             self.fail(_DIFFERS.format(offset))
         else:
-            self._committed = max(self._committed, offset)
+            self._committed, self._is_in_checkpoint = max(self._committed, offset), True
             self._closed |= op is SpoolOp.CLOSE
             if not self._request.is_sink:
                 self._arrivals.release(offset)
@@ -191,6 +229,10 @@ class SpooledStream:
         return 0 if self._synced is None else self._spool.end - self._synced
 
     @property
+    def _is_full(self) -> bool:
+        return self._spool.end - self._committed >= self._request.capacity
+
+    @property
     def _deliverable(self) -> int:
         return self._spool.end if self._request.repeatable else self._committed
 
@@ -220,6 +262,8 @@ class SpooledStream:
         is_takeover = request.resumed or bool(folder and folder.exists())
         if folder:
             folder.mkdir(0o700, parents=True, exist_ok=True)
+            if endpoint.resumable:
+                self._lock(folder)
         spool = self._spool = Spool(folder, request.capacity, offset, checked=not request.is_sink)
         self._committed = offset
         if is_takeover and endpoint.resumable:
@@ -236,11 +280,20 @@ class SpooledStream:
             make_lasting_folder(folder)
             self._synced, self._can_sync = spool.sync(spool.start), True
         endpoint.is_live = request.live
-        endpoint.start(self, is_sink=request.is_sink)
+        self._closed = request.is_ending and endpoint.resumable
+        if not self._closed:
+            endpoint.start(self, is_sink=request.is_sink)
+
+    def _lock(self, folder: Path) -> None:
+        """Waits for the server of a job that was stopped while its worker was cut off."""
+        descriptor = os.open(folder, os.O_RDONLY)
+        self._folder_lock.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
     def _recover(self, spool: Spool, offset: int) -> None:
         """Takes over the spool of a server that died, without the line that it left unfinished."""
-        self.warn("it was away for a while, and lacks whatever was on its way then")
+        if not self._endpoint.acknowledges:
+            self.warn("it was away for a while, and lacks whatever was on its way then")
         if not spool.start <= offset <= spool.end:
             self.warn("its spool was lost, and with it what had come since the checkpoint")
             spool.reset(offset)
@@ -252,10 +305,16 @@ class SpooledStream:
         with self.changed:
             self._endpoint.close()
 
+    def _serve(self) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self._is_in_checkpoint or self._closed or self._failure)
+            if self._closed or self._failure:
+                return
+        self._endpoint.serve()
+
     def _collect(self) -> None:
         def has_room() -> bool:
-            held = self._spool.end - self._committed
-            return held < self._request.capacity and self._unsynced < _MAX_UNSYNCED
+            return not self._is_full and self._unsynced < _MAX_UNSYNCED
 
         while data := self._endpoint.read():
             arrived = time.monotonic()
@@ -283,9 +342,13 @@ class SpooledStream:
                 with self.changed:
                     self._can_sync = False
                     self.fail(f"cannot sync its spool: {cause_of(error)}")
+                    while self._offers:
+                        self._offers.popleft()[1].set_exception(SpoolClosedError())
                 return
             with self.changed:
                 self._synced = synced
+                while self._offers and self._offers[0][0] <= synced:
+                    self._offers.popleft()[1].set_result(None)
                 self.changed.notify_all()
             time.sleep(max(0.0, next_at - time.monotonic()))
 
@@ -315,17 +378,21 @@ class SpooledStream:
 
     def _append(self, data: bytes, is_wanted: Callable[[], bool]) -> None:
         """Waits while the disk is full, which pushes back as a full spool does."""
-        while is_wanted() and not self._failure:
-            try:
-                self._spool.append(data)
-                return
-            except OSError as error:
-                if not needs_room(error):
-                    raise
-                if not self._is_disk_full:
-                    self.warn("the disk under its spool has been full, which holds the job up")
-                self._is_disk_full = True
-                self.changed.wait(_DISK_RETRY)
+        while is_wanted() and not self._failure and not self._try_to_append(data):
+            self.changed.wait(_DISK_RETRY)
+
+    def _try_to_append(self, data: bytes) -> bool:
+        """Returns False if the disk is full."""
+        try:
+            self._spool.append(data)
+        except OSError as error:
+            if not needs_room(error):
+                raise
+            if not self._is_disk_full:
+                self.warn("the disk under its spool has been full, which holds the job up")
+            self._is_disk_full = True
+            return False
+        return True
 
     def _attempt(self, work: Callable[[], None]) -> bool:
         try:

@@ -14,6 +14,8 @@ BUILTINS = {
     "exec": "streamgrid.tasks.exec.task:execute",
     "tcp.listen": "streamgrid.tasks.stdio_tcp:listen",
     "tcp.connect": "streamgrid.tasks.stdio_tcp:connect",
+    "http.listen": "streamgrid.tasks.listeners:http",
+    "syslog.listen": "streamgrid.tasks.listeners:syslog",
     "decode": "streamgrid.tasks.records.decode_encode:decode",
     "encode": "streamgrid.tasks.records.decode_encode:encode",
     "parse": "streamgrid.tasks.records.parse:parse",

@@ -1,6 +1,6 @@
 """A task's side of its spool server. These keys of the task's state are a stored format.
 
-offset   how many bytes a source has emitted, or a sink has passed to its spool server
+offset   how many bytes of its spool a source has emitted, or a sink has passed to its spool server
 spool    the spool server's folder
 warned   how many of the spool server's warnings the task has passed on
 """
@@ -20,6 +20,7 @@ from streamgrid.concurrency import BackgroundTasks, Signal, first_of
 from streamgrid.errors import OptionError, StreamgridError, cause_of
 from streamgrid.files.confinement import path_of
 from streamgrid.files.permissions import Access
+from streamgrid.records.batch import JsonLines
 from streamgrid.spooling.arrival_times import ArrivalTimes
 from streamgrid.spooling.protocol import BLOCK, HEADER, OpenRequest, SpoolMessage, SpoolOp, pack
 from streamgrid.spooling.spool import LEAST_CAPACITY, Spool, sync
@@ -41,17 +42,43 @@ def check_spool(size: int) -> None:
         raise OptionError("spool", "it must be at least 1MiB")
 
 
-async def run_source(ctx: SpoolContext, spec: EndpointSpec) -> None:
-    """Sends all that the endpoint gives, or has given by the time that the job drains."""
+def check_port(port: int) -> None:
+    if not 0 < port < 2**16:
+        raise OptionError("port", "it must be from 1 to 65535")
+
+
+@asynccontextmanager
+async def never_ending(ctx: SpoolContext) -> AsyncIterator[None]:
+    """For a source whose spool has the only copy of its data, and outlasts its spool server.
+
+    A draining job takes a source's exception for its end, and would then remove the spool.
+    """
+    ctx.never_ends()
+    try:
+        yield
+    except Exception as error:
+        ctx.fail(error)
+        await asyncio.Future()  # until that cancels the task
+
+
+async def run_source(ctx: SpoolContext, spec: EndpointSpec, *, as_records: bool = False) -> None:
+    """Sends all that the endpoint gives, or has given by the time that the job drains.
+
+    With `as_records`, the endpoint gives one JSON object on each line.
+    """
     async with _connected(ctx, await _find_server(ctx), spec, is_sink=False) as client:
         _, _, access = await ctx.wait(client.receive())
         ctx.restrict(msgspec.msgpack.decode(access, type=Access))
         async with BackgroundTasks(ctx.fail) as closing:
             closing.spawn(client.close_when_draining())
+            unfinished = b""
             while (message := await ctx.wait(client.receive()))[0] is SpoolOp.DATA:
                 _, arrived, data = message
+                if as_records:
+                    lines, newline, unfinished = (unfinished + data).rpartition(b"\n")
+                    data = lines + newline
                 ctx.note_backlog(arrived / 1e6)
-                await ctx.emit(data)
+                await ctx.emit(JsonLines.of(data) if as_records else data)
                 ctx.note_backlog(None)
                 ctx.state["offset"] += len(data)
 
@@ -206,6 +233,7 @@ async def _connected(
             folder=ctx.state.get("spool"),
             repeatable=is_sink and ctx.is_repeatable,
             live=ctx.is_live,
+            is_ending=server.is_ending,
             **spec._asdict(),
         )
         client.send(

@@ -4,6 +4,7 @@ A TCP task is a source if it has no inputs, and otherwise a sink.
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from streamgrid.api import task
@@ -37,8 +38,7 @@ async def stdout(ctx: SpoolContext, spool: Size = DEFAULT_CAPACITY) -> None:
 
 def _tcp_hints(options: Mapping[str, Any]) -> PlanHints:
     spool_client.check_spool(options["spool"])
-    if not 0 < options["port"] < 2**16:
-        raise OptionError("port", "it must be from 1 to 65535")
+    spool_client.check_port(options["port"])
     if options[ROLE] == "transform":
         raise OptionError("port", "data goes one way, so a task has inputs or consumers, not both")
     if options[ROLE] == "source":
@@ -72,7 +72,6 @@ async def _carry(ctx: SpoolContext, forever: bool, spool: int, **options: Any) -
     options["deadline"] = ctx.deadline
     kind = "TcpLines" if forever else "TcpStream"
     spec = spool_client.EndpointSpec(spool, f"streamgrid.spooling.endpoints.tcp:{kind}", options)
-    if forever:
-        ctx.never_ends()
     run = spool_client.run_source if ctx.role == "source" else spool_client.run_sink
-    await run(ctx, spec)
+    async with spool_client.never_ending(ctx) if forever else nullcontext():
+        await run(ctx, spec)

@@ -14,6 +14,7 @@ from streamgrid.tasks.live.backlog import backlog
 from tests.power_cuts.sink_context import SinkContext
 
 WHOLE_LINES = re.compile(rb"([0-9]{3}[a-c]\n)*")
+WHOLE_REQUESTS = re.compile(rb"([0-9]{3}[a-c]\nend\n)*")
 
 
 class Senders(Endpoint):
@@ -81,6 +82,42 @@ async def endless_source(disk, *, from_format_1=False):
             source.abort()
 
 
+class Clients(Endpoint):
+    resumable = acknowledges = True
+
+    def serve(self):
+        """The scenario makes the offers itself."""
+
+
+async def acknowledged_requests(disk):
+    """Each request that was acknowledged is sent, and every other is sent whole or not at all.
+
+    The promise is the checkpoint's offset, with all up to the end of the last such request.
+    """
+    saved, acknowledged = disk.promised or (0, b"")
+    life, folder = len(disk.history) % 1000, disk.root / "spools" / "job.source"
+    request = OpenRequest(
+        key="", is_sink=False, capacity=2**20, resumed=True, warned=0, folder=str(folder)
+    )
+    source = stream.SpooledStream(Clients(), request, print, lambda: True)
+    with (
+        patch.multiple(spool, _LEAST_FILE=20, _FILES=2**20),
+        patch.object(stream, "_SYNC_EVERY", 0),
+    ):
+        try:
+            source.start(saved)
+            with source.changed:
+                source.rewind(saved, 0)
+            taken = acknowledged[:saved] + take(source, wait=False)
+            assert taken.startswith(acknowledged)
+            assert WHOLE_REQUESTS.fullmatch(taken)
+            for letter in b"abc" if disk.is_recording else b"":
+                source.offer(lines := b"%03d%c\nend\n" % (life, letter)).result(10)
+                disk.promise((saved, taken := taken + lines))
+        finally:
+            source.abort()
+
+
 class BacklogContext(SinkContext):
     """The link carries nothing until the input has ended."""
 
@@ -110,5 +147,6 @@ async def recordings_backlog(disk):
 SCENARIOS = {
     "recording's backlog": recordings_backlog,
     "endless source": endless_source,
+    "acknowledged requests": acknowledged_requests,
     "endless source, from format 1": partial(endless_source, from_format_1=True),
 }

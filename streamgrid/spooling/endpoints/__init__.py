@@ -4,6 +4,7 @@ import os
 import select
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol
 
 from streamgrid.errors import TaskError, cause_of
@@ -19,6 +20,14 @@ def spawn(work: Callable[..., object], *arguments: object) -> threading.Thread:
     return thread
 
 
+class SpoolFullError(Exception):
+    """The data was not taken, but may be later. The message says what is full."""
+
+
+class SpoolClosedError(Exception):
+    """The job is ending or has failed, so its spool can vouch for no more data."""
+
+
 class EndpointHost(Protocol):
     """What an endpoint may tell its spool server, from any thread."""
 
@@ -27,6 +36,7 @@ class EndpointHost(Protocol):
     def output(self, line: str) -> None: ...
     def note_silence(self, seconds: float) -> None: ...
     def note_outage(self, cause: str | None) -> None: ...
+    def offer(self, data: bytes) -> Future[None]: ...
 
 
 class Endpoint:
@@ -34,6 +44,8 @@ class Endpoint:
     """How messages refer to the endpoint, as in "its command"."""
     resumable = False
     """The endpoint gives whole lines, so another can take over from it. Its spool is synced."""
+    acknowledges = False
+    """The endpoint tells its senders what is safe. It is resumable, and has `serve` for `read`."""
     access: Access = OPEN
     """Who may read a source's data. This is valid once the endpoint has started."""
     is_live = False
@@ -44,6 +56,10 @@ class Endpoint:
 
     def read(self) -> bytes:
         """Returns no bytes at the end of the stream."""
+        raise NotImplementedError
+
+    def serve(self) -> None:
+        """Offers what comes to the host, until `stop_reading` or `abort` is called."""
         raise NotImplementedError
 
     def write(self, data: bytes) -> None:

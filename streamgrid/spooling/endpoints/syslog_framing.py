@@ -43,7 +43,7 @@ class Framing:
             return b""
         self._warn("a sender closed in the middle of a message, which is passed on as it is")
         count = _COUNT.match(self._rest)
-        return _as_line(self._rest[count.end() if count else 0 :])
+        return as_line(self._rest[count.end() if count else 0 :])
 
     def _counted(self) -> bytes:
         rest, lines = self._rest, []
@@ -57,7 +57,7 @@ class Framing:
             elif end > len(rest):
                 break
             else:
-                lines.append(_as_line(rest[count.end() : end]))
+                lines.append(as_line(rest[count.end() : end]))
             at = min(end, len(rest))
         else:
             if len(rest) - at > MAX_LINE or not _COUNT_BEGUN.fullmatch(rest, at):
@@ -83,6 +83,6 @@ class Framing:
         return lines
 
 
-def _as_line(message: bytearray) -> bytes:
+def as_line(message: bytes | bytearray) -> bytes:
     """A newline within the message is escaped as rsyslog does it."""
     return bytes(message).removesuffix(b"\n").replace(b"\n", b"#012") + b"\n"

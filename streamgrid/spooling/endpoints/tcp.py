@@ -8,9 +8,11 @@ import struct
 import termios
 import time
 from contextlib import suppress
+from functools import partial
 
 from streamgrid.errors import TaskError, cause_of
 from streamgrid.spooling.endpoints import LIVE_BUFFER, Endpoint, EndpointHost, spawn
+from streamgrid.spooling.endpoints.ports import listen_on, place_of
 from streamgrid.spooling.endpoints.syslog_framing import Framing
 from streamgrid.spooling.protocol import BLOCK
 from streamgrid.units import format_duration
@@ -26,24 +28,17 @@ class _Tcp(Endpoint):
 
     def __init__(self, host: str, port: int, listens: bool, deadline: float) -> None:
         self._address, self._listens, self._deadline = (host, port), listens, deadline
-        self._place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._place = place_of(host, port)
         self._listener: socket.socket | None = None
 
     def start(self, host: EndpointHost, *, is_sink: bool) -> None:
         self._host, self._is_sink = host, is_sink
         if self._listens:
-            try:
-                family = min(each[0] for each in socket.getaddrinfo(*self._address))
-                self._listener = socket.create_server(self._address, family=family)
-            except (OSError, UnicodeError) as error:
-                raise TaskError(f"cannot listen on {self._place}: {cause_of(error)}") from None
+            self._listener = listen_on(*self._address)
 
-    def _new_connection(self) -> socket.socket:
-        """If this process dies, the peer sees a reset and not the end of the data."""
-        if self._listener:
-            sock, _ = self._listener.accept()
-        else:
-            sock = self._dial()
+    def _new_connection(self) -> tuple[socket.socket, str]:
+        """Also names the peer, which sees a reset and not an end if this process dies."""
+        sock, (peer, *_) = self._listener.accept() if self._listener else self._dial()
         sock.settimeout(None)
         _reset_on_close(sock, True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -53,9 +48,9 @@ class _Tcp(Endpoint):
         for name, value in _KEEPALIVE.items():
             with suppress(AttributeError):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        return sock
+        return sock, peer
 
-    def _dial(self) -> socket.socket:
+    def _dial(self) -> tuple[socket.socket, tuple[str, int]]:
         try:
             sock = socket.create_connection(self._address, _CONNECT_WITHIN)
         except OSError as error:
@@ -64,7 +59,7 @@ class _Tcp(Endpoint):
         except UnicodeError as error:  # no host can have that name
             raise TaskError(self._unreached(error)) from None
         self._host.note_outage(None)
-        return sock
+        return sock, self._address
 
     def _unreached(self, error: Exception) -> str:
         return f"cannot connect to {self._place}: {cause_of(error)}"
@@ -114,7 +109,7 @@ class TcpStream(_Tcp):
         give_up_at = time.monotonic() + self._deadline
         while self._sock is None:
             try:
-                self._sock = self._new_connection()
+                self._sock, _ = self._new_connection()
             except OSError as error:
                 if time.monotonic() > give_up_at:
                     tried = f"after trying for {format_duration(self._deadline)}"
@@ -151,19 +146,12 @@ class TcpLines(_Tcp):
         self._is_down = self._is_stopped = False
         if self._listener:
             self._listener.setblocking(False)
-            self._selector.register(self._listener, selectors.EVENT_READ)
+            self._selector.register(self._listener, selectors.EVENT_READ, self._admit)
 
     def read(self) -> bytes:
         lines = b""
         while not (lines or self._is_stopped):
-            if not (self._listener or self._senders):
-                self._admit()
-                continue
-            for key, _ in self._selector.select():
-                if key.fileobj is self._listener:
-                    self._admit()
-                else:
-                    lines += self._take(key.data)
+            lines = self._poll()
         return lines
 
     def stop_reading(self) -> None:
@@ -186,9 +174,16 @@ class TcpLines(_Tcp):
         for sock in filter(None, (self._listener, *self._senders)):
             sock.close()
 
+    def _poll(self, timeout: float | None = None) -> bytes:
+        """Each socket in the selector has a function, which may return some lines."""
+        if not self._selector.get_map():
+            self._admit()
+            return b""
+        return b"".join(key.data() or b"" for key, _ in self._selector.select(timeout))
+
     def _admit(self) -> None:
         try:
-            sock = self._new_connection()
+            sock, peer = self._new_connection()
         except OSError as error:
             if not (self._listener or self._is_down):
                 self._host.warn(
@@ -200,12 +195,12 @@ class TcpLines(_Tcp):
         self._is_down = False
         if len(self._senders) < MAX_CONNECTIONS:
             self._senders[sock] = Framing(self._host.warn)
-            self._selector.register(sock, selectors.EVENT_READ, sock)
+            self._selector.register(sock, selectors.EVENT_READ, partial(self._take, sock, peer))
         else:
             self._host.warn(f"it refused a sender, having {MAX_CONNECTIONS} already")
             sock.close()
 
-    def _take(self, sock: socket.socket) -> bytes:
+    def _take(self, sock: socket.socket, peer: str) -> bytes:
         framing = self._senders[sock]
         try:
             if data := sock.recv(BLOCK):
