@@ -29,7 +29,7 @@ class _Connection(web.RequestHandler):
             server,
             loop=loop,
             logger=_log,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]  # which is the documented way to have none
             auto_decompress=False,
             read_bufsize=_READ_BUFFER,
         )
