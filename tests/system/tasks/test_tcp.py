@@ -141,6 +141,7 @@ async def test_lines_that_were_received_survive_a_killed_worker(
     one.write(b"one: begun")
     other.write(b"x" * 2**21 + b"\nother: whole\n")
     await eventually(lambda: (out / "lines").exists() and (out / "lines").read_bytes())
+    await bed.until(job, lambda status: "left out a line" in " ".join(status.warnings))
     await bed.coordinator.stop()  # so that nothing more is checkpointed
     one.write(b" and ended\nwithout a newline")
     one.write_eof()
@@ -153,9 +154,7 @@ async def test_lines_that_were_received_survive_a_killed_worker(
     await eventually(lambda: (out / "lines").read_bytes().endswith(b"later\n"))
     expected = b"other: whole\none: begun and ended\nwithout a newline\nlater\n"
     assert (out / "lines").read_bytes() == expected
-    warnings = " ".join((await bed.client.status(job)).warnings)
-    assert "left out a line" in warnings
-    assert "was away for a while" in warnings
+    await bed.until(job, lambda status: "was away for a while" in " ".join(status.warnings))
     await bed.client.cancel(job)
     assert not list(spools.iterdir())
 
