@@ -40,6 +40,10 @@ class DeadlineError(TransientError):
     """Trouble that should have passed has outlasted the job's recovery deadline."""
 
 
+class FixableError(TaskError):
+    """Trouble that somebody must see to. The job fails at once, and keeps its checkpoint."""
+
+
 class StartOverError(TaskError):
     """Raised by a sink that has published nothing, and has lost what it took.
 

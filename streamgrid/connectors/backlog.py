@@ -38,6 +38,11 @@ class Backlog:
         self._failing: set[object] = set()
         self._since: dict[int, float] = {}
 
+    @property
+    def is_stalled(self) -> bool:
+        """A request has failed, and has not succeeded since."""
+        return bool(self._failing)
+
     def take_over(self, held: int) -> None:
         """The sink has resumed with a backlog of `held` bytes."""
         self._allowed = min(held, self._capacity)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streamgrid.errors import ProtocolError, listing
+from streamgrid.files import sqlite_url
+from streamgrid.pipeline.task_types import SQL_WRITE
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.grants import lies_in
 from streamgrid.protocol.job_spec import TaskSpec
@@ -16,6 +18,7 @@ _READ = {
     "folder.read": ("path",),
     "http.listen": ("cert_file", "key_file"),
     **dict.fromkeys(("mqtt.read", "mqtt.write", "kafka.read", "kafka.write"), FOR_LIBRARIES),
+    SQL_WRITE: FOR_LIBRARIES,
 }
 _WRITTEN = {"file.write": ("path",), "folder.read": ("receipts",), "folder.write": ("path",)}
 
@@ -28,6 +31,8 @@ class NamedFile(NamedTuple):
 
 def named_files(uses: str, options: Mapping[str, Any]) -> Iterator[NamedFile]:
     """Leaves out what is empty or not yet text, such as a secret."""
+    if uses == SQL_WRITE and (database := sqlite_url.path_in(options.get("url"))):
+        yield NamedFile("url", database, writes=True)
     written = _WRITTEN.get(uses, ())
     for option in (*_READ.get(uses, ()), *written):
         if (path := options.get(option)) and isinstance(path, str):

@@ -10,11 +10,12 @@ from pydantic import TypeAdapter
 
 from streamgrid.api import TaskDefinition
 from streamgrid.api.options import PathUse
-from streamgrid.files import posix_fnmatch
+from streamgrid.files import posix_fnmatch, sqlite_url
 from streamgrid.files.name_template import NameTemplate, literal
 from streamgrid.files.rotated_names import origins
 from streamgrid.pipeline.file_format import PipelineModel, TaskModel
 from streamgrid.pipeline.plan.stage_checks import Complain
+from streamgrid.pipeline.task_types import SQL_WRITE
 
 _MAX_PATH = 4096
 
@@ -30,6 +31,8 @@ class _NamedFile:
     path: str
     rolls: bool = False
     follows: bool = False
+    is_database: bool = False
+    """Several tasks may write to one."""
 
 
 class Paths:
@@ -57,12 +60,14 @@ class Paths:
         for option in options.defaults:
             if (use := options.path_use(option)) is None:
                 continue
-            if not self.are_local and task.worker is None:
-                problem = "uses a file, so on a cluster it needs worker: NAME"
-                self._complain(name, ("worker",), problem)
+            self._require_worker(name, task)
             if isinstance(path := task.options.get(option), str):
                 file = _NamedFile(name, option, use, task.worker, path, rolls, follows)
                 task.options[option] = self._admit(file)
+        if task.uses == SQL_WRITE and (path := sqlite_url.path_in(task.options.get("url"))):
+            self._require_worker(name, task)
+            file = _NamedFile(name, "url", PathUse.WRITE, task.worker, path, is_database=True)
+            task.options["url"] = sqlite_url.PREFIX + self._admit(file)
         if task.parallelism > 1 and (traits.writes_files or follows):
             cause = "follows files from name to name" if follows else "writes one file"
             problem = f"{cause}, so it has one instance; remove parallelism"
@@ -76,6 +81,10 @@ class Paths:
             )
             return path
         return self._admit(file)
+
+    def _require_worker(self, name: str, task: TaskModel) -> None:
+        if not self.are_local and task.worker is None:
+            self._complain(name, ("worker",), "uses a file, so on a cluster it needs worker: NAME")
 
     def _admit(self, file: _NamedFile) -> str:
         if not _is_path(path := file.path):
@@ -95,6 +104,8 @@ class Paths:
         for file in sorted(self._files, key=lambda file: file.use is PathUse.WRITE):
             for identity in self._identities(file):
                 other = seen.setdefault(identity, file)
+                if file.is_database and other.is_database:
+                    continue
                 if other is not file and file.use is PathUse.WRITE and not file.rolls:
                     role = "input" if other.use is PathUse.READ else "output"
                     self._refuse(

@@ -18,6 +18,8 @@ RUNNING_CODE = ("map", "exec")
 """These run a user's function or command, and so may use the job's files."""
 COMMAND = "exec"
 FILE_READ = "file.read"
+SQL_WRITE = "sql.write"
+"""Its `url` may name a file."""
 STORING = ("file.write", "s3.write")
 """Beside a live sink, these are recordings."""
 SPOOLING = ("tcp.listen", "tcp.connect", "http.listen", "syslog.listen")

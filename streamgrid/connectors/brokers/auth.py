@@ -37,25 +37,28 @@ class BrokerAccess:
     def check(self) -> None:
         if self.password is not None and self.username is None:
             raise TaskError("it has a password but no username; give both")
-        if self.key_file and not self.cert_file:
-            raise TaskError("it has a key_file but no cert_file; give both")
-        for option in ("ca_file", "cert_file", "key_file"):
-            path = getattr(self, option)
-            if path is not None and not os.path.isabs(path):
-                raise TaskError(f'{option}: "{path}" is a relative path; start it with /')
-            if path is not None and not (os.path.isfile(path) and os.access(path, os.R_OK)):
-                raise RefusedError(f"{option}: its worker has no readable file {path}")
+        check_tls_files(self.ca_file, self.cert_file, self.key_file)
 
     def guard_password(self, host: str) -> None:
         """Refuses a login at `host` that would send the password itself in clear."""
-        if self.password and self.tls is None and not self.encrypted and not _is_loopback(host):
+        if self.password and self.tls is None and not self.encrypted and not is_loopback(host):
             raise RefusedError(
                 f"a login at {host} shows its password to the network; "
                 "set tls: true, or tls: false if the network is to be trusted"
             )
 
 
-def _is_loopback(host: str) -> bool:
+def check_tls_files(ca_file: str | None, cert_file: str | None, key_file: str | None) -> None:
+    if key_file and not cert_file:
+        raise TaskError("it has a key_file but no cert_file; give both")
+    for option, path in {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}.items():
+        if path is not None and not os.path.isabs(path):
+            raise TaskError(f'{option}: "{path}" is a relative path; start it with /')
+        if path is not None and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise RefusedError(f"{option}: its worker has no readable file {path}")
+
+
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ip_address(host).is_loopback
     return host.lower().removesuffix(".") == "localhost"

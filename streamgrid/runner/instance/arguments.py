@@ -9,9 +9,11 @@ from streamgrid.api import TaskDefinition, TaskError
 from streamgrid.api.options import PathUse, complaint
 from streamgrid.child_process import RESTRICTED
 from streamgrid.errors import StreamgridError, cause_of, printable
+from streamgrid.files import sqlite_url
 from streamgrid.files.confinement import Confinement, OutsideError, path_of
 from streamgrid.pipeline import secrets
 from streamgrid.pipeline.named_files import FOR_LIBRARIES, named_files
+from streamgrid.pipeline.task_types import SQL_WRITE
 from streamgrid.protocol import value_codec
 from streamgrid.protocol.assignments import FileInUse, Order
 
@@ -33,6 +35,9 @@ def arguments_for(definition: TaskDefinition, order: Order) -> dict[str, Any]:
     written = value_codec.decode(order.spec.options)
     given = secrets.fill_secrets(written, definition.options, secret)
     given |= {name: value_codec.decode(result) for name, result in order.arguments.items()}
+    is_sqlite = order.spec.uses == SQL_WRITE and sqlite_url.path_in(given.get("url"))
+    if is_sqlite and given["url"] != written.get("url"):
+        raise TaskError("its url names a file, so it cannot be a secret or a result; write it out")
     try:
         return definition.options.convert(given)
     except ValueError as invalid:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from streamgrid.errors import (
     BadRecordError,
     DeadlineError,
+    FixableError,
     StartOverError,
     StreamgridError,
     TaskError,
@@ -36,7 +37,7 @@ def explain(error: BaseException, code: str | None, secrets: Iterable[str]) -> s
 
 def classify(error: BaseException) -> Fault:
     match error:
-        case DeadlineError():
+        case DeadlineError() | FixableError():
             return Fault.OVERDUE
         case TransientError():
             return Fault.TRANSIENT
