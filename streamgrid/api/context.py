@@ -63,11 +63,12 @@ class Context(ABC):
         """What a move takes along and a checkpoint keeps, as a whole. See also `keyed`."""
 
     @abstractmethod
-    def keyed(self, name: str = "state") -> MutableMapping[Any, Any]:
+    def keyed(self, name: str = "state", *, per_instance: bool = False) -> MutableMapping[Any, Any]:
         """A dict for state that is large, of which checkpoints and moves carry what has changed.
 
         Values may be changed in place. If the task has a `key`, each key here must be a record's
         key, or a tuple that begins with it. The state then follows a change of `parallelism`.
+        State that is `per_instance` may have any keys, and rules out such a change.
         """
 
     @abstractmethod

@@ -14,7 +14,7 @@ from streamgrid.api import Context, TaskError
 class HeldBlocks:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._saved = ctx.keyed("held")
+        self._saved = ctx.keyed("held", per_instance=True)
         self._blocks: dict[int, bytes] = dict(self._saved)
         """The same blocks, which a subtask may read even while the task is being moved."""
         self._since = dict.fromkeys(self._blocks, time.monotonic())

@@ -24,7 +24,7 @@ _ALTERING = int.from_bytes(b"strmgrid")
 """The advisory lock under which tables are created and altered."""
 _PASSING = ("08", "25", "40", "53", "55P03", "57", "58")
 """The beginnings of the SQLSTATEs of a server that is going down, read-only, full or contended."""
-_MISTAKES = ("0A", "3F", "42501", "42703", "42809", "428C9", "42P01", "42P10", "55")
+_MISTAKES = ("0A", "3F", "42501", "42703", "42809", "42P01", "55")
 """Those of a right or a table that no row could satisfy. Any other is blamed on the row."""
 _REFUSED_LOGIN = re.compile(
     "authentication failed|no password supplied|pg_hba.conf|does not exist|permission denied"
@@ -76,8 +76,9 @@ class Postgres(Database):
                 own.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for each in filter(None, (self._connection, self._socket)):
-            each.close()
+        for each in (self._connection, self._socket):
+            if each is not None:
+                each.close()
         self._connection = self._socket = None
 
     @contextmanager
@@ -189,7 +190,7 @@ class Postgres(Database):
                     cursor.executemany(self._insertion(names).encode(), values)
             return
         except psycopg.Error as error:
-            if _passes(error) or (error.sqlstate or "").startswith(_MISTAKES):
+            if not self._is_fault_of_a_row(error):
                 raise
             reason = _explain(error)
         if half := len(values) // 2:
@@ -197,6 +198,12 @@ class Postgres(Database):
             yield from self._insert(names, values[half:], first + half)
         else:
             yield first, reason
+
+    def _is_fault_of_a_row(self, error: psycopg.Error) -> bool:
+        if error.diag.source_function == "ExecWithCheckOptions":  # a policy, and not a right
+            return True
+        lacks_index = self.target.key and isinstance(error, psycopg.errors.InvalidColumnReference)
+        return not (lacks_index or _passes(error) or (error.sqlstate or "").startswith(_MISTAKES))
 
     @contextmanager
     def _savepoint(self) -> Iterator[None]:

@@ -33,6 +33,8 @@ _WATERMARK: Any = ("streamgrid", "watermark")
 """The key under which a user's watermark is saved beside `ctx.state`. It is a stored format."""
 _TIMERS = "timers\t"
 """The names of the tables of timers begin with this, as no name of a user's can."""
+_PER_INSTANCE = "instance\t"
+"""Those of the tables that are not by key begin with this."""
 _TIMER_STEP = 0.001
 _SIMPLE_KEYS = (str, int, bytes)
 _AHEAD = (
@@ -82,6 +84,8 @@ class RunningKeyedContext(RunningLiveContext):
         super().restore(state, counters)
 
     def inherit(self, states: Sequence[dict[str, Any]], key: Sequence[str]) -> None:
+        if any(name.startswith(_PER_INSTANCE) for name in self.keyed_store.tables):
+            raise TaskError("it has state per instance, so its parallelism and key cannot change")
         if any(marks := [state.pop(_WATERMARK, {}) for state in states]):
             self._saved_watermark.update(merge_watermarks(marks, key))
         self.inherited = Inherited(states, key)
@@ -98,12 +102,17 @@ class RunningKeyedContext(RunningLiveContext):
         if record_key:
             key_of = record_key(options, self._wiring.key)
             return lambda table, key: self.owns(key_of(table, key))
-        return lambda table, key: self._owns_start_of(key[1] if table.startswith(_TIMERS) else key)
+        return lambda table, key: (
+            table.startswith(_PER_INSTANCE)  # which `inherit` refuses
+            or self._owns_start_of(key[1] if table.startswith(_TIMERS) else key)
+        )
 
     # For the task.
 
-    def keyed(self, name: str = "state") -> MutableMapping[Any, Any]:
+    def keyed(self, name: str = "state", *, per_instance: bool = False) -> MutableMapping[Any, Any]:
         self._guards_first_emit = False
+        if per_instance:
+            return self.keyed_store.mapping(_PER_INSTANCE + _checked(name), _check_can_travel)
         return self.keyed_store.mapping(_checked(name), self._check_key)
 
     def timers(self, name: str = "timers", clock: EventTime | None = None) -> Timers:
@@ -163,13 +172,7 @@ class RunningKeyedContext(RunningLiveContext):
     # Keys.
 
     def _check_key(self, key: Any) -> None:
-        if type(key) not in _SIMPLE_KEYS:
-            try:
-                data = value_codec.encode(key, "a key of its keyed state")
-            except value_codec.UnencodableError as error:
-                raise TaskError(str(error)) from None
-            if value_codec.decode(data) != key:
-                raise TaskError(f"{key!r:.80} cannot be a key of its keyed state; use None for NaN")
+        _check_can_travel(key)
         if self._wiring.key and not self._owns_start_of(key):
             raise TaskError(self._misfit(key))
 
@@ -261,6 +264,16 @@ class RunningKeyedContext(RunningLiveContext):
     async def _let_copy_catch_up(self) -> None:
         if self.is_slowed():
             await self._pacer.wait_until(lambda: not self.is_slowed())
+
+
+def _check_can_travel(key: Any) -> None:
+    if type(key) not in _SIMPLE_KEYS:
+        try:
+            data = value_codec.encode(key, "a key of its keyed state")
+        except value_codec.UnencodableError as error:
+            raise TaskError(str(error)) from None
+        if value_codec.decode(data) != key:
+            raise TaskError(f"{key!r:.80} cannot be a key of its keyed state; use None for NaN")
 
 
 def _duration(option: str, value: object) -> float:

@@ -77,13 +77,14 @@ def test_values_take_the_types_of_a_table_that_exists(postgres):
 def test_refused_rows_are_bad_records(postgres, upsert):
     postgres.query(
         "CREATE TABLE known (id int PRIMARY KEY); CREATE TABLE t (n int PRIMARY KEY CHECK (n > 0), "
-        "s text, j jsonb, other int REFERENCES known DEFERRABLE INITIALLY DEFERRED)"
+        "s text, j jsonb, other int REFERENCES known DEFERRABLE INITIALLY DEFERRED, "
+        "twice int GENERATED ALWAYS AS (n * 2) STORED)"
     )
     flaws = [{"n": "x"}, {"n": 0}, {"s": "\0"}, {"j": ["\0"]}, {"other": 1}, {"xmin": 1}]
-    bad = [{"n": 99} | flaw for flaw in (*flaws, {"x" * 64: 1}, {"n": 1.5})]
+    bad = [{"n": 99} | flaw for flaw in (*flaws, {"x" * 64: 1}, {"n": 1.5}, {"twice": 1})]
     batch = [each for n, record in enumerate(bad, 1) for each in ({"n": n}, record)]
     outcome = write(postgres, batch[:5], batch[5:], upsert=upsert, on_error="skip")
-    assert postgres.query("SELECT n FROM t ORDER BY n") == [(n,) for n in range(1, 9)]
+    assert postgres.query("SELECT n FROM t ORDER BY n") == [(n,) for n in range(1, 10)]
     assert sorted(str(each["record"]) for each in outcome.rejects) == sorted(map(str, bad))
 
 
@@ -163,7 +164,8 @@ async def test_a_commit_whose_answer_is_lost_is_not_repeated(postgres):
             with closing(near), closing(far), suppress(OSError):
                 while data := await reader.read(2**16):
                     if writer is near and b"COMMIT" in data and armed:
-                        return armed.clear()
+                        armed.clear()
+                        break
                     writer.write(data)
 
         await asyncio.gather(pump(near_reader, far), pump(far_reader, near))

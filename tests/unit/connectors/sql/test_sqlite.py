@@ -78,6 +78,11 @@ def test_the_last_row_of_a_key_prevails_and_keeps_what_it_does_not_name(db):
     assert db.query() == [(1, 2, 1), (2, None, 3)]
 
 
+def test_the_task_may_have_a_key(db):
+    db.write([{"a": "x", "b": "y"}], key=["a", "b"], upsert=["a", "b"])
+    assert db.query() == [("x", "y")]
+
+
 def test_bad_records_are_each_rejected_once(db):
     db.query("CREATE TABLE t (n INT CHECK (n > 0) UNIQUE ON CONFLICT ROLLBACK, d DEFAULT 7)")
     db.query(
