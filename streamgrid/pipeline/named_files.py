@@ -18,7 +18,7 @@ _READ = {
     "folder.read": ("path",),
     "http.listen": ("cert_file", "key_file"),
     **dict.fromkeys(("mqtt.read", "mqtt.write", "kafka.read", "kafka.write"), FOR_LIBRARIES),
-    SQL_WRITE: FOR_LIBRARIES,
+    **dict.fromkeys((SQL_WRITE, "http.write"), FOR_LIBRARIES),
 }
 _WRITTEN = {"file.write": ("path",), "folder.read": ("receipts",), "folder.write": ("path",)}
 

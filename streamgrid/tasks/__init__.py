@@ -34,6 +34,7 @@ BUILTINS = {
     "kafka.write": "streamgrid.connectors.kafka:write",
     "s3.read": "streamgrid.connectors.s3:read",
     "s3.write": "streamgrid.connectors.s3:write",
+    "http.write": "streamgrid.connectors.http:write",
     "sql.write": "streamgrid.connectors.sql:write",
 }
 _HELPERS = {

@@ -56,7 +56,7 @@ def target(tmp_path):
 
 def test_every_built_in_is_covered():
     """But for those that need a worker or a server, which tests/system has."""
-    outside = ("folder.", "stdin", "stdout", "exec", "tcp", "s3", "mqtt", "kafka", "sql.")
+    outside = ("folder.", "stdin", "stdout", "exec", "tcp", "s3", "mqtt", "kafka", "sql.", "http.write")
     outside += ("http.listen", "syslog.listen")
     assert {uses for uses in BUILTINS if not uses.startswith(outside)} == COVERED
 
