@@ -56,8 +56,8 @@ def target(tmp_path):
 
 def test_every_built_in_is_covered():
     """But for those that need a worker or a server, which tests/system has."""
-    outside = ("folder.", "stdin", "stdout", "exec", "tcp", "s3", "mqtt", "kafka", "sql.", "http.write")
-    outside += ("http.listen", "syslog.listen")
+    outside = ("folder.", "stdin", "stdout", "exec", "tcp", "s3", "mqtt", "kafka")
+    outside += ("http.listen", "syslog.listen", "sql.write", "http.write")
     assert {uses for uses in BUILTINS if not uses.startswith(outside)} == COVERED
 
 
