@@ -32,6 +32,8 @@ class Traits(NamedTuple):
     """The task writes one file at `path` as `format` says, or with `roll` a series of files."""
     imports_function: bool = False
     """The option `function` names a user's module, which must be shipped with the job."""
+    ships: str | None = None
+    """This option names a file in the pipeline's folder, which must be shipped with the job."""
     comparer: str | None = None
     """The helper that compares its result with that of the task which its `verify` names."""
     speaks_to: str | None = None
@@ -79,10 +81,12 @@ class PlanHints(NamedTuple):
     """After a restart it sends the same bytes again, provided that it is given the same."""
     outputs: tuple[str, ...] = ()
     """Each record goes to one of these, which consumers name as `TASK.OUTPUT`."""
+    secrets: tuple[str, ...] = ()
+    """The secrets that the task asks for by name, beside those that stand for its options."""
 
 
 RecordKey = Callable[[Mapping[str, Any], Sequence[str]], Callable[[str, Any], Any]]
 """Given a task's options and its `key`, says of a table's key what the key of its records is."""
-ROLE = "<role>"
+ROLE, FOLDER = "<role>", "<folder>"
 HintsFactory = Callable[[Mapping[str, Any]], PlanHints]
-"""A factory is given every option, and the task's role under ROLE. It raises OptionError."""
+"""A factory is given every option, and values under the keys above. It raises OptionError."""
