@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from io import BytesIO
 
+import msgspec
+
 MAX_BODY = 20 * 2**20
 MAX_RECORD = 2**20
 MAX_DEPTH = 64
@@ -15,6 +17,7 @@ MAX_DEPTH = 64
 _GZIP = b"\x1f\x8b"
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _decode = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+_decode_line = msgspec.json.Decoder(dict).decode
 
 
 class RefusalError(Exception):
@@ -65,11 +68,25 @@ def is_too_deep(value: object, room: int = MAX_DEPTH) -> bool:
 
 def json_records(body: bytes) -> bytes:
     """Takes any series of objects and arrays of objects, and keeps each record as it is spelt."""
+    if _is_plain_lines(body):
+        return body.removesuffix(b"\n") + b"\n"
     lines = bytearray()
     for record in _Scanner(text_of(body)).records():
         lines += record
         lines += b"\n"
     return bytes(lines)
+
+
+def _is_plain_lines(body: bytes) -> bool:
+    """Most bodies are, and to see that is several times quicker than to scan them."""
+    try:
+        for line in BytesIO(body):
+            if len(line) > MAX_RECORD or line.count(b"{") + line.count(b"[") > MAX_DEPTH:
+                return False
+            _decode_line(line)
+    except (msgspec.DecodeError, ValueError):
+        return False
+    return bool(body) and b"\r" not in body
 
 
 class _Scanner:

@@ -28,6 +28,8 @@ def refusal_of(decode, body):
     "body",
     [
         LINES.encode(),
+        LINES.encode()[:-1],
+        LINES.replace("\n", "\r\n").encode(),
         LINES.encode("utf-8-sig"),
         LINES.encode("utf-16"),
         LINES.replace("\n", "\r\n\r\n").encode(),
@@ -43,7 +45,7 @@ def test_records_keep_their_spelling_however_they_are_laid_out(body):
 def test_records_up_to_the_limit_are_taken_wherever_they_lie():
     sizes = [MAX_RECORD // 2 - 9, MAX_RECORD - 8, 0, MAX_RECORD - 8, MAX_RECORD - 8]
     body = b"".join(b'{"a":"%b"}\n' % (b"x" * size) for size in sizes)
-    assert json_records(body) == body
+    assert json_records(body) == json_records(body + b"\n") == body
 
 
 REFUSED = {
