@@ -38,10 +38,9 @@ async def rows(ctx, until: str):
     return dict(state)
 """
 REFUSED_EVERY = 997
-FAULTS = ("worker", "runner", "shutdown", "crash", "worker and crash")
 
 
-async def run(folder: Path, postgres: Postgres, seed: int, faults: int) -> list[str]:
+async def run(folder: Path, postgres: Postgres, seed: int, rounds: int) -> list[str]:
     """Returns what went wrong."""
     chance, stop, rejects = random.Random(seed), folder / "stop", folder / "rejects"
     postgres.query(f"CREATE TABLE t (n bigint CHECK (n % {REFUSED_EVERY} > 0), mark bigint)")
@@ -52,12 +51,10 @@ async def run(folder: Path, postgres: Postgres, seed: int, faults: int) -> list[
             "rows": {"uses": "numbered:rows", "with": {"until": stop}, "worker": "a"},
             "land": {"uses": "sql.write", "with": options, "inputs": ["rows"], "worker": "b"},
         }
-        job = await bed.submit(tasks, recovery={"checkpoint_every": "50ms", "restarts": faults})
-        for number in range(1, faults + 1):
+        job = await bed.submit(tasks, recovery={"checkpoint_every": "50ms"})
+        for number in range(1, rounds + 1):
             await _until_more_rows(postgres)
-            await asyncio.sleep(chance.uniform(0, 0.3))
-            await _strike(fault := chance.choice(FAULTS), bed, postgres, chance.uniform(0, 0.3))
-            print(f"{number}: {fault}", flush=True)
+            print(f"{number}: {await _strike(bed, postgres, chance)}", flush=True)
         stop.touch()
         status = await bed.client.wait(job)
     if status.state != "succeeded":
@@ -70,21 +67,24 @@ async def run(folder: Path, postgres: Postgres, seed: int, faults: int) -> list[
     )
 
 
-async def _strike(fault: str, bed: Bed, postgres: Postgres, downtime: float) -> None:
-    async def kill(victim: Victim) -> None:
-        async with killed(victim):
+async def _strike(bed: Bed, postgres: Postgres, chance: random.Random) -> str:
+    """Each of the two faults comes after a pause of its own, so they overlap in every way."""
+    kill_at, stop_at = (round(chance.uniform(0, 0.8), 2) for _ in range(2))
+    how, downtime = chance.choice((SIGINT, SIGQUIT)), chance.uniform(0, 0.2)
+
+    async def kill() -> None:
+        await asyncio.sleep(kill_at)
+        async with killed(Victim(bed, "b")):
             await asyncio.sleep(downtime)
 
     async def restart() -> None:
-        await asyncio.to_thread(postgres.stop, SIGINT if fault == "shutdown" else SIGQUIT)
+        await asyncio.sleep(stop_at)
+        await asyncio.to_thread(postgres.stop, how)
         await asyncio.sleep(downtime)
         await asyncio.to_thread(postgres.start)
 
-    async with asyncio.TaskGroup() as group:
-        if fault.startswith(("worker", "runner")):
-            group.create_task(kill(Victim(bed, "b", "runner" if fault == "runner" else "host")))
-        if fault.endswith(("shutdown", "crash")):
-            group.create_task(restart())
+    await asyncio.gather(kill(), restart())
+    return f"killed the worker at {kill_at} s, and sent the server {how.name} at {stop_at} s"
 
 
 async def _until_more_rows(postgres: Postgres) -> None:
@@ -113,11 +113,11 @@ def _audit(rows: list[tuple[int, int]], count: int, marks: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.database", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="fixes the faults, but not the timing")
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=50)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="streamgrid-chaos-") as folder, Postgres() as postgres:
-        problems = uvloop.run(run(Path(folder), postgres, options.seed, options.faults))
-    print("\n".join(problems) or f"each row is there once, after {options.faults} faults")
+        problems = uvloop.run(run(Path(folder), postgres, options.seed, options.rounds))
+    print("\n".join(problems) or f"each row is there once, after {options.rounds} rounds")
     sys.exit(bool(problems))
 
 

@@ -37,7 +37,7 @@ class BrokerAccess:
     def check(self) -> None:
         if self.password is not None and self.username is None:
             raise TaskError("it has a password but no username; give both")
-        check_tls_files(self.ca_file, self.cert_file, self.key_file)
+        check_tls_files(self.ca_file, self.cert_file, self.key_file, RefusedError)
 
     def guard_password(self, host: str) -> None:
         """Refuses a login at `host` that would send the password itself in clear."""
@@ -48,14 +48,17 @@ class BrokerAccess:
             )
 
 
-def check_tls_files(ca_file: str | None, cert_file: str | None, key_file: str | None) -> None:
+def check_tls_files(
+    ca_file: str | None, cert_file: str | None, key_file: str | None, missing: type[TaskError]
+) -> None:
+    """Raises `missing` for a file that the worker lacks."""
     if key_file and not cert_file:
         raise TaskError("it has a key_file but no cert_file; give both")
     for option, path in {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}.items():
         if path is not None and not os.path.isabs(path):
             raise TaskError(f'{option}: "{path}" is a relative path; start it with /')
         if path is not None and not (os.path.isfile(path) and os.access(path, os.R_OK)):
-            raise RefusedError(f"{option}: its worker has no readable file {path}")
+            raise missing(f"{option}: its worker has no readable file {path}")
 
 
 def is_loopback(host: str) -> bool:

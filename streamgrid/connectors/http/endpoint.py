@@ -144,7 +144,7 @@ class Endpoint:
 
 
 def tls_context(ca_file: str | None, cert_file: str | None, key_file: str | None) -> ssl.SSLContext:
-    check_tls_files(ca_file, cert_file, key_file)
+    check_tls_files(ca_file, cert_file, key_file, FixableError)
     option = "ca_file"
     try:
         context = ssl.create_default_context(cafile=ca_file)

@@ -36,7 +36,7 @@ def parameters_for(
     key_file: str | None,
 ) -> dict[str, str]:
     given = _parse(url)
-    check_tls_files(ca_file, cert_file, key_file)
+    check_tls_files(ca_file, cert_file, key_file, FixableError)
     if password is not None and "password" in given:
         raise FixableError("it has a password both in its url and as an option; remove one")
     given.setdefault("password", password or "")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.testbed.listening import free_port
 from tests.unit.connectors.http.test_http_write import serving
 
 pytestmark = pytest.mark.slow
@@ -41,3 +42,23 @@ async def test_files_appear_through_an_outage_and_a_crash(make_bed, out, eventua
         await bed.client.cancel(job)
     assert [each["n"] for batch in server.accepted for each in batch] == list(range(5510))
     assert server.requests[-1][0]["X-Key"] == "open sesame"
+
+
+async def test_it_feeds_a_listener_that_starts_later(make_bed, out):
+    bed, port, records = await make_bed("a"), free_port(), [{"n": n} for n in range(2500)]
+    log = bed.write("log", "".join(json.dumps(record) + "\n" for record in records))
+    post = {"url": f"http://127.0.0.1:{port}/", "headers": {"Authorization": "Bearer sesame"}}
+    sending = {
+        "read": {"uses": "file.read", "with": {"path": log, "format": "jsonl"}, "worker": "a"},
+        "post": {"uses": "http.write", "with": post, "inputs": ["read"]},
+    }
+    write = {"path": out / "taken", "format": "jsonl"}
+    taking = {
+        "take": {"uses": "http.listen", "with": {"port": port, "token": "sesame"}, "worker": "a"},
+        "write": {"uses": "file.write", "with": write, "inputs": ["take"], "worker": "a"},
+    }
+    sender, taker = await bed.submit(sending, "send"), await bed.submit(taking, "take")
+    assert (await bed.client.wait(sender)).state == "succeeded"
+    await bed.client.cancel(taker)
+    await bed.client.wait(taker)
+    assert [*map(json.loads, (out / "taken").read_text().splitlines())] == records

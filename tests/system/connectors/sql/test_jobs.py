@@ -27,7 +27,7 @@ def tasks(log, url, follow=False, **land):
 
 
 async def test_a_sample_of_the_chaos_series(postgres, tmp_path):
-    assert await chaos.run(tmp_path, postgres, seed=1, faults=3) == []
+    assert await chaos.run(tmp_path, postgres, seed=1, rounds=2) == []
 
 
 async def test_instances_go_through_an_outage_a_move_a_stop_and_a_cancel(
@@ -66,6 +66,20 @@ async def test_instances_go_through_an_outage_a_move_a_stop_and_a_cancel(
     assert ((await bed.client.wait(job)).restarts, written()) == (0, list(range(200)))
 
 
+async def test_a_stop_leaves_no_row_behind(postgres, make_bed, eventually):
+    postgres.query("CREATE TABLE t (n int, mark int)")
+    bed = await make_bed("a")
+    bed.write("numbered.py", chaos.SOURCE)
+    read = {"uses": "numbered:rows", "with": {"until": bed.folder / "end"}}
+    job = await bed.submit(tasks(None, postgres.url) | {"read": read})
+    await eventually(lambda: postgres.query("TABLE t"))
+    await bed.client.stop(job)
+    [(count,)] = postgres.query("SELECT count(*) FROM t")
+    bed.write("end", "")
+    status = await bed.client.wait(await bed.client.submit(bed.folder / "job.yaml", resume=job))
+    assert status.tasks["read"].result["count"] == count == len(postgres.query("TABLE t"))
+
+
 async def test_a_job_that_failed_on_its_last_row_can_be_resumed(postgres, make_bed):
     postgres.query("CREATE TABLE t (n int CHECK (n < 9))")
     bed = await make_bed("a")
@@ -78,6 +92,14 @@ async def test_a_job_that_failed_on_its_last_row_can_be_resumed(postgres, make_b
     assert (await bed.client.wait(job)).state == "succeeded"
     assert postgres.query("SELECT count(*) FROM t") == [(9,)]
     assert json.loads(rejects.read_text())["record"] == {"n": 9}
+
+
+async def test_under_run_a_sqlite_path_starts_at_the_pipeline(cli, write, tmp_path):
+    write("job/log", lines([1]))
+    done = await cli("run", write("job/job.yaml", {"tasks": tasks("log", "sqlite:///logs.db")}))
+    assert done.code == 0, done.err
+    with closing(sqlite3.connect(tmp_path / "job/logs.db")) as connection:
+        assert connection.execute("SELECT n FROM t").fetchall() == [(1,)]
 
 
 async def test_a_sqlite_file_keeps_to_its_worker_and_its_root(tmp_path, out):
