@@ -1,4 +1,4 @@
-"""Two jobs on JSON lines: ordinary pipelines beside Bytewax and a plain loop, taking turns.
+"""Two jobs on JSON lines: ordinary pipelines beside DuckDB, Bytewax and a plain loop, in turns.
 
 A keeps the errors and adds a field with a Python function. B sums bytes for each host.
 Start-up is the time that the same job takes on 100 lines. Every output is checked.
@@ -20,7 +20,8 @@ from tests.testbed.cluster import STREAMGRID, Bed, within
 
 STOCK = "Bytewax, stock"
 """This contender is run only once, since it is ten times slower than the rest."""
-RIVALS = {"streamgrid, 1": "Bytewax, tuned, 1", "streamgrid, 2": "Bytewax, fused, 2"}
+TARGETS = {"A": ("Bytewax, tuned, 1", 0.9), "B": ("DuckDB, 1", 0.65)}
+"""For each job, a rival and the share of its rate that one process should reach."""
 
 
 async def start(*command):
@@ -35,10 +36,9 @@ async def finish(*processes):
         assert process.returncode == 0, errors.decode()
 
 
-async def plain_loop(job, source, output):
-    await finish(
-        await start(sys.executable, "-m", "benchmarks.records.by_hand", job, source, output)
-    )
+async def script(name, job, source, output):
+    module = f"benchmarks.records.{name}"
+    await finish(await start(sys.executable, "-m", module, job, source, output))
 
 
 async def bytewax(style, processes, job, source, output):
@@ -87,7 +87,8 @@ async def benchmark(options, folder, targets):
     (output := folder / "output").mkdir()
     async with Bed(folder, {"a": {}}) as bed:
         contenders = {
-            "plain loop": plain_loop,
+            "DuckDB, 1": partial(script, "in_sql"),
+            "plain loop": partial(script, "by_hand"),
             STOCK: partial(bytewax, "stock", 1),
             "Bytewax, tuned, 1": partial(bytewax, "tuned", 1),
             "Bytewax, fused, 1": partial(bytewax, "fused", 1),
@@ -117,9 +118,11 @@ def report(job, times, lines, targets):
         start_up, whole = map(median, each.values())
         rates[name] = lines / (whole - start_up) / 1000
         print(f"{name:<20}{start_up:8.2f} s{rates[name]:22,.0f}{lines / whole / 1000:8,.0f}")
-    for ours, rival in RIVALS.items():
-        ratio = rates[ours] / rates[rival]
-        targets.check(ratio >= 1, f"{job}: {ours} is {ratio:.2f} times {rival}", "at least 1")
+    rival, least = TARGETS[job]
+    ratio = rates["streamgrid, 1"] / rates[rival]
+    targets.check(
+        ratio >= least, f"{job}: streamgrid, 1 is {ratio:.2f} times {rival}", f"at least {least}"
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from datetime import date, time, timedelta
 from functools import cached_property
 from io import BytesIO
 from itertools import compress
-from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 from streamgrid.errors import TaskError
@@ -67,12 +66,14 @@ class Records(ABC):
         if len(rows) == len(self):
             return self
 
-        def pick(column: Sequence[Any]) -> Column:
-            return [*itemgetter(*rows)(column)] if len(rows) > 1 else [column[row] for row in rows]
-
-        lines = self.lines and pick(self.lines)
-        part = type(self)(pick(self.items), self.source, lines, self.header, self.modified)
-        part._columns = {name: pick(column) for name, column in self._columns.items()}
+        if isinstance(lines := self.lines, range) and lines:  # which is slow to index
+            first = lines.start
+            lines = [first + row for row in rows]
+        elif lines:
+            lines = [lines[row] for row in rows]
+        items = [*compress(self._each_item(), mask)]
+        part = type(self)(items, self.source, lines, self.header, self.modified)
+        part._columns = {name: [each[row] for row in rows] for name, each in self._columns.items()}
         return part
 
     def joined(self, other: "Records") -> Self | None:
@@ -110,6 +111,9 @@ class Records(ABC):
     @abstractmethod
     def _extract(self, names: tuple[str, ...]) -> dict[str, Column]: ...
 
+    def _each_item(self) -> Iterable[Any]:
+        return self.items
+
     def _nested(self, name: str) -> Column:
         root, *steps = name.split(".")
         found = self._columns[root]
@@ -141,13 +145,29 @@ class PartialAggregates(Values):
 
 
 class JsonLines(Records):
-    """Each item is a JSON object in UTF-8, with a newline at its end and nowhere else."""
+    """Each item is a JSON object in UTF-8, with a newline at its end and nowhere else.
+
+    It holds its items, its text or both, and makes the one from the other when that is asked for.
+    """
 
     @classmethod
     def of(cls, text: bytes) -> Self:
-        batch = cls(BytesIO(text).readlines())
+        batch = cls([])
         batch.text = text
-        return batch
+        return batch.compact()
+
+    def __len__(self) -> int:
+        return len(self.lines or self.items)
+
+    def compact(self) -> Self:
+        """Keeps only the text. Lines that wait in a queue cost more than splitting it again."""
+        _ = self.text
+        vars(self).pop("items", None)
+        return self
+
+    @cached_property
+    def items(self) -> list[bytes]:  # type: ignore[override]
+        return BytesIO(self.text).readlines()
 
     @cached_property
     def text(self) -> bytes:
@@ -164,7 +184,10 @@ class JsonLines(Records):
         return json_lines.read_all(self.text)
 
     def _extract(self, names: tuple[str, ...]) -> dict[str, Column]:
-        return json_lines.read_fields(self.items, names) or Values(self.decoded())._extract(names)
+        return json_lines.read_fields(self.text, names) or Values(self.decoded())._extract(names)
+
+    def _each_item(self) -> Iterable[bytes]:
+        return self.items if "items" in vars(self) else BytesIO(self.text)
 
 
 def top_level(fields: Iterable[str]) -> tuple[str, ...]:

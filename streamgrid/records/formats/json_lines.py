@@ -70,15 +70,23 @@ def read_all(text: bytes) -> list[Any]:
     return list(map(read, text.split(b"\n")[:-1]))
 
 
-def read_fields(lines: Sequence[bytes], names: tuple[str, ...]) -> dict[str, list[Any]] | None:
+def read_fields(
+    lines: Sequence[bytes] | bytes, names: tuple[str, ...]
+) -> dict[str, list[Any]] | None:
     """Reads just these top-level fields as columns, if each line is plainly one object.
 
+    Lines that are known to hold one value each may be given as one text, which is quicker.
     A field that begins with a float is cut out as text, for `read_all` to take all at once.
     """
     try:
-        first = _projection(names, frozenset())(lines[0] if lines else b"{}")
+        head = lines[: lines.find(b"\n") + 1] if isinstance(lines, bytes) else b"".join(lines[:1])
+        first = _projection(names, frozenset()).decode(head or b"{}")
         floats = frozenset(at for at, value in enumerate(astuple(first)) if type(value) is float)
-        rows = list(map(_projection(names, floats), lines))
+        reader = _projection(names, floats)
+        if isinstance(lines, bytes):
+            rows = reader.decode_lines(lines)
+        else:
+            rows = [*map(reader.decode, lines)]
         columns = {name: _column_getter(at)(rows) for at, name in enumerate(names)}
         for at in floats:
             columns[names[at]] = read_all(b"\n".join([*columns[names[at]], b""]))
@@ -117,14 +125,14 @@ def _write_key(key: object) -> bytes:
 
 
 @lru_cache(256)
-def _projection(names: tuple[str, ...], as_text: frozenset[int]) -> Callable[[bytes], Any]:
+def _projection(names: tuple[str, ...], as_text: frozenset[int]) -> msgspec.json.Decoder[Any]:
     renames = {f"f{at}": name for at, name in enumerate(names)}
     fields = [
         (field, msgspec.Raw, msgspec.Raw(b"null")) if at in as_text else (field, Any, None)
         for at, field in enumerate(renames)
     ]
     row = msgspec.defstruct("Row", fields, rename=renames, gc=False)
-    return msgspec.json.Decoder(row, float_hook=read_float).decode
+    return msgspec.json.Decoder(row, float_hook=read_float)
 
 
 @cache

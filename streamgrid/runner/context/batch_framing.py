@@ -98,7 +98,8 @@ def _pack_records(batch: Records, as_json: bool) -> list[Frame]:
     origin = _write((name, _briefly(batch.lines), header, is_partial, batch.modified))
     if len(payload := b"".join((_LENGTH.pack(len(origin)), origin, body))) > MAX_PAYLOAD:
         raise TaskError(f"a record of {len(payload)} bytes is over the limit of {MAX_PAYLOAD}")
-    return [Frame(kind, payload=payload, parsed=batch if isinstance(batch, JsonLines) else None)]
+    parsed = batch.compact() if isinstance(batch, JsonLines) else None
+    return [Frame(kind, payload=payload, parsed=parsed)]
 
 
 def _body_of(batch: Records, as_json: bool) -> tuple[Kind, bytes]:

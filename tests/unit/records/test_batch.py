@@ -140,3 +140,11 @@ def test_packing_quickly_equals_the_value_codec(records):
     [frame], [early] = pack(Values(records)), pack(Values(records), as_json=True)
     assert repr(unpack(frame).items) == repr(plain)
     assert written(unpack(early)) == written(Values(plain))
+
+
+def test_a_batch_that_keeps_only_its_text_answers_as_before():
+    batch = JsonLines([b'{"n":%d,"x":1.50}\n' % n for n in range(4)], "in", range(7, 11)).compact()
+    odd = batch.select([0, 1, 0, 1]).compact()
+    assert (len(odd), odd.lines, odd.columns(["n"])) == (2, [8, 10], [[1, 3]])
+    assert [str(x) for x in odd.columns(["x"])[0]] == ["1.50"] * 2
+    assert odd[1:].text == odd.items[1] == b'{"n":3,"x":1.50}\n'
