@@ -33,16 +33,16 @@ class FieldChanges:
         self._refuse_contradictions(keep, made)
         self.fields = tuple(field for each in self._set.values() for field in each.fields)
         """The fields that the expressions look at."""
-        self._named = [
+        self._unseen = [
             *(name for name in (explode, *rename) if name and not is_within(name, assignments)),
             *(name for name in (*keep, *drop) if not is_within(name, [*assignments, *made])),
         ]
-        """The other names that the records should have as they come."""
+        """The other names that the records should have as they come, until one has."""
 
     def apply(self, batch: Records, problems: Problems) -> list[Any]:
         """Gives for each row a record, or a list of them, which is of no use if it is bad."""
         if isinstance(batch, Values):
-            batch.columns([*self._set, *self._named][:1])  # refuses all but dicts
+            batch.columns([""])  # refuses all but dicts
         records = batch.decoded()
         batch.columns(self.fields)  # all in one pass
         columns = {name: self._evaluate(each, batch, problems) for name, each in self._set.items()}
@@ -76,17 +76,18 @@ class FieldChanges:
     def watch(self, ctx: RecordContext, batch: Records) -> None:
         """Lets the job warn of names that do not mean what they seem to."""
         self._watch_for_nested(ctx, batch)
-        if not (self._named and batch):
+        if not (self._unseen and batch):
             ctx.look_for(self.fields, batch)
             return
         sample = {}
         for name, column in zip(self.fields, batch.columns(self.fields), strict=True):
             sample[name] = next((value for value in column if value is not None), None)
-        for name in self._named:
-            records = (record for part in (batch[:1], batch[1:]) for record in part.decoded())
-            found = (value for record in records for value in reshaping.values_at(record, name))
+        records = batch.decoded()
+        for name in self._unseen:
+            found = reshaping.values_at(records, name)
             sample[name] = next((value for value in found if value is not None), None)
         ctx.look_for([*sample], Values([sample]))
+        self._unseen = [name for name in self._unseen if sample[name] is None]
 
     def _trimmed(self, records: list[Record]) -> list[Record]:
         if self._rename:
