@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 BENCHMARKS := slow_link moves loopback paths memory startup reactions scale recovery checkpoints \
-	records latency growth pipe tree watching crowd
+	records parse latency growth pipe tree watching crowd
 # Outside `make bench`: they take long, or need ARGS or a package index.
 ON_REQUEST := paper sync state soak video live forecast traces install
 BENCH_TARGETS := $(addprefix bench-,$(BENCHMARKS) $(ON_REQUEST))

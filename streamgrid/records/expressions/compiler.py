@@ -1,6 +1,7 @@
 """Python expressions over a record's fields, compiled once into a loop over columns."""
 
 import ast
+import inspect
 import re
 import warnings
 from itertools import pairwise
@@ -192,7 +193,12 @@ class _Binder(ast.NodeTransformer):
             case ast.Name("matches" | "extract" as name), [_, pattern]:
                 self._mend_pattern(pattern)
                 node.func = ast.Name(f"__{name}")
+            case ast.Name("regex_replace"), [_, pattern, new]:
+                self._mend_pattern(pattern)
+                self._check_replacement(pattern, new)
+                node.func = ast.Name("__regex_replace")
             case ast.Name(name), _ if name in FUNCTIONS:
+                _check_arguments(name, node)
                 node.func = ast.Name(f"__{name}")
             case ast.Attribute(owner, name), _ if name in METHODS:
                 node.func = ast.Attribute(self.visit(owner), name)
@@ -223,10 +229,22 @@ class _Binder(ast.NodeTransformer):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 node.value = node.value.replace("\b", r"\b")
         if isinstance(pattern, ast.Constant) and isinstance(text := pattern.value, str):
-            typed = lint.as_typed(pattern, self._source)
-            if (found := _GROUP_REFERENCE.search(typed)) and chr(int(found[0][1])) in text:
-                raise ValueError(f"{found[0]} in {typed:.80} is no group; write r{typed:.80}")
+            self._refuse_lost_group(pattern, text)
             _check_pattern(text)
+
+    def _check_replacement(self, pattern: ast.expr, new: ast.expr) -> None:
+        if isinstance(new, ast.Constant) and isinstance(text := new.value, str):
+            self._refuse_lost_group(new, text)
+            if isinstance(pattern, ast.Constant) and isinstance(pattern.value, str):
+                try:
+                    re.sub(pattern.value, text, "")
+                except (re.error, IndexError) as error:
+                    raise ValueError(f"{text!r:.80} is not a replacement: {error}") from None
+
+    def _refuse_lost_group(self, node: ast.expr, text: str) -> None:
+        typed = lint.as_typed(node, self._source)
+        if (found := _GROUP_REFERENCE.search(typed)) and chr(int(found[0][1])) in text:
+            raise ValueError(f"{found[0]} in {typed:.80} is no group; write r{typed:.80}")
 
     def _field(self, name: str) -> ast.Name:
         return ast.Name(self.variables.setdefault(name, f"__field{len(self.variables)}"))
@@ -287,6 +305,17 @@ def _is_words(node: ast.expr) -> bool:
 
 def _call(function: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(f"__{function}"), list(arguments), [])
+
+
+def _check_arguments(name: str, call: ast.Call) -> None:
+    function = FUNCTIONS[name]
+    is_spread = ast.Starred in map(type, call.args) or not all(each.arg for each in call.keywords)
+    if inspect.isfunction(inspect.unwrap(function)) and not is_spread:
+        try:
+            inspect.signature(function).bind(*call.args, **{str(k.arg): k for k in call.keywords})
+        except TypeError as error:
+            takes = ", ".join(inspect.signature(function).parameters)
+            raise ValueError(f"{name}() takes {takes}: {error}") from None
 
 
 def _check_pattern(pattern: str) -> None:

@@ -10,6 +10,7 @@ from datetime import date, datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
+from streamgrid.records.expressions.privacy import digest, mask, mask_ip
 from streamgrid.records.number_spelling import Number, written
 from streamgrid.records.timestamps import Timestamps, as_datetime
 
@@ -30,6 +31,14 @@ def extract(text: str, pattern: str) -> str | None:
     return found[min(1, found.re.groups)] if (found := re.search(pattern, text)) else None
 
 
+def replace(text: str | None, old: str, new: str) -> str | None:
+    return None if text is None else text.replace(old, new)
+
+
+def regex_replace(text: str | None, pattern: str, new: str) -> str | None:
+    return None if text is None else re.sub(pattern, new, text)
+
+
 def timestamp(value: Any, format: str | None = None, timezone: str = "UTC") -> datetime:
     return as_datetime(_timestamps(format, timezone)(value))
 
@@ -38,9 +47,9 @@ _BUILT_IN = (abs, all, any, bool, float, int, len, list, max, min, round, sorted
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     *_BUILT_IN,
     *(math.ceil, math.floor, math.log, math.sqrt),
-    *(extract, matches, timestamp),
+    *(extract, mask, mask_ip, matches, regex_replace, replace, timestamp),
 )
-FUNCTIONS = {function.__name__: function for function in _FUNCTIONS}
+FUNCTIONS = {function.__name__: function for function in _FUNCTIONS} | {"hash": digest}
 
 METHODS = frozenset(
     {name for name in dir(str) if not name.startswith("_")}

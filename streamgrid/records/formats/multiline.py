@@ -62,5 +62,5 @@ class Joiner:
             )
             whole.rejects.append(Reject(reason, text, self.source, number))
         else:
-            whole.items.append(text)
+            whole.items.append(text.rstrip(b"\n") + b"\n")
             numbers.append(number)

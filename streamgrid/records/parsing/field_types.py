@@ -23,7 +23,7 @@ def converter(kind: FieldType, timestamps: Timestamps) -> Converter:
     def to_time(value: Any) -> str | None:
         return None if value in _MISSING else as_text(timestamps(value))
 
-    return {"text": _to_text, "int": _to_int, "float": _to_float, "bool": _to_bool}.get(
+    return {"text": _to_text, "int": to_int, "float": _to_float, "bool": _to_bool}.get(
         kind, to_time
     )
 
@@ -50,7 +50,7 @@ def _to_text(value: Any) -> str | None:
     return None if value is None else spelling(value)
 
 
-def _to_int(value: Any) -> int | None:
+def to_int(value: Any) -> int | None:
     if type(value) is str and value.isdecimal():
         return int(value)
     return None if (text := _checked(value, _WHOLE, "a whole number")) is None else int(text)

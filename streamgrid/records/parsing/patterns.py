@@ -25,15 +25,25 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"{pattern!r:.80} is not a regular expression: {error}") from None
 
 
-def by_pattern(pattern: re.Pattern[str]) -> Parser:
-    search = pattern.search
+class ByPattern:
+    def __init__(self, pattern: re.Pattern[str]) -> None:
+        self._search = pattern.search
+        fields = ", ".join(f"{name!r}: row[{at - 1}]" for name, at in pattern.groupindex.items())
+        self._as_fields = eval(f"lambda rows: [{{{fields}}} for row in rows]")
+        """This takes half the time that `groupdict` does."""
 
-    def parse(text: str) -> Fields:
-        if found := search(text):
+    def __call__(self, text: str) -> Fields:
+        if found := self._search(text):
             return found.groupdict()
         raise ValueError("it does not match the pattern")
 
-    return parse
+    def parse_all(self, texts: list[Any]) -> list[Fields] | None:
+        """None unless each is text that matches."""
+        matches: Any = map(self._search, texts)
+        try:
+            return list(self._as_fields(map(re.Match.groups, matches)))
+        except TypeError:
+            return None
 
 
 def parse_logfmt(text: str) -> Fields:

@@ -4,7 +4,7 @@ months   with `year`, the month that each source has reached, counted from the y
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import partial
@@ -18,7 +18,7 @@ from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import OptionError, suggest
 from streamgrid.records.batch import Column, Problems, Records, Values
 from streamgrid.records.parsing import access_log, patterns, syslog
-from streamgrid.records.parsing.field_types import Converter, FieldType, converter
+from streamgrid.records.parsing.field_types import Converter, FieldType, converter, to_int
 from streamgrid.records.parsing.patterns import Fields, Parser
 from streamgrid.records.reshaping import without
 from streamgrid.records.timestamps import Timestamps
@@ -26,6 +26,8 @@ from streamgrid.tasks.input_checks import blaming, gather, record_batches
 
 LogFormat = Literal["combined", "syslog", "logfmt", "json"]
 _YEARS = range(1970, 3000)
+_MAX_DIGITS = 100
+"""`int` refuses a number that is far longer."""
 
 
 class _Years:
@@ -93,7 +95,7 @@ class _Options:
         if not pattern.groupindex:
             raise OptionError("pattern", r"it names no field; write a group like (?P<status>\d+)")
         self._check_types(pattern.groupindex)
-        return patterns.by_pattern(pattern)
+        return patterns.ByPattern(pattern)
 
     def _combined(self, extra: list[str]) -> Parser:
         for name in (names := [*access_log.FIELDS, *extra]):
@@ -150,7 +152,9 @@ async def parse(
         await ctx.emit(output)
 
 
-def _parsed(parser: Callable[[str], Fields], texts: Column, field: str, bad: Problems) -> Column:
+def _parsed(parser: Parser, texts: Column, field: str, bad: Problems) -> Column:
+    if isinstance(parser, patterns.ByPattern) and (every := parser.parse_all(texts)):
+        return every
     rows: list[Fields] = []
     for text in texts:
         try:
@@ -165,12 +169,24 @@ def _parsed(parser: Callable[[str], Fields], texts: Column, field: str, bad: Pro
 
 
 def _convert(rows: list[Fields], name: str, convert: Converter, problems: Problems) -> None:
+    if convert is to_int and _are_digits(rows, name):
+        for fields in rows:
+            fields[name] = int(fields[name])
+        return
     for row, fields in enumerate(rows):
         if name in fields:
             try:
                 fields[name] = convert(fields[name])
             except ValueError as error:
                 problems.setdefault(row, f'"{name}" cannot be read: {error}')
+
+
+def _are_digits(rows: list[Fields], name: str) -> bool:
+    try:
+        texts = [fields[name] for fields in rows]
+        return "".join(texts).isdecimal() and all(texts) and max(map(len, texts)) <= _MAX_DIGITS
+    except (KeyError, TypeError):
+        return False
 
 
 def _has_only(batch: Records, field: str) -> bool:

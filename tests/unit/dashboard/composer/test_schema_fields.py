@@ -24,6 +24,10 @@ from tests.unit.dashboard.composer.drafts import drafted
             {"kb": "round(bytes / 1024, 1)", "b": "c"},
         ),
         ("aggregate", "window.size", "10s", "10s"),
+        ("file.read", "multiline.start", r"^\[\d{4}: #", r"^\[\d{4}: #"),
+        ("parse", "pattern", r"(?P<a>\d+): [a-z]{2}", r"(?P<a>\d+): [a-z]{2}"),
+        ("parse", "types", "status: int", {"status": "int"}),
+        ("dedupe", "within", "10min", "10min"),
         ("s3.read", "secret_key", "{secret: s3}", {"secret": "s3"}),
     ],
 )

@@ -449,3 +449,17 @@ def test_real_logs(corpus):
         assert [each["line"] for each in read(path, "lines")] == lines
         if ".json" in path.suffixes:
             assert read(path, "jsonl") == [*map(json.loads, lines)]
+
+
+def test_every_valid_json_document_as_an_array(corpus):
+    paths = [*(corpus / "json-valid").glob("*.json")]
+    assert paths
+    for path in paths:
+        value = json.loads(data := path.read_bytes())
+        items = value if isinstance(value, list) else [value]
+        batch, rejects = Decoder(ReadOptions("json"), "in", {}, {}).feed(data, last=True)
+        assert batch.decoded() == [each for each in items if isinstance(each, dict)], path
+        assert len(batch) + len(rejects) == len(items), path
+        decoder = Decoder(ReadOptions("json"), "in", {}, {})
+        fed = [decoder.feed(bytes([byte]))[0].decoded() for byte in b'[{"v":%b}]' % data]
+        assert [record for some in fed for record in some] == [{"v": value}], path

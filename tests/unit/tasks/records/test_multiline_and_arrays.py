@@ -35,7 +35,7 @@ def decoded(options, data, step=None):
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_lines_are_joined_up_to_the_next_start(encoding, end):
     data = end.join(["banner", "1 é", "\tat a", "", "2 b", "3 c", " last"]).encode(encoding)
-    events = [(1, "banner"), (2, "1 é\n\tat a\n"), (5, "2 b"), (6, "3 c\n last")]
+    events = [(1, "banner"), (2, "1 é\n\tat a"), (5, "2 b"), (6, "3 c\n last")]
     for step in (1, None):
         assert decoded(EVENTS, data, step) == ([(n, {"line": text}) for n, text in events], [])
 

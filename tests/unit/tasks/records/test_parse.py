@@ -148,6 +148,16 @@ def test_a_pattern_with_types():
     assert reason("1 nan", **options) == """"x" cannot be read: 'nan' is not a number"""
 
 
+@pytest.mark.parametrize("odd", [[], [""], ["-"], ["x"], ["!"], [None], ["9" * 5000]])
+def test_a_batch_is_parsed_as_its_lines_are(odd):
+    records = [{"line": line} for line in ["1", "02", *odd]]
+    options = {"pattern": r"^(y)?(?P<n>[\w-]*)$", "types": {"n": "int"}, "on_error": "skip"}
+    whole = run_task("parse", [records], options=options)
+    apart = run_task("parse", [[each] for each in records], options=options)
+    assert whole.records[:2] == [{"n": 1}, {"n": 2}]
+    assert (whole.records, whole.rejects) == (apart.records, apart.rejects)
+
+
 def test_a_line_that_does_not_match_is_named():
     batch = Values([{"line": "1"}, {"line": "x"}], "app.log", range(7, 9))
     with pytest.raises(BadRecordError, match=r"app\.log:8: it does not match"):
