@@ -396,3 +396,26 @@ async def test_a_page_that_is_cut_off_says_so_and_asks_before_it_drops_typing(no
         await page.context.set_offline(False)
         await expect(page.locator(".silence")).to_be_hidden()
         await expect(page.locator(".cm-content")).to_contain_text("name: after")
+
+
+ROUTED = """\
+tasks:
+  read: {uses: file.read, with: {path: /in.csv, format: csv}, worker: a}
+  split: {uses: route, inputs: [read]}
+  write: {uses: file.write, with: {path: /out.csv, format: csv}, worker: a}
+"""
+
+
+@in_a_browser
+async def test_a_route_is_composed(no_cluster, write):
+    async with composing(no_cluster, file := write("mine.yaml", ROUTED)) as page:
+        await select(page, "split")
+        await fill(page, "routes *", "bad: status >= 500", "condition:")
+        await box(page, "split").locator(".port.stream").click()
+        await box(page, "write").locator(".face").click()
+        await button(page.get_by_role("dialog"), "bad").click()
+        await expect(edge := page.locator('[data-edge="split>write"]')).to_contain_text("bad")
+        await edge.click()
+        await fill(page, "outputs", "bad, _unmatched", "[split.bad, split._unmatched]")
+        await save(page)
+    validate(file, cluster=True)
