@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from streamgrid.errors import ConfigError, listing, suggest
-from streamgrid.pipeline.task_types import PART_OF, PASSING_ON, RUNNING_CODE
+from streamgrid.pipeline.task_types import PART_OF, PASSING_ON, RUNNING_CODE, USING_FILES
 from streamgrid.protocol.job_spec import TaskSpec
 
 Allowed = Sequence[str] | None
@@ -14,6 +14,8 @@ Allowed = Sequence[str] | None
 def refusal(allowed: Allowed, task: TaskSpec) -> str | None:
     """What to say of a worker that will not run `task`."""
     uses = PART_OF.get(task.uses, task.uses)
+    if uses in USING_FILES and not takes_files(allowed):
+        return f"cannot run {uses}, since only a worker that allows map or exec takes a job's files"
     if allowed is None or uses in PASSING_ON or _matches(allowed, uses):
         return None
     return f"does not allow {uses}, but only {listing(allowed) or 'what its token does not'}"
@@ -31,6 +33,10 @@ def common(one: Allowed, other: Allowed) -> tuple[str, ...] | None:
 def runs_code(task: TaskSpec, builtins: Collection[str]) -> bool:
     """Whether the task may do anything at all with its job's files and its secrets."""
     return task.uses in RUNNING_CODE or task.uses not in (*builtins, *PART_OF, *PASSING_ON)
+
+
+def uses_files(task: TaskSpec, builtins: Collection[str]) -> bool:
+    return task.uses in USING_FILES or runs_code(task, builtins)
 
 
 def takes_files(allowed: Allowed) -> bool:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from streamgrid.api import TaskDefinition
 from streamgrid.api.decorator import role_of
 from streamgrid.api.options import Options
-from streamgrid.api.plan_hints import ROLE, PlanHints
+from streamgrid.api.plan_hints import FOLDER, ROLE, PlanHints
 from streamgrid.errors import ConfigError, OptionError, suggest
 from streamgrid.pipeline import admission, graph
 from streamgrid.pipeline.bundle import Bundle, included
@@ -23,6 +23,7 @@ from streamgrid.pipeline.plan import checksum_verify, conversations, live, named
 from streamgrid.pipeline.plan.parallelism import expand
 from streamgrid.pipeline.plan.stage_checks import Stage, check_stages
 from streamgrid.pipeline.secrets import SECRET_NAME, Placeholder, as_written, fill_secrets
+from streamgrid.pipeline.shipped_files import shipped_files
 from streamgrid.pipeline.task_types import COMMAND
 from streamgrid.pipeline.yaml.document import Document, DocumentError
 from streamgrid.pipeline.yaml.parser import Place
@@ -90,6 +91,7 @@ def load(
             document.refuse(("tasks", name), f'"{own[0]}" {problem}')
     modules = {each.partition(":")[0] for each in references if ":" in each}
     files = included(document, folder, model.include)
+    files += shipped_files(document, folder, model, registry.task)
     bundle = Bundle.collect(folder, modules, files, only_imported=not is_file)
     checker = _Checker(document, model, registry, folder if local else None)
     with ExitStack() as stack:
@@ -193,6 +195,9 @@ class _Checker:
         secrets = self._hide_secrets(name, task, definition.options)
         given = self._check_options(("tasks", name), task, definition.options, task.needs)
         hints = self._hints(name, task, definition, given)
+        for secret in hints.secrets:
+            if not SECRET_NAME.fullmatch(secret):
+                self._complain(name, ("with",), f"has {secret!r:.80} for the name of a secret")
         self.paths.resolve(name, task, definition)
         spec = TaskSpec(
             task.uses,
@@ -208,7 +213,7 @@ class _Checker:
             replayable=hints.replayable or definition.replayable or definition.role == "transform",
             deterministic=hints.deterministic,
             event_time=definition.event_time,
-            secrets=secrets,
+            secrets=tuple(dict.fromkeys([*secrets, *hints.secrets])),
             requires=tuple(dict.fromkeys([*self.model.requires, *task.requires])),
         )
         key = tuple(task.key or hints.groups_by or ()) if task.parallelism > 1 else ()
@@ -260,12 +265,13 @@ class _Checker:
             if task.parallelism > 1:
                 self._complain(name, ("needs",), "cannot have both needs and parallelism")
             return PlanHints()
+        folder = self.document.path.absolute().parent
         role = role_of(has_inputs=bool(task.inputs), has_consumers=bool(self.model.consumers[name]))
         try:
             if task.needs:
                 given = options.convert(task.options | dict.fromkeys(task.needs, ""))
             if given is not None:
-                return definition.hints_for(options.defaults | given | {ROLE: role})
+                return definition.hints_for(options.defaults | given | {FOLDER: folder, ROLE: role})
         except OptionError as error:
             option, *inner = error.option.split(".", 1)
             is_index = isinstance(task.options.get(option), list) and "".join(inner).isdecimal()

@@ -22,6 +22,7 @@ BUILTINS = {
     "filter": "streamgrid.tasks.records.filter:filter_records",
     "map": "streamgrid.tasks.records.map:map_records",
     "route": "streamgrid.tasks.records.route:route",
+    "lookup": "streamgrid.tasks.records.lookup:lookup",
     "dedupe": "streamgrid.tasks.records.dedupe:dedupe",
     "aggregate": "streamgrid.tasks.records.aggregate:aggregate",
     "relay": "streamgrid.tasks.relay:relay",

@@ -188,9 +188,9 @@ class Placer:
         return None
 
     def bundle_for(self, worker: str) -> str | None:
-        """The job's files are kept from a guest that could run none of its code."""
+        """The job's files are kept from a guest that could run none of the tasks that use them."""
         spec = self._record.spec
-        users = (name for name, task in spec.tasks.items() if allowlist.runs_code(task, BUILTINS))
+        users = (name for name, task in spec.tasks.items() if allowlist.uses_files(task, BUILTINS))
         known = self._cluster.workers.get(worker)
         if spec.bundle and known and known.guest:
             return None if all(self._is_barred(name, worker) for name in users) else spec.bundle

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import warnings
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,9 @@ from streamgrid.records.batch import Column, Problems, Records, item_of
 from streamgrid.records.expressions import functions, lint
 from streamgrid.records.expressions.functions import CONSTANTS, FUNCTIONS, METHODS
 from streamgrid.records.number_spelling import Number, Spelt, read_float
+
+SecretOf = Callable[[str], str]
+"""Gives the value of the secret with a name."""
 
 MAX_LENGTH = 10_000
 _HELPERS = {
@@ -41,16 +45,16 @@ _HINTS = {
 
 
 class Expression:
-    def __init__(self, text: str, *, is_test: bool = False) -> None:
+    def __init__(self, text: str, *, is_test: bool = False, secret: SecretOf | None = None) -> None:
         """With `is_test`, only the truth of the value counts. Raises ValueError."""
         self.text = text
         try:
             with warnings.catch_warnings(action="ignore"):  # of \d in a pattern
                 tree = parse(text)
             lint.refuse(tree, source := _source(text), is_test=is_test)
-            binder = _Binder(source, lint.flags(tree, is_test=is_test))
+            binder = _Binder(source, lint.flags(tree, is_test=is_test), secret)
             body = ast.unparse(binder.visit(tree))
-            scope = _SCOPE | binder.numbers
+            scope = _SCOPE | binder.numbers | binder.keys
             row = ", ".join(binder.variables.values()) or "__row"
             rows = "__zip(*__columns)" if len(binder.variables) > 1 else "__columns[0]"
             self._of_all = eval(f"lambda __columns: [({body}) for {row} in {rows}]", scope)
@@ -120,11 +124,13 @@ def _source(text: str) -> str:
 class _Binder(ast.NodeTransformer):
     """Turns each field into a variable, and refuses what an expression may not do."""
 
-    def __init__(self, source: str, flags: set[ast.expr]) -> None:
+    def __init__(self, source: str, flags: set[ast.expr], secret: SecretOf | None) -> None:
         self.variables: dict[str, str] = {}
         self.numbers: dict[str, Spelt] = {}
         """The numbers that the expression compares with, where a float would lose digits."""
-        self._source, self._flags = source, flags
+        self.keys: dict[str, str] = {}
+        """The values of secrets. Only `hash` is given them, so no expression can show one."""
+        self._source, self._flags, self._secret = source, flags, secret
         self._locals: set[str] = set()
 
     def visit(self, node: ast.AST) -> Any:
@@ -197,6 +203,8 @@ class _Binder(ast.NodeTransformer):
                 self._mend_pattern(pattern)
                 self._check_replacement(pattern, new)
                 node.func = ast.Name("__regex_replace")
+            case ast.Name("hash"), [value] if [each.arg for each in node.keywords] == ["secret"]:
+                return _call("hash", self.visit(value), self._key(node.keywords[0].value))
             case ast.Name(name), _ if name in FUNCTIONS:
                 _check_arguments(name, node)
                 node.func = ast.Name(f"__{name}")
@@ -245,6 +253,16 @@ class _Binder(ast.NodeTransformer):
         typed = lint.as_typed(node, self._source)
         if (found := _GROUP_REFERENCE.search(typed)) and chr(int(found[0][1])) in text:
             raise ValueError(f"{found[0]} in {typed:.80} is no group; write r{typed:.80}")
+
+    def _key(self, name: ast.expr) -> ast.Name:
+        if not (isinstance(name, ast.Constant) and isinstance(name.value, str)):
+            raise ValueError('name the secret in quotes, as in hash(client, secret="log_key")')
+        if not self._secret:
+            raise ValueError("only map can use a secret; set a field to the hash in a map task")
+        if not (key := self._secret(name.value)):
+            raise ValueError(f'the secret "{name.value}" is empty')
+        self.keys[variable := f"__key{len(self.keys)}"] = key
+        return ast.Name(variable)
 
     def _field(self, name: str) -> ast.Name:
         return ast.Name(self.variables.setdefault(name, f"__field{len(self.variables)}"))

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from streamgrid.api import Batch, Input, StopReason, TaskError
 from streamgrid.api.decorator import role_of
 from streamgrid.api.record_context import Event
+from streamgrid.api.secret_context import SecretContext
 from streamgrid.api.spool_context import SpoolContext, SpoolServerInfo
 from streamgrid.concurrency import Signal, Stopwatch
 from streamgrid.files.permissions import OPEN, Access
@@ -34,6 +35,7 @@ from streamgrid.runner.context.output_routing import Router, Shipment
 from streamgrid.runner.context.pacing import Pacer, current_strand
 from streamgrid.runner.context.tap import RecordTap
 from streamgrid.runner.instance import events as ev
+from streamgrid.runner.instance.arguments import secret_in
 from streamgrid.runner.instance.channels import Channels
 from streamgrid.runner.instance.machine import Machine
 from streamgrid.runner.state.large_state import EncodedState
@@ -48,7 +50,7 @@ _STRAY_EMIT = "a subtask was still emitting after the task returned; await it be
 _STRAY_REPLY = "a subtask was still replying after the task returned; await it before returning"
 
 
-class RunningContext(SpoolContext):
+class RunningContext(SpoolContext, SecretContext):
     """Every way in or out of a task is here, and each is shut while the task is held."""
 
     def __init__(
@@ -250,6 +252,9 @@ class RunningContext(SpoolContext):
             raise TaskError("it calls ctx.never_ends(), which only a source may")
         self.endless = True
         self._tell(ev.TaskAnnounced())
+
+    def secret(self, name: str) -> str:
+        return secret_in(self._machine.order, name)
 
     def warn(self, message: str) -> None:
         text = redact(str(message), self.secrets)[:_MAX_WARNING]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from streamgrid.api import TaskDefinition, TaskError
@@ -18,22 +19,23 @@ from streamgrid.protocol import value_codec
 from streamgrid.protocol.assignments import FileInUse, Order
 
 
-def arguments_for(definition: TaskDefinition, order: Order) -> dict[str, Any]:
-    def secret(name: str) -> str:
-        if name not in order.secrets:
-            variable = (
-                "since a worker with --allow or --root reads no environment variable"
-                if RESTRICTED in os.environ
-                else "or that environment variable"
-            )
-            raise TaskError(
-                f'its worker has no secret "{name}"; give it a file of that name in its '
-                f"--secrets-dir, {variable}"
-            )
-        return order.secrets[name]
+def secret_in(order: Order, name: str) -> str:
+    if name not in order.secrets:
+        variable = (
+            "since a worker with --allow or --root reads no environment variable"
+            if RESTRICTED in os.environ
+            else "or that environment variable"
+        )
+        raise TaskError(
+            f'its worker has no secret "{name}"; give it a file of that name in its '
+            f"--secrets-dir, {variable}"
+        )
+    return order.secrets[name]
 
+
+def arguments_for(definition: TaskDefinition, order: Order) -> dict[str, Any]:
     written = value_codec.decode(order.spec.options)
-    given = secrets.fill_secrets(written, definition.options, secret)
+    given = secrets.fill_secrets(written, definition.options, partial(secret_in, order))
     given |= {name: value_codec.decode(result) for name, result in order.arguments.items()}
     is_sqlite = order.spec.uses == SQL_WRITE and sqlite_url.path_in(given.get("url"))
     if is_sqlite and given["url"] != written.get("url"):

@@ -19,8 +19,10 @@ from streamgrid.api.decorator import with_hints
 from streamgrid.api.options import Names
 from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
+from streamgrid.api.secret_context import SecretContext
 from streamgrid.errors import BadRecordError, ConfigError, OptionError, StreamgridError, TaskError
 from streamgrid.records.batch import JsonLines, Problems, Records, Reject, Values
+from streamgrid.records.expressions.compiler import SecretOf
 from streamgrid.tasks.input_checks import record_batches
 from streamgrid.tasks.records.map_fields import FieldChanges
 
@@ -39,14 +41,17 @@ ASYNC_SLICE = 0.5
 
 
 def _hints(options: Mapping[str, Any]) -> PlanHints:
-    work = _prepare(*(options[name] for name in inspect.signature(_prepare).parameters))
-    return PlanHints("records", "records", fields=() if callable(work) else work.fields)
+    secrets: dict[str, str] = {}
+    _, *names = inspect.signature(_prepare).parameters
+    work = _prepare(lambda name: secrets.setdefault(name, "unknown"), *(options[n] for n in names))
+    fields = () if callable(work) else work.fields
+    return PlanHints("records", "records", fields=fields, secrets=tuple(secrets))
 
 
 @with_hints(_hints, Traits(imports_function=True))
 @task(role="transform")
 async def map_records(
-    ctx: RecordContext,
+    ctx: SecretContext,
     set: dict[str, str] | None = None,
     explode: str | None = None,
     rename: dict[str, str] | None = None,
@@ -56,7 +61,7 @@ async def map_records(
     concurrency: int = 16,
 ) -> None:
     """Sets, renames and drops fields, or replaces each record with what a function returns."""
-    work = _prepare(set, explode, rename, keep, drop, function, concurrency)
+    work = _prepare(ctx.secret, set, explode, rename, keep, drop, function, concurrency)
     if left := ctx.state.get("left"):
         ctx.lineage = left["trail"]
         kind = JsonLines if left["json"] else Values
@@ -181,6 +186,7 @@ def _flattened(results: list[Any], problems: Problems) -> tuple[list[Any], list[
 
 
 def _prepare(
+    secret: SecretOf,
     set: dict[str, str] | None,
     explode: str | None,
     rename: dict[str, str] | None,
@@ -201,7 +207,7 @@ def _prepare(
         )
     if function:
         return _load(function)
-    return FieldChanges(set or {}, explode or None, rename or {}, keep or (), drop or ())
+    return FieldChanges(set or {}, explode or None, rename or {}, keep or (), drop or (), secret)
 
 
 def _load(reference: str) -> Function:

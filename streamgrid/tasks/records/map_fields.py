@@ -7,7 +7,7 @@ from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import OptionError
 from streamgrid.records import reshaping
 from streamgrid.records.batch import Problems, Records, Reject, Values
-from streamgrid.records.expressions.compiler import Expression
+from streamgrid.records.expressions.compiler import Expression, SecretOf
 from streamgrid.records.reshaping import Record, is_within
 from streamgrid.tasks.input_checks import blaming
 
@@ -20,12 +20,13 @@ class FieldChanges:
         rename: Mapping[str, str],
         keep: Sequence[str],
         drop: Sequence[str],
+        secret: SecretOf,
     ) -> None:
         """Raises OptionError."""
         self._set = {}
         for name, text in assignments.items():
             with blaming(f"set.{name}"):
-                self._set[name] = Expression(text)
+                self._set[name] = Expression(text, secret=secret)
         self._explode, self._rename, self._drop = explode, rename, drop
         made = [*(rename.get(name, name) for name in assignments), *rename.values()]
         unlisted = (name for name in made if not any(is_within(each, [name]) for each in keep))

@@ -1,12 +1,16 @@
 """From the text of a log to a table by built-in tasks alone, with DuckDB's answer as the truth."""
 
 import gzip
+import hmac
 import os
+import random
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import duckdb
 import pytest
 
+from streamgrid import ConfigError
 from tests.system.tasks.record_jobs import jsonl, lines_of, reading, succeeded, writing
 
 pytestmark = pytest.mark.slow
@@ -65,6 +69,37 @@ async def disturbed(bed, path, tasks, out, moved):
     status = await succeeded(bed, job)
     assert (len(status.migrations), status.warnings) == (len(moved), [])
     return rows_of(out / "table")
+
+
+def access_log(count):
+    dice, start = random.Random(3), datetime(2025, 12, 31, 23, 55, tzinfo=UTC)
+    for n in range(count):
+        at = (start + timedelta(seconds=n // 5, hours=1)).strftime("%d/%b/%Y:%H:%M:%S +0100")
+        request = dice.choice([f"GET /item/{n} HTTP/1.1", f"POST /{n} HTTP/2.0", r"\x16\x03"])
+        status, size = dice.choice([200, 404, 500]), dice.choice(["-", n])
+        line = f'10.0.{n % 3}.{n % 250} - - [{at}] "{request}" {status} {size} "-" "a \\"b\\""\n'
+        yield from [line] * dice.choice([1, 1, 2])
+
+
+async def test_an_access_log(bed, write, out):
+    path, statuses = write("access.log", "".join(access_log(3000))), bed.folder / "statuses.csv"
+    statuses.write_text("code,meaning\n200,fine\n404,absent\n500,broken\n")
+    tasks = chain(
+        decode=("decode", {"format": "lines"}),
+        parse=("parse", {"format": "combined", "keep": True}),
+        once=("dedupe", {"by": "line", "within": "5s", "time_field": "time"}),
+        name=("lookup", {"file": "statuses.csv", "match": {"status": "code"}}),
+        hide=("map", {"set": {"client": "mask_ip(client)"}, "drop": "line"}),
+        count=by_minute(["client", "meaning"], size="sum(bytes)", asked="count(method)"),
+    )
+    time = r"strptime(regexp_extract(line, '\[(.*)\]', 1), '%d/%b/%Y:%H:%M:%S %z')"
+    query = rf"""
+        select {MINUTE.format(time)}, regexp_extract(line, '^\d+\.\d+\.\d+\.') || '0', meaning,
+            count(), sum(try_cast(regexp_extract(line, '" \d+ (\S+) "', 1) as int)),
+            count() filter (line like '%HTTP/%')
+        from (select distinct line from lines)
+        join '{statuses}' on code = regexp_extract(line, '" (\d+) ', 1)::int group by all"""
+    assert await disturbed(bed, path, tasks, out, ["decode", "once"]) == answer(query, path)
 
 
 def events(start):
@@ -217,3 +252,22 @@ async def test_decode_sends_the_last_event_of_a_silent_log(make_bed, write, out)
     await bed.client.cancel(job)
     await bed.client.wait(job)
     assert [lines_of(each) for each in out.iterdir()] == [[{"line": "1 a\n b"}]]
+
+
+async def test_a_hash_takes_its_key_from_the_worker(make_bed, write, out, monkeypatch):
+    monkeypatch.setenv("LOG_KEY", "open sesame")
+    bed, path = await make_bed("a", "b"), write("in", jsonl([{"ip": "::1"}]))
+
+    def tasks(secret):
+        hide = ("map", {"set": {"ip": f'hash(ip, secret="{secret}")'}, "on_error": "skip"})
+        return {"read": reading(path), **chain(hide=hide), "write": writing(out / secret, "hide")}
+
+    await succeeded(bed, await bed.submit(tasks("LOG_KEY")))
+    assert lines_of(out / "LOG_KEY") == [
+        {"ip": hmac.digest(b"open sesame", b"::1", "sha256").hex()}
+    ]
+    status = await bed.client.wait(await bed.submit(tasks("NO_SUCH_KEY")))
+    assert 'has no secret "NO_SUCH_KEY"' in status.error
+    for file, message in (("../in", "not inside"), ("absent.csv", "not a file")):
+        with pytest.raises(ConfigError, match=message):
+            await bed.submit(tasks("LOG_KEY") | chain(hide=("lookup", {"file": file, "match": {}})))

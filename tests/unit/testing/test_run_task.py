@@ -96,6 +96,13 @@ def test_map(uses):
     assert run_task(uses, [[{}], [{}]], options={"set": {"a": "1"}}).records == [{"a": 1}] * 2
 
 
+@covers("lookup")
+def test_lookup(uses, write, monkeypatch):
+    monkeypatch.setenv("STREAMGRID_FILES", str(write("t.csv", "a,b\n1,2\n").parent))
+    outcome = run_task(uses, [[{"a": 1}]] * 2, options={"file": "t.csv", "match": {"a": "a"}})
+    assert outcome.records == [{"a": 1, "b": 2}] * 2
+
+
 @covers("dedupe")
 def test_dedupe(uses):
     assert run_task(uses, [[{"a": 1}], [{"a": 1}]], options={"by": "a"}).records == [{"a": 1}]

@@ -27,6 +27,7 @@ from tests.unit.dashboard.composer.drafts import drafted
         ("file.read", "multiline.start", r"^\[\d{4}: #", r"^\[\d{4}: #"),
         ("parse", "pattern", r"(?P<a>\d+): [a-z]{2}", r"(?P<a>\d+): [a-z]{2}"),
         ("parse", "types", "status: int", {"status": "int"}),
+        ("lookup", "match *", "host: name", {"host": "name"}),
         ("dedupe", "within", "10min", "10min"),
         ("s3.read", "secret_key", "{secret: s3}", {"secret": "s3"}),
     ],

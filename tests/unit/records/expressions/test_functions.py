@@ -14,7 +14,9 @@ RFC_4231 = (
 
 def value_of(text, x):
     problems = {}
-    [value] = Expression(text)(Values([{"x": x}]), problems)
+    [value] = Expression(text, secret={"name": "Jefe", "none": ""}.get)(
+        Values([{"x": x}]), problems
+    )
     return problems.get(0, value)
 
 
@@ -25,6 +27,7 @@ def value_of(text, x):
         (r'regex_replace(x, "\b(\w)\d+", r"\1N")', "/u12/v3", "/uN/vN"),
         ("hash(x)", "abc", SHA_OF_ABC),
         ('hash(x, "Jefe")', *RFC_4231),
+        ('hash(x, secret="name")', *RFC_4231),
         ('hash(x) == hash("42")', 42, True),
         ("mask(x)", 4111222233334444, "************4444"),
         ("mask(x)", "1234", "****"),
@@ -45,6 +48,11 @@ def test_what_is_no_address_is_not_passed_on(x):
     assert "failed where" in value_of("mask_ip(x)", x)
 
 
+def test_an_error_does_not_show_the_secret():
+    assert "Jefe" not in (reason := value_of('hash(x, secret="name")', [1]))
+    assert "neither text nor a number" in reason
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -52,6 +60,8 @@ def test_what_is_no_address_is_not_passed_on(x):
         (r'regex_replace(x, "a", r"\1")', "not a replacement"),
         ('regex_replace(x, "(", "")', "not a regular expression"),
         ('replace(x, "a")', "takes text, old, new"),
+        ("hash(x, secret=name)", "in quotes"),
+        ('hash(x, secret="none")', "is empty"),
     ],
 )
 def test_mistakes_are_refused_at_once(text, message):
