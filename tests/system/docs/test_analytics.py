@@ -32,7 +32,8 @@ def requests(draw, first, count):
     for second in range(first, first + count):
         time = datetime(2026, 3, 1, 11, 55, tzinfo=UTC) + timedelta(seconds=second)
         yield (
-            f'203.0.113.{draw.randrange(1, 255)} - kim [{time:%d/%b/%Y:%H:%M:%S %z}] "GET /a HTTP/1.1" '
+            f"203.0.113.{draw.randrange(1, 255)} - kim [{time:%d/%b/%Y:%H:%M:%S %z}] "
+            '"GET /a HTTP/1.1" '
             f'{draw.choice([200, 200, 404, 502])} 512 "-" "curl/8" {draw.random():.3f}\n'
         )
 
