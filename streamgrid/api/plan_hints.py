@@ -58,6 +58,8 @@ class PlanHints(NamedTuple):
     """The fields that the task looks at."""
     groups_by: tuple[str, ...] | None = None
     """Records that agree in these fields must reach one instance."""
+    needs_key: bool = False
+    """Which records meet in an instance bears on the output, so the pipeline must say."""
     combiner: str | None = None
     """A task with the same options, which shrinks its input before that is shared out."""
     segmenting: Segmenting | None = None
@@ -87,6 +89,6 @@ class PlanHints(NamedTuple):
 
 RecordKey = Callable[[Mapping[str, Any], Sequence[str]], Callable[[str, Any], Any]]
 """Given a task's options and its `key`, says of a table's key what the key of its records is."""
-ROLE, FOLDER = "<role>", "<folder>"
+ROLE, FOLDER, INPUTS = "<role>", "<folder>", "<inputs>"
 HintsFactory = Callable[[Mapping[str, Any]], PlanHints]
 """A factory is given every option, and values under the keys above. It raises OptionError."""

@@ -104,6 +104,13 @@ class RecordContext(Context):
         """Which records `emit` would refuse, and why. This check is slow."""
 
     @abstractmethod
+    def pack(self, records: list[Any]) -> bytes:
+        """Encodes records, for a task to hold them compactly. Any thread may call this."""
+
+    @abstractmethod
+    def unpack(self, data: bytes) -> list[Any]: ...
+
+    @abstractmethod
     def top_up(self, latest: Records, size: int) -> Records:
         """Adds like batches that have already arrived behind `latest`, up to `size` records."""
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from streamgrid.api import TaskDefinition
 from streamgrid.api.decorator import role_of
 from streamgrid.api.options import Options
-from streamgrid.api.plan_hints import FOLDER, ROLE, PlanHints
+from streamgrid.api.plan_hints import FOLDER, INPUTS, ROLE, PlanHints
 from streamgrid.errors import ConfigError, OptionError, suggest
 from streamgrid.pipeline import admission, graph
 from streamgrid.pipeline.bundle import Bundle, included
@@ -271,7 +271,8 @@ class _Checker:
             if task.needs:
                 given = options.convert(task.options | dict.fromkeys(task.needs, ""))
             if given is not None:
-                return definition.hints_for(options.defaults | given | {FOLDER: folder, ROLE: role})
+                setting = {FOLDER: folder, ROLE: role, INPUTS: tuple(dict.fromkeys(task.inputs))}
+                return definition.hints_for(options.defaults | given | setting)
         except OptionError as error:
             option, *inner = error.option.split(".", 1)
             is_index = isinstance(task.options.get(option), list) and "".join(inner).isdecimal()

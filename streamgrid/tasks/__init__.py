@@ -25,6 +25,7 @@ BUILTINS = {
     "lookup": "streamgrid.tasks.records.lookup:lookup",
     "dedupe": "streamgrid.tasks.records.dedupe:dedupe",
     "aggregate": "streamgrid.tasks.records.aggregate:aggregate",
+    "sql": "streamgrid.tasks.sql.task:sql",
     "relay": "streamgrid.tasks.relay:relay",
     "checksum": "streamgrid.tasks.checksum:checksum",
     "compress": "streamgrid.tasks.compression:compress",

@@ -74,7 +74,7 @@ def _draw(field: Field, text: str, known: Sequence[str]) -> _InputElement:
     if field.choices:
         choices = dict.fromkeys(filter(None, [*map(field.format, field.choices), text]))
         element = ui.select([*choices], label=label, value=text or None, clearable=True)
-    elif field.is_mapping or "\n" in text:
+    elif field.is_mapping or field.label == "query *" or "\n" in text:
         element = ui.textarea(label, value=text).props("autogrow debounce=300")
     else:
         element = ui.input(label, value=text, autocomplete=sorted(known)).props("debounce=300")

@@ -97,6 +97,8 @@ def _indivisible(stage: Stage, gives: DataKind | None) -> str | None:
         return f"works on a stream of bytes, which instances would jumble; {fix}remove parallelism"
     if by == ():
         return "has one group, which instances cannot share; set by, or remove parallelism"
+    if stage.hints.needs_key and not stage.key:
+        return "would answer for chance shares of its records; set key, or remove parallelism"
     if by and (strays := [field for field in stage.key if field not in by]):
         return f"would split its groups by {listing(strays)}; take the key from the fields in by"
     return None

@@ -10,7 +10,7 @@ from streamgrid.errors import OptionError
 from streamgrid.units import Duration
 
 Format = Literal["lines", "jsonl", "csv"]
-FileFormat = Literal["bytes", Format]
+FileFormat = Literal["bytes", Format, "parquet"]
 ReadFormat = Literal[Format, "json"]
 ReadFileFormat = Literal[FileFormat, "json"]
 DecimalMark = Literal[".", ","]
@@ -58,7 +58,8 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         csv_only = ("delimiter", "decimal", "header_line", "columns", "types", "sample")
-        unused = {"csv": (), "bytes": ("encoding", "max_record", *csv_only)}
+        of_text = ("encoding", "max_record", *csv_only)
+        unused = {"csv": (), "bytes": of_text, "parquet": of_text}
         refuse_unused(self, self.format, unused.get(self.format, csv_only))
         if self.multiline:
             if self.format != "lines":

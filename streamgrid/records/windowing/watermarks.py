@@ -30,6 +30,9 @@ _LATENESS_UNITS = ((2 * 86400, 86400, "d"), (2 * 3600, 3600, "h"), (2 * 60, 60, 
 class Live(Struct, frozen=True, tag=True, array_like=True):
     """The source has no end in sight, so windows must not wait for one."""
 
+    is_guess: bool = False
+    """The source has not said so. It has only gone on for a while."""
+
 
 class Expected(Struct, frozen=True, tag=True, array_like=True):
     """The partitions from which records may still come, as a change to those named before."""

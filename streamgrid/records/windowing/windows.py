@@ -9,11 +9,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import UTC, tzinfo
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from streamgrid.records.batch import Column
 from streamgrid.records.keyed.tables import Table, TimedTable
-from streamgrid.records.windowing.accumulators import Accumulators
 from streamgrid.records.windowing.calendars import Calendar
 
 _AT_ONCE = 2**16
@@ -36,12 +35,24 @@ class ClosedWindow(NamedTuple):
     values: dict[str, Any]
 
 
+class Groups(Protocol):
+    """What the open windows hold: accumulators, or the records themselves."""
+
+    table: Table
+    """It has a row for each group."""
+
+    def add(self, groups: Sequence[Hashable], columns: Sequence[Column]) -> None: ...
+    def take_parts(self, group: Hashable) -> list[Any]: ...
+    def absorb(self, group: Hashable, parts: Sequence[Any]) -> None: ...
+    def pop(self, group: Hashable) -> dict[str, Any]: ...
+
+
 class Windows(ABC):
     zone: tzinfo = UTC
     """The zone in which the bounds of the windows are written."""
 
-    def __init__(self, accumulators: Accumulators) -> None:
-        self._accumulators = accumulators
+    def __init__(self, contents: Groups) -> None:
+        self._contents = contents
 
     @abstractmethod
     def add(self, arrivals: Arrivals) -> set[int]:
@@ -66,7 +77,7 @@ class Windows(ABC):
         columns = arrivals.values
         if len(rows) < len(arrivals.keys):
             columns = [[column[row] for row in rows] for column in columns]
-        self._accumulators.add(groups, columns)
+        self._contents.add(groups, columns)
 
 
 class _Scheduled(Windows):
@@ -75,15 +86,15 @@ class _Scheduled(Windows):
     A group is the pair of a window's start and a key, so its table must be a TimedTable.
     """
 
-    def __init__(self, end_of: Callable[[int], int], accumulators: Accumulators) -> None:
-        super().__init__(accumulators)
-        assert isinstance(accumulators.table, TimedTable)
-        self._end_of, self._groups = end_of, accumulators.table
+    def __init__(self, end_of: Callable[[int], int], contents: Groups) -> None:
+        super().__init__(contents)
+        assert isinstance(contents.table, TimedTable)
+        self._end_of, self._groups = end_of, contents.table
 
     def close(self, watermark: float) -> Iterator[ClosedWindow]:
         while self._groups.rows and (end := self._end_of(self._groups.earliest)) <= watermark:
             for group in list(self._groups.by_time[self._groups.earliest]):
-                yield ClosedWindow(group[1], group[0], end, self._accumulators.pop(group))
+                yield ClosedWindow(group[1], group[0], end, self._contents.pop(group))
 
     @property
     def first_end(self) -> float:
@@ -97,8 +108,8 @@ class _Scheduled(Windows):
 class Sliding(_Scheduled):
     """Windows that start `offset` before each multiple of `slide`. They may also tumble."""
 
-    def __init__(self, size: int, slide: int, offset: int, accumulators: Accumulators) -> None:
-        super().__init__(lambda start: start + size, accumulators)
+    def __init__(self, size: int, slide: int, offset: int, contents: Groups) -> None:
+        super().__init__(lambda start: start + size, contents)
         self._size, self._slide, self._offset = size, slide, offset
 
     def add(self, arrivals: Arrivals) -> set[int]:
@@ -121,8 +132,8 @@ class Sliding(_Scheduled):
 class ByCalendar(_Scheduled):
     """Windows of local days, parts of days or months, which differ in length."""
 
-    def __init__(self, calendar: Calendar, accumulators: Accumulators) -> None:
-        super().__init__(calendar.end_of, accumulators)
+    def __init__(self, calendar: Calendar, contents: Groups) -> None:
+        super().__init__(calendar.end_of, contents)
         self._calendar, self.zone = calendar, calendar.zone
 
     def add(self, arrivals: Arrivals) -> set[int]:
@@ -135,9 +146,7 @@ class ByCalendar(_Scheduled):
                     rows.append(row)
                     groups.append((start, key))
             if len(rows) >= _AT_ONCE or row == len(arrivals.keys) - 1:
-                self._accumulators.add(
-                    groups, [[each[at] for at in rows] for each in arrivals.values]
-                )
+                self._contents.add(groups, [[each[at] for at in rows] for each in arrivals.values])
                 rows, groups = [], []
         return late
 
@@ -156,7 +165,7 @@ class Sessions(Windows):
     def __init__(
         self,
         gap: int,
-        accumulators: Accumulators,
+        contents: Groups,
         saved: dict[str, Any],
         sessions: Table,
         ends: TimedTable,
@@ -165,7 +174,7 @@ class Sessions(Windows):
 
         That time is where the session once ended. It may since have grown, or been merged away.
         """
-        super().__init__(accumulators)
+        super().__init__(contents)
         self._gap, self._saved, self._sessions, self._ends = gap, saved, sessions, ends
 
     def add(self, arrivals: Arrivals) -> set[int]:
@@ -192,7 +201,7 @@ class Sessions(Windows):
         self._sessions.rows.update(changed)
         self._accumulate(arrivals, rows, groups)
         for group, into in merges:
-            self._accumulators.absorb(into, self._accumulators.take_parts(group))
+            self._contents.absorb(into, self._contents.take_parts(group))
         return late
 
     def close(self, watermark: float) -> Iterator[ClosedWindow]:
@@ -208,7 +217,7 @@ class Sessions(Windows):
                         self._look_again(own_end, group)
                     else:
                         self._set(key, own[:at] + own[at + 1 :])
-                        yield ClosedWindow(key, start, end, self._accumulators.pop(group))
+                        yield ClosedWindow(key, start, end, self._contents.pop(group))
                     break
 
     @property

@@ -86,7 +86,7 @@ class InputGate:
         tick = _read_tick(
             NO_LINEAGE if (lineage := self._lineage_of(origin, frame)) is None else lineage, frame
         )
-        return None if lineage is None and tick.source_event != Live() else tick
+        return None if lineage is None and not isinstance(tick.source_event, Live) else tick
 
     def _lineage_of(self, origin: str, frame: Frame) -> int | None:
         lineages = self._lineages[origin]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from streamgrid.api import Batch
 from streamgrid.api.record_context import Event
 from streamgrid.errors import BadRecordError, StreamgridError, TaskError
+from streamgrid.protocol import value_codec
 from streamgrid.records import rejects
 from streamgrid.records.batch import JsonLines, Problems, Records, Reject
 from streamgrid.records.expressions.field_names import has_values
@@ -33,7 +34,8 @@ class RunningRecordContext(RunningContext):
     _latest: tuple[Sequence[Any], Sequence[int]] = (), ()
     _expected: dict[str, bool] | None = None
     _partition: str | None = None
-    _said_live = _will_end = False
+    _said_live: Live | None = None
+    _will_end = False
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T | None:
         ticker = None if self._channels.inputs else asyncio.create_task(self._tick_while_free())
@@ -72,6 +74,13 @@ class RunningRecordContext(RunningContext):
                 problems[row] = str(error)
         return problems
 
+    def pack(self, records: list[Any]) -> bytes:
+        return value_codec.encode_quickly(records)
+
+    def unpack(self, data: bytes) -> list[Any]:
+        records: list[Any] = value_codec.decode(data)
+        return records
+
     def top_up(self, latest: Records, size: int) -> Records:
         return self._inputs.top_up(latest, size)
 
@@ -80,7 +89,7 @@ class RunningRecordContext(RunningContext):
 
     def never_ends(self) -> None:
         super().never_ends()
-        self._say_live()
+        self._say_live(Live())
 
     def progress(self, done: int, total: int) -> None:
         super().progress(done, total)
@@ -162,18 +171,19 @@ class RunningRecordContext(RunningContext):
 
     async def _next_event(self) -> Event:
         event = await super()._next_event()
-        if isinstance(event, Tick) and event.source_event == Live() and not self._wiring.ticks:
-            self._say_live()
+        match event:
+            case Tick(source_event=Live() as live) if not self._wiring.ticks:
+                self._say_live(live)
         return event
 
     def _check_is_source(self, call: str) -> None:
         if self._channels.inputs:
             raise TaskError(f"it calls ctx.{call}(), which is for a task that has no inputs")
 
-    def _say_live(self) -> None:
-        if not self._said_live:
-            self._said_live = True
-            self._say(Live())
+    def _say_live(self, live: Live) -> None:
+        if self._said_live not in (live, Live()):
+            self._said_live = live
+            self._say(live)
 
     def _say(self, source_event: SourceEvent) -> None:
         self.tick(Tick(0, 0.0, source_event=source_event))
@@ -193,7 +203,7 @@ class RunningRecordContext(RunningContext):
                 continue
             sent_for += TICK_EVERY if self._bytes_out else 0.0
             if sent_for >= LIVE_AFTER and not self._will_end:
-                self._say_live()
+                self._say_live(Live(is_guess=True))
             if self._wiring.ticks and not (self._pacer.emits or self._pacer.is_overdrawn):
                 self.tick(Tick(0, TICK_EVERY, time.time()))
 

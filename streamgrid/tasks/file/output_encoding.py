@@ -20,14 +20,21 @@ from streamgrid.records.formats.csv.dialect import infer_dialect
 from streamgrid.records.formats.encoder import Encoder, WriteOptions
 from streamgrid.records.formats.options import SAMPLE, ReadOptions
 from streamgrid.tasks import compression
+from streamgrid.tasks.file.parquet.staging import ParquetOptions, RowStager
 
 _FRAME = 128 * 2**10
 _BLOCK = 2**20
 
 
+def encoder_for(writing: WriteOptions, saved: dict[str, Any]) -> Encoder:
+    if isinstance(writing, ParquetOptions):
+        return RowStager(writing, saved)
+    return Encoder(writing, saved, elastic=True)
+
+
 class FileEncoder:
     def __init__(self, path: str, writing: WriteOptions, saved: dict[str, Any]) -> None:
-        self.records = Encoder(writing, saved.setdefault("encoder", {}), elastic=True)
+        self.records = encoder_for(writing, saved.setdefault("encoder", {}))
         self._path, self._writing, self._saved = path, writing, saved
         self._codec = compression.codec_of(path)
 
@@ -44,6 +51,12 @@ class FileEncoder:
 
     def continue_file(self, original: Path) -> bytes:
         """Reads the file to append to, for its columns. Returns the newline that it may lack."""
+        if self._writing.format == "parquet":
+            from streamgrid.tasks.file.parquet.files import ParquetFile
+
+            with ParquetFile() as parquet:
+                parquet.check(original)
+            return b""
         try:
             with open(original, "rb", opener=unfollowed) as file:
                 content = compression.unpacked(self._codec if file.peek(1) else None, file)

@@ -4,7 +4,7 @@ ahead       the files still to read, each with its size, the present one last
 listed      the version of each of those files when it was listed
 done        the size on disk of the files that have been read
 identity    the present file's identity when it was opened
-offset      how much of the present file has been sent
+offset      how much of the present file has been sent, in bytes or in rows of Parquet
 decoder     the input that has yet to make a record
 kinds       the type of each CSV column
 census      the state of the inference of those types
@@ -44,6 +44,7 @@ from streamgrid.tasks.file import glob
 from streamgrid.tasks.file.io_thread import Disk, version
 from streamgrid.tasks.input_checks import gather, keep_fixed
 from streamgrid.tasks.records.decode_encode import decoder_for, emit_decoded
+from streamgrid.tasks.sql import require_duckdb
 from streamgrid.units import Size
 
 _SMALL_BLOCK = 256 * 2**10
@@ -91,10 +92,14 @@ class BlockReader:
             raise self._disk.failure(f"it is empty, which a {self._codec} file never is")
         self._content = compression.unpacked(self._codec, file)
 
+    @property
+    def descriptor(self) -> int:
+        assert self._file
+        return self._file.fileno()
+
     def identity(self) -> tuple[int, ...]:
         """The version and the ctime, since some programs put the mtime back after they write."""
-        assert self._file
-        status = os.fstat(self._file.fileno())
+        status = os.fstat(self.descriptor)
         return *version(status), status.st_ctime_ns
 
     def next_blocks(self) -> list[tuple[int, bytes]]:
@@ -133,6 +138,10 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
     follow = options["follow"]
     if follow and options["format"] == "json":
         raise OptionError("follow", "an array does not grow at its end; set format: jsonl")
+    if options["format"] == "parquet":
+        require_duckdb("format")
+        if follow:
+            raise OptionError("follow", "a Parquet file can be read only once it is complete")
     is_fixed = is_raw and not (follow or glob.is_glob(options["path"]))
     gives: DataKind = "bytes" if is_raw else "records"
     return PlanHints(gives=gives, replayable=not follow, deterministic=is_fixed)
@@ -236,7 +245,7 @@ def _accept(ctx: RecordContext, disk: Disk, found: glob.Listing) -> list[str]:
 async def _send(ctx: RecordContext, disk: Disk, path: str, reading: ReadOptions, later: int) -> int:
     """Returns the file's size."""
     state, decoder, codec = ctx.state, None, None
-    if reading.format != "bytes":
+    if reading.format not in ("bytes", "parquet"):
         decoder = decoder_for(ctx, reading, path, state.setdefault("decoder", {}))
         codec = compression.codec_of(path)
     large = RECORDS_BLOCK if decoder else BYTES_BLOCK
@@ -257,7 +266,15 @@ async def _send(ctx: RecordContext, disk: Disk, path: str, reading: ReadOptions,
             )
         done, total = state["done"], state["done"] + reader.size + later
         ctx.progress(done + min(state["offset"], reader.size), total)
-        while blocks := await disk.call(reader.next_blocks):
+        if is_parquet := reading.format == "parquet":
+            require_duckdb("format")
+            from streamgrid.tasks.file.parquet.reading import send_rows
+
+            def on_progress(share: float) -> None:
+                ctx.progress(done + int(share * reader.size), total)
+
+            await send_rows(ctx, disk, path, reader.descriptor, on_progress)
+        while not is_parquet and (blocks := await disk.call(reader.next_blocks)):
             for end, block in blocks:
                 if decoder:
                     await emit_decoded(ctx, decoder, block, modified=reader.modified)

@@ -8,6 +8,7 @@ original   when appending, the version of the file that the staging file began a
 length     how many bytes belong in the staging file; any more are from after the checkpoint
 sealed     the staging file's version once it is whole, which identifies it under either name
 backed_up  the permissions of the file to be backed up, which a crash may leave without its name
+converted  the staging file is now the Parquet that was made of the first one's rows
 """
 
 import asyncio
@@ -16,7 +17,7 @@ import hashlib
 import os
 import stat
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -26,18 +27,22 @@ from streamgrid.api import OutputPath, StopReason, TaskError, task
 from streamgrid.api.decorator import with_hints
 from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
-from streamgrid.errors import StreamgridError
+from streamgrid.errors import OptionError, StreamgridError
 from streamgrid.files.confinement import unfollowed
 from streamgrid.files.durability import SyncError, sync_folder
 from streamgrid.files.permissions import Access, Permissions, parse_mode
 from streamgrid.files.staging import StagingFile, move_unless_taken
+from streamgrid.records.columns.values import TypeName
 from streamgrid.records.formats.encoder import WriteOptions
 from streamgrid.records.formats.options import FileFormat
+from streamgrid.tasks.compression import codec_of
 from streamgrid.tasks.file.io_thread import MODE_NOT_KEPT, Disk, FirstError, version
 from streamgrid.tasks.file.output_encoding import FileEncoder
+from streamgrid.tasks.file.parquet.staging import ParquetOptions
 from streamgrid.tasks.file.rolling.options import Roll
 from streamgrid.tasks.input_checks import blaming, expect_bytes, gather, keep_fixed, record_batches
 from streamgrid.tasks.records.decode_encode import encoded
+from streamgrid.tasks.sql import require_duckdb
 
 IfExists = Literal["fail", "replace", "append", "backup"]
 
@@ -126,6 +131,12 @@ class OutputFile:
         self._saved["length"] += len(data)
         unwritten: int = self._saved["length"] - self._written
         return unwritten >= _BLOCK or len(self._gathered) >= _MAX_GATHERED
+
+    def fill(self, write: Callable[[int], None]) -> None:
+        """Has a library write the whole file, by its descriptor. This can be done again."""
+        self._staged.rewind(0)
+        write(self._staged.descriptor)
+        self._saved["length"] = self._written = os.fstat(self._staged.descriptor).st_size
 
     def flush(self) -> None:
         """If this fails, what was gathered stays so, and the next call writes all of it again."""
@@ -270,7 +281,7 @@ class OutputFile:
 
 def _hints(options: Mapping[str, Any]) -> PlanHints:
     _parsed(options["mode"])
-    format = gather(WriteOptions, options).format
+    format = _write_options(options).format
     hints = PlanHints("bytes" if format == "bytes" else "records", writes_json=format == "jsonl")
     if (roll := options["roll"]) is None:
         return hints._replace(replayable=True)
@@ -278,6 +289,17 @@ def _hints(options: Mapping[str, Any]) -> PlanHints:
     fields = roll.template(options["path"], format).fields if options["path"] else ()
     timed = (roll.time_field,) if roll.time_field else ()
     return hints._replace(fields=(*fields, *timed), event_time=bool(timed))
+
+
+def _write_options(options: Mapping[str, Any]) -> WriteOptions:
+    if (format := options["format"]) != "parquet":
+        if options["types"]:
+            raise OptionError("types", f"format: {format} has no use for it; it is for parquet")
+        return gather(WriteOptions, options)
+    require_duckdb("format")
+    if codec_of(options["path"] or ""):
+        raise OptionError("path", "Parquet is compressed inside; end the name in .parquet")
+    return gather(ParquetOptions, options)
 
 
 def _parsed(mode: str | None) -> int | None:
@@ -298,6 +320,7 @@ async def write(
     roll: Roll | None = None,
     mode: str | None = None,
     keep_empty: bool = True,
+    types: dict[str, TypeName] | None = None,
 ) -> str | None:
     """Writes a file, or with roll many. Each appears under its name only when complete.
 
@@ -306,11 +329,13 @@ async def write(
     of no bytes is not made, and `replace` then removes the old one.
     """
     bits = _parsed(mode)
-    writing = WriteOptions(format, delimiter, columns, escape_formulas)
+    layout: dict[str, Any] = {"format": format, "delimiter": delimiter, "columns": columns}
+    layout |= {"types": types} if format == "parquet" else {}
+    rest = {"path": path, "escape_formulas": escape_formulas, "types": types}
+    writing = _write_options(layout | rest)
     if ctx.state and ("shelf" in ctx.state) != bool(roll):
         was = "without" if roll else "with"
         raise TaskError(f"it was saved {was} roll; change that back, or start the job afresh")
-    layout = {"format": format, "delimiter": delimiter, "columns": columns}
     if roll:
         from streamgrid.tasks.file.rolling.writer import RollingWriter
 
@@ -327,7 +352,7 @@ async def write(
             await disk.call(output.finish_publishing)
             return path
         is_new = "length" not in ctx.state
-        await _open(disk, output)
+        await _open(disk, output, copies=format != "parquet")
 
         async def make_durable(output: OutputFile = output) -> None:
             await disk.call_with_room(output.flush)
@@ -337,23 +362,30 @@ async def write(
         encoder = None
         if format != "bytes":
             encoder = FileEncoder(path, writing, ctx.state.setdefault("contents", {}))
-            if is_new and if_exists == "append":
+            if is_new and ctx.state["original"]:
                 output.gather(await disk.call(encoder.continue_file, output.target))
         async for data in _data(ctx, encoder):
             if output.gather(data):
                 await disk.call_with_room(output.flush)
         await make_durable()
         await disk.call(output.seal)
-        if encoder and encoder.records.has_outgrown_header:
-            # The narrow staging file stays until the job is over: a checkpoint may refer to it.
+        is_kept = keep_empty or ctx.state["length"] or ctx.state["original"]
+        converts = format == "parquet" and is_kept and "converted" not in ctx.state
+        if encoder and (converts or encoder.records.has_outgrown_header):
+            # The first staging file stays until the job is over: a checkpoint may refer to it.
             saved: dict[str, Any] = {}
-            pieces = encoder.rewritten(output.staging_path, is_compressed=True)
-            output = OutputFile(disk, path, if_exists, bits, saved)
+            first, output = output.staging_path, OutputFile(disk, path, if_exists, bits, saved)
             await stack.enter_async_context(_located(ctx, disk, output, "wide"))
-            await _open(disk, output)
-            while (piece := await disk.call(next, pieces, None)) is not None:
-                output.gather(piece)
-                await disk.call_with_room(output.flush)
+            await _open(disk, output, copies=not converts)
+            if converts:
+                original = output.target if saved["original"] else None
+                await _convert(disk, output, first, ctx.state["contents"]["encoder"], original)
+                saved["converted"] = True
+            else:
+                pieces = encoder.rewritten(first, is_compressed=True)
+                while (piece := await disk.call(next, pieces, None)) is not None:
+                    output.gather(piece)
+                    await disk.call_with_room(output.flush)
             await make_durable(output)
             await disk.call(output.seal)
             ctx.state.update(saved)
@@ -381,10 +413,23 @@ async def _located(
         await disk.call(output.close)
 
 
-async def _open(disk: Disk, output: OutputFile) -> None:
+async def _open(disk: Disk, output: OutputFile, *, copies: bool) -> None:
     await disk.call_with_room(output.open)
-    while await disk.call(output.gather_some_of_original):
+    while copies and await disk.call(output.gather_some_of_original):
         await disk.call_with_room(output.flush)
+
+
+async def _convert(
+    disk: Disk, output: OutputFile, rows: Path, saved: dict[str, Any], original: Path | None
+) -> None:
+    from streamgrid.tasks.file.parquet.files import ParquetFile
+
+    parquet = await disk.call(ParquetFile)
+    try:
+        await disk.call_with_room(output.fill, lambda to: parquet.write(to, rows, saved, original))
+    finally:
+        parquet.interrupt()  # if the task was cancelled
+        await disk.call(parquet.close)
 
 
 async def _data(ctx: RecordContext, encoder: FileEncoder | None) -> AsyncIterator[bytes]:

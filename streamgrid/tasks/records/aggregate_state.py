@@ -18,8 +18,9 @@ from streamgrid.records.partitioning import fields_of
 from streamgrid.records.windowing.accumulators import Accumulators
 from streamgrid.records.windowing.watermarks import merge_watermarks
 from streamgrid.records.windowing.windows import Sessions, Windows
+from streamgrid.tasks.records.window_option import ENDS, SESSIONS
 
-GROUPS, SESSIONS, ENDS = "groups", "sessions", "ends"
+GROUPS = "groups"
 
 
 def record_key(options: Mapping[str, Any], fields: Sequence[str]) -> Callable[[str, Any], Any]:

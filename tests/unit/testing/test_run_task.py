@@ -68,6 +68,12 @@ def test_decode_with_two_inputs(uses):
     assert sorted(record["a"] for record in records) == [1, 3, 5]
 
 
+@covers("sql")
+def test_sql(uses):
+    options = {"query": "SELECT median(a) AS a FROM input"}
+    assert run_task(uses, [[{"a": 1}, {"a": 2}]], options=options).records == [{"a": 1.5}]
+
+
 @covers("encode")
 def test_encode(uses):
     outcome = run_task(uses, [[{"a": 1}], [{"a": 2}]], options={"format": "csv"})

@@ -54,7 +54,8 @@ class Publisher:
 
     def _publish(self, part: PartFile, plain: Path, access: Access) -> None:
         shown = self._pending.complete / plain.name
-        ready = plain.with_suffix(".ready") if self._codec or part.get("widened") else plain
+        is_final = not (self._codec or part.get("widened") or self._writing.format == "parquet")
+        ready = plain if is_final else plain.with_suffix(".ready")
         if plain.exists():
             if plain.lstat().st_size != part["length"]:
                 raise self._tampered(f"changed {shown}", "remove it and resume")
@@ -90,12 +91,18 @@ class Publisher:
         return self._disk.failure(cause, BadRecordError)
 
     def _rewrite(self, part: PartFile, plain: Path, ready: Path) -> None:
-        """Compresses or widens a file. The original goes only once its replacement is durable."""
-        encoder = FileEncoder(self._path, self._writing, {"encoder": dict(part["encoder"])})
+        """Gives a file its final form. The original goes only once its replacement is durable."""
         with StagingFile(ready, create=True) as staged:
             staged.rewind(0)
-            for block in encoder.rewritten(plain, is_compressed=False):
-                staged.write(block)
+            if self._writing.format == "parquet":
+                from streamgrid.tasks.file.parquet.files import ParquetFile
+
+                with ParquetFile() as parquet:
+                    parquet.write(staged.descriptor, plain, part["encoder"])
+            else:
+                encoder = FileEncoder(self._path, self._writing, {"encoder": dict(part["encoder"])})
+                for block in encoder.rewritten(plain, is_compressed=False):
+                    staged.write(block)
             staged.sync()
         sync_folder(ready.parent)
         plain.unlink()

@@ -10,6 +10,7 @@ open        the `PartFile`s that are being filled, by id, the least recently use
 done        the `PartFile`s that are complete and perhaps not yet published, by id, in order
 next_id     the id of the next file to be opened
 next_seq    the number of the next file to be complete
+types       the columns of the Parquet files that are complete
 """
 
 import asyncio
@@ -25,10 +26,12 @@ from streamgrid.api import StopReason
 from streamgrid.api.record_context import Event, RecordContext
 from streamgrid.files.name_template import NameTemplate, format_field
 from streamgrid.records.batch import Problems, Records, Reject
-from streamgrid.records.formats.encoder import Encoder, WriteOptions
+from streamgrid.records.formats.encoder import WriteOptions
 from streamgrid.records.timestamps import Timestamps, microseconds, zone_named
 from streamgrid.records.windowing.watermarks import Tick, Watermark
 from streamgrid.tasks.file.io_thread import MODE_NOT_KEPT, Disk
+from streamgrid.tasks.file.output_encoding import encoder_for
+from streamgrid.tasks.file.parquet.staging import carry_on
 from streamgrid.tasks.file.rolling.options import Roll
 from streamgrid.tasks.file.rolling.pending_files import PartFile, PendingFiles
 from streamgrid.tasks.file.rolling.publish import Publisher
@@ -127,15 +130,16 @@ class RollingPolicy:
             records, part = batches.pop(), self._by_key.get(key)
             problems: Problems = {}
             saved = deepcopy(part["encoder"]) if part else {}
-            encoder = Encoder(self._writing, saved, elastic=True)
+            encoder = encoder_for(self._writing, saved)
             data = encoder.encode(records, problems)
             if len(problems) == len(records):
                 rejects += records.rejects(problems)
             elif len(data) <= self._room(key) or (len(records) == 1 and not part):
                 rejects += records.rejects(problems)
                 self.guarded += encoder.guarded
-                part = self._add(key, data)
+                part = part or self._begin(key)
                 part.update({"encoder": saved, "widened": encoder.has_outgrown_header})
+                self._add(key, data)
             elif len(records) > 1:
                 batches += records[len(records) // 2 :], records[: len(records) // 2]
             elif part:
@@ -173,14 +177,13 @@ class RollingPolicy:
     def _room(self, key: BucketKey) -> float:
         return self._size - (part["length"] if (part := self._by_key.get(key)) else 0)
 
-    def _add(self, key: BucketKey, data: bytes) -> PartFile:
+    def _add(self, key: BucketKey, data: bytes) -> None:
         part = self._by_key.get(key) or self._begin(key)
         self.open.pop(id := part["id"], None)
         self.open[id], self._used_at[id] = part, time.monotonic()
         self._pending.add(part, data)
         if part["length"] >= self._size:
             self._complete(part)
-        return part
 
     def _begin(self, key: BucketKey) -> PartFile:
         if len(self.open) >= MAX_OPEN:
@@ -203,6 +206,8 @@ class RollingPolicy:
 
     def _complete(self, part: PartFile) -> None:
         del self.open[id := part["id"]], self._used_at[id], self._by_key[_key_of(part)]
+        if self._writing.format == "parquet":
+            carry_on(self._saved.setdefault("types", {}), part["encoder"])
         part["seq"] = self._saved["next_seq"]
         self._saved["next_seq"] += 1
         self.done[id] = part

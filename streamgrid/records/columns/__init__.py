@@ -1,0 +1,1 @@
+"""Records as typed columns of JSON, which is how they get into DuckDB."""
