@@ -88,7 +88,7 @@ async def test_an_access_log_through_a_move_and_kills_equals_duckdb(bed, write, 
             f" FROM '{out}/table.parquet'"
         ) == answer(f"SELECT t // 10 * 10, {VALUES} FROM '{csv}' GROUP BY 1 ORDER BY 1")
         assert rows == answer(
-            f"SELECT epoch(time) - {start}, client, status, bytes FROM '{out}/*.pq'"
+            f"SELECT epoch(time) - {start}, client, status, bytes FROM read_parquet('{out}/*.pq')"
         )
     assert (len(status.migrations), status.warnings) == (1, [])
     assert [each for each in out.iterdir() if each.name.startswith(".")] == []
