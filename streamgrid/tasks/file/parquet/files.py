@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,7 @@ import duckdb
 
 from streamgrid.files.confinement import unfollowed
 from streamgrid.records.columns.types import NULL, Type, as_sql, distinct_names, literal, quoted
+from streamgrid.tasks.file.parquet.appending import changed_by_union, type_after, types_of
 from streamgrid.tasks.sql.database import Connection, connect, gist
 from streamgrid.tasks.sql.results import Result
 
@@ -66,21 +67,38 @@ class ParquetFile(AbstractContextManager["ParquetFile"]):
             rows = stack.enter_context(open(staged, "rb", 0, opener=unfollowed))
             if original:
                 file = stack.enter_context(open(original, "rb", 0, opener=unfollowed))
-                earlier = self._connection.sql(f"FROM {_scan(file.fileno())}")
-                types = {
-                    name.lower(): str(kind)
-                    for name, kind in zip(earlier.columns, earlier.types, strict=True)
-                }
-                query = (
-                    f"FROM {_scan(file.fileno())} UNION ALL BY NAME "
-                    f"{_staged_rows(rows.fileno(), saved, types)}"
-                )
+                query = self._appended(file.fileno(), rows.fileno(), saved)
             else:
                 query = _staged_rows(rows.fileno(), saved, {})
             self._connection.execute(
                 f"COPY ({query}) TO {_path(descriptor)} (FORMAT parquet, COMPRESSION zstd, "
                 f"ROW_GROUP_SIZE {_rows_in_group(rows.fileno(), saved)}, USE_TMP_FILE false)"
             )
+
+    def _appended(self, original: int, staged: int, saved: Mapping[str, Any]) -> str:
+        """A query for the rows of both. A column that no one type holds exactly becomes JSON."""
+        old = f"FROM {_scan(original)}"
+        earlier = types_of(self._connection, old)
+        chosen = {
+            name.lower(): type_after(earlier[name.lower()], kind)
+            for _, name, kind in _columns(saved)
+            if name.lower() in earlier
+        }
+        alike = {name: chosen.get(name) or str(kind) for name, kind in earlier.items()}
+        mixed = {name for name, sql in chosen.items() if not sql}
+        new = _staged_rows(staged, saved, alike | dict.fromkeys(mixed, "JSON"))
+        if mixed:
+            old = self._with_json(old, mixed)
+        if inexact := {*changed_by_union(self._connection, old, new)}:
+            old, new = (self._with_json(each, inexact) for each in (old, new))
+        return f"{old} UNION ALL BY NAME {new}"
+
+    def _with_json(self, query: str, lowered: Collection[str]) -> str:
+        names = (
+            quoted(name) for name in self._connection.sql(query).columns if name.lower() in lowered
+        )
+        changes = ", ".join(f"to_json({name}) AS {name}" for name in names)
+        return f"SELECT * REPLACE ({changes}) FROM ({query})"
 
 
 @cache
@@ -89,16 +107,19 @@ def _database() -> Connection:
     return connect()
 
 
-def _staged_rows(descriptor: int, saved: Mapping[str, Any], earlier: Mapping[str, str]) -> str:
-    """A query for the staged rows. `earlier` has the types of the file that they are to follow."""
-    numbers = {name: str(number) for number, name in enumerate(saved["types"])}
+def _columns(saved: Mapping[str, Any]) -> list[tuple[str, str, Type]]:
+    """The field, the name and the type of each column that the staged rows are to have."""
     types: Mapping[str, Type] = saved.get("published") or saved["types"]
-    types = types or {next(iter(earlier), ""): NULL}  # a file must have a column
+    return [*zip(types, distinct_names([*types]), types.values(), strict=True)]
+
+
+def _staged_rows(descriptor: int, saved: Mapping[str, Any], chosen: Mapping[str, str]) -> str:
+    """A query for the staged rows. `chosen` has types for the columns of an original."""
+    numbers = {name: str(number) for number, name in enumerate(saved["types"])}
+    filler = "", next(iter(chosen), "_"), NULL  # a file must have a column
     arrays, columns = {"rows": "BIGINT"}, []
-    for (field, kind), name in zip(types.items(), distinct_names([*types]), strict=True):
-        sql, before = as_sql(kind, stored=True), earlier.get(name.lower())
-        if before and (kind == NULL or before in ("VARCHAR", "JSON")):
-            sql = before
+    for field, name, kind in _columns(saved) or [filler]:
+        sql = chosen.get(name.lower()) or as_sql(kind, stored=True)
         if number := numbers.get(field):
             arrays[number] = f"{sql}[]"
         value = f"unnest({quoted(number)})" if number else f"NULL::{sql}"

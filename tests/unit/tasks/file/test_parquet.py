@@ -119,6 +119,33 @@ def test_appending_keeps_the_rows_the_types_and_the_mode(path, duck):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+def test_appending_changes_no_value(path, duck):
+    pairs = {
+        "Id": (2**60 + 1, 0.5),
+        "later id": (0.5, 2**60 + 1),
+        "flag": (True, 5),
+        "status": (200, "n/a"),
+        "shape": ({"a": 1}, [1]),
+        "inner": ({"a": 1}, {"a": "x"}),
+        "inner id": ([{"a": 2**60 + 1}], [{"a": 0.5}]),
+        "wider": (1, 0.5),
+        "gaps": ({"a": 1, "b": [1]}, {"a": None, "b": []}),
+    }
+    rows = [{name: pair[at] for name, pair in pairs.items()} for at in (0, 1)]
+    store(path, rows[:1])
+    store(path, rows[1:], if_exists="append")
+    assert load(path) == rows
+    assert load(path)[0]["flag"] is True
+    kept = ["DOUBLE", "STRUCT(a BIGINT, b BIGINT[])"]
+    assert [*types_in(duck, path).values()] == ["JSON"] * 7 + kept
+
+
+def test_appending_rounds_no_decimal(path, duck):
+    store(path, [{"x": Decimal("0.123")}])
+    store(path, [{"x": 10**37}], if_exists="append")
+    assert [row["x"] for row in load(path)] == [0.123, 10**37]
+
+
 def test_another_kind_of_file_is_not_appended_to(write):
     with pytest.raises(StreamgridError, match="not Parquet"):
         store(path := write("notes", "some text, and not a table"), [{"a": 1}], if_exists="append")
