@@ -16,6 +16,8 @@ MERGING = ("aggregate", "aggregate.combine", "dedupe")
 """When its parallelism changes, such a task takes over its own `ctx.state`, and its combiners'."""
 RUNNING_CODE = ("map", "exec")
 """These run a user's function or command, and so may use the job's files."""
+BEYOND_ROOTS = (*RUNNING_CODE, "sql")
+"""A worker cannot hold these to its roots. DuckDB does not promise to withstand a hostile query."""
 USING_FILES = ("lookup",)
 """These run no code, but need the job's files, which only a worker that may run code is given."""
 COMMAND = "exec"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Self
 
-from streamgrid.pipeline.task_types import RUNNING_CODE
+from streamgrid.pipeline.task_types import BEYOND_ROOTS
 from streamgrid.tasks import BUILTINS
 from streamgrid.transport.channel.flow_control import DEFAULT_CAP
 from streamgrid.transport.net.addresses import (
@@ -97,7 +97,7 @@ class WorkerConfig:
     def allowed(self) -> tuple[str, ...] | None:
         """Code is not held to `roots`, so with those it runs only if `allow` names it."""
         if self.allow is None and self.roots:
-            return tuple(uses for uses in BUILTINS if uses not in RUNNING_CODE)
+            return tuple(uses for uses in BUILTINS if uses not in BEYOND_ROOTS)
         return self.allow
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 from streamgrid.files.confinement import UNCONFINED, Confinement, real_roots
 from streamgrid.logging_setup import log
 from streamgrid.pipeline import allowlist
-from streamgrid.pipeline.task_types import RUNNING_CODE
+from streamgrid.pipeline.task_types import BEYOND_ROOTS
 from streamgrid.protocol.grants import lies_in
 from streamgrid.tasks import BUILTINS
 from streamgrid.worker.config import WorkerConfig
@@ -26,7 +26,7 @@ class Roots:
         config = self._config
         if not self.real:
             return
-        code = allowlist.common(config.allowed, RUNNING_CODE) or ()
+        code = allowlist.common(config.allowed, BEYOND_ROOTS) or ()
         code += tuple(each for each in config.allowed or () if _may_match_more(each))
         if code:
             log.warning(

@@ -9,6 +9,7 @@ from streamgrid.dashboard.composer.schema_fields import options_in
 from streamgrid.errors import OptionError
 from streamgrid.tasks.sql.database import sandbox
 from streamgrid.tasks.sql.query import parse
+from streamgrid.worker.config import WorkerConfig
 
 PIPELINE = """\
 tasks:
@@ -127,3 +128,9 @@ def test_the_composers_form_takes_a_query_as_it_is_typed(tmp_path):
     assert fields["query *"].read(query) == query
     assert fields["types"].read("status: int") == {"status": "int"}
     assert (fields["window.size"].read("1min"), fields["memory"].default) == ("1min", "1GiB")
+
+
+def test_a_worker_with_roots_runs_a_query_only_if_it_is_allowed_to(tmp_path):
+    allowed = WorkerConfig(roots=(tmp_path,)).allowed
+    assert ("sql" in allowed, "sql.write" in allowed) == (False, True)
+    assert "sql" in WorkerConfig(roots=(tmp_path,), allow=("sql",)).allowed
