@@ -83,7 +83,8 @@ def check(query: Query, *, has_bounds: bool) -> None:
         try:
             layout.fit(connection, query, {}, has_bounds=has_bounds)
         except duckdb.Error as error:
-            if isinstance(error, duckdb.CatalogException) or "GROUP BY" in gist(error):
+            is_sure = "GROUP BY" in gist(error) or layout.has_ambiguous_bound(error)
+            if is_sure or isinstance(error, duckdb.CatalogException):
                 raise OptionError("query", gist(error)) from None
 
 

@@ -69,13 +69,17 @@ def create(connection: Connection, query: Query, tables: Tables) -> None:
 def fit(connection: Connection, query: Query, known: Tables, *, has_bounds: bool) -> Tables:
     """Creates the tables, with what the query needs beyond what is `known`. Raises duckdb.Error."""
     tables = {name: known.get(name, {}) for name in query.tables}
+    if has_bounds and query.has_outer_join:
+        # The bounds are NULL on the side that has no match, so the query must say which it means.
+        for bound in sorted(name for name in query.names if name.lower() in BOUNDS):
+            tables = {name: _with_column(fields, bound, MOMENT) for name, fields in tables.items()}
     error = _complaint(connection, query, tables)
     for _ in range(_MAX_CHANGES):
         if not isinstance(error, duckdb.BinderException):
             break
         for changed in _changes(query, tables, gist(error), has_bounds):
             after = _complaint(connection, query, changed)
-            if not after or (_place(after) != _place(error) and "Ambiguous" not in gist(after)):
+            if not after or (_place(after) != _place(error) and not _is_doubled(after)):
                 tables, error = changed, after
                 break
         else:
@@ -83,6 +87,15 @@ def fit(connection: Connection, query: Query, known: Tables, *, has_bounds: bool
     if error:
         raise error
     return tables
+
+
+def has_ambiguous_bound(error: duckdb.Error) -> bool:
+    """Whether the query uses a bound of its window that several of its tables have."""
+    return "Ambiguous" in gist(error) and any(f'"{name}"' in gist(error).lower() for name in BOUNDS)
+
+
+def _is_doubled(error: duckdb.Error) -> bool:
+    return "Ambiguous" in gist(error) and not has_ambiguous_bound(error)
 
 
 def _complaint(connection: Connection, query: Query, tables: Tables) -> duckdb.Error | None:
@@ -110,6 +123,10 @@ def _changes(query: Query, tables: Tables, complaint: str, has_bounds: bool) -> 
             yield from (tables | {table: each} for each in _retyped(fields, query, NULL, MOMENT))
         elif "TIME ZONE" in complaint:
             yield from (tables | {table: each} for each in _retyped(fields, query, TIME_TEXT, TEXT))
+
+
+def _with_column(fields: dict[str, Type], name: str, kind: Type) -> dict[str, Type]:
+    return fields if name.lower() in map(str.lower, fields) else fields | {name: kind}
 
 
 def _with(fields: dict[str, Type], name: str, kind: Type) -> Iterator[dict[str, Type]]:

@@ -20,6 +20,7 @@ _READING = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE
 _TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "repeat", "unnest")
 """Among the others are those that read files, run more SQL, or change how DuckDB behaves."""
 _BARRED = {"json_serialize_plan", "sleep_ms", "write_log"}
+_OUTER = ("LEFT", "RIGHT", "FULL", "OUTER")
 _MEMORY = 64 * 2**20
 
 
@@ -35,6 +36,7 @@ class Query(NamedTuple):
     """All that may be the name of a field, as it is written."""
     takes_all: bool
     """It may use fields that it does not name, as `*` does."""
+    has_outer_join: bool
 
     def check_tables(self, inputs: Collection[str]) -> None:
         """Raises OptionError."""
@@ -63,6 +65,7 @@ def parse(text: str) -> Query:
                 raise _refusal(text, node["query_location"], problem)
     tables = [node for node in nodes if node.get("type") == "BASE_TABLE"]
     paths = [node["column_names"] for node in nodes if node.get("class") == "COLUMN_REF"]
+    paths += filter(None, map(_receiver, nodes))
     shared = [name for node in nodes for name in node.get("using_columns", ())]
     rows = {name.lower() for table in tables for name in (table["table_name"], table["alias"])}
     return Query(
@@ -75,6 +78,10 @@ def parse(text: str) -> Query:
         ),
         frozenset([*shared, *(name for path in paths for name in path)]),
         any(map(_takes_all, nodes)) or any(path[-1].lower() in rows for path in paths),
+        any(
+            node.get("join_type") in _OUTER or node.get("ref_type") == "POSITIONAL"
+            for node in nodes
+        ),
     )
 
 
@@ -135,6 +142,12 @@ def _unknown(connection: Connection, function: str) -> str | None:
             advice = f"; did you mean {nearest[1]}?" if nearest else ""
             return f"there is no function {function}(){advice}"
     return None
+
+
+def _receiver(node: Node) -> list[str]:
+    """The names before the function in a call such as `user.name.upper()`."""
+    path: list[str] = node["qualified_name"]["path"] if node.get("class") == "FUNCTION" else []
+    return path[:-1]
 
 
 def _takes_all(node: Node) -> bool:

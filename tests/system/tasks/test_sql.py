@@ -94,6 +94,7 @@ async def test_an_access_log_through_a_move_and_kills_equals_duckdb(bed, write, 
     assert [each for each in out.iterdir() if each.name.startswith(".")] == []
 
 
+@pytest.mark.slow
 async def test_instances_answer_for_their_own_keys(write, out):
     path = write("in.csv", "k,x\n" + "".join(f"{n % 5},{n}\n" for n in range(100)))
     query = "SELECT k, median(x) AS m FROM read GROUP BY k"

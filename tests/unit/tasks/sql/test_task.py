@@ -12,9 +12,10 @@ from uuid import UUID
 import duckdb
 import pytest
 
-from streamgrid.errors import BadRecordError
+from streamgrid.errors import BadRecordError, OptionError
 from streamgrid.records.batch import JsonLines, Values
 from streamgrid.tasks.sql import database, engine, results
+from streamgrid.tasks.sql.query import parse
 from streamgrid.testing import run_task, run_task_async
 
 MINUTES = {"size": "1min", "time_field": "time", "lateness": 0}
@@ -112,6 +113,7 @@ def test_declared_types_convert_or_reject():
         ("SELECT year(late) a, u.late b, t.later c FROM t", {"a": None, "b": None, "c": None}),
         ("SELECT late AS late, U.ID + 1 n FROM t ORDER BY n", {"late": None, "n": 2}),
         ("WITH w AS (FROM t) SELECT count(late) n FROM w", {"n": 0}),
+        ("SELECT host.upper() a, u.id.abs() b FROM t", {"a": "LOWER", "b": 1}),
         ("SELECT host FROM t", {"host": "lower"}),
         ('SELECT "Host" FROM t', {"Host": "upper"}),
         ("SELECT 1 a, 2 a, 9::BIGNUM b FROM t", {"a": 1, "a_1": 2, "b": 9}),
@@ -145,6 +147,16 @@ def test_a_join_with_an_input_that_has_no_rows_in_a_window():
     assert [row["v"] for row in ask(query, inputs, window=MINUTES).records] == [None, "x", None]
     inputs["Order"] = []
     assert [row["v"] for row in ask(query, inputs, window=MINUTES).records] == [None] * 3
+
+
+@pytest.mark.parametrize("join", ["LEFT", "FULL"])
+def test_an_outer_join_must_say_whose_bounds_it_means(join):
+    inputs = {"a": [[{"time": 1, "k": 1, "v": 2}]], "b": [[{"time": 1, "k": 2}]]}
+    query = f"SELECT v, {{}}window_start FROM a {join} JOIN b USING (k) WHERE v = 2"
+    with pytest.raises(OptionError, match=r"Ambiguous.*a\.window_start"):
+        engine.check(parse(query.format("")), has_bounds=True)
+    [row] = ask(query.format("a."), inputs, window=MINUTES).records
+    assert row == {"window_start": "1970-01-01T00:00:00Z", "window_end": row["window_end"], "v": 2}
 
 
 def test_a_query_may_use_the_bounds_and_late_records_are_kept():
