@@ -18,12 +18,12 @@ def type_after(before: DuckDBPyType, kind: Type) -> str | None:
     if kind == NULL or before.id == "varchar":  # which JSON is too
         return str(before)
     if isinstance(kind, list):
-        item = type_after(before.children[0][1], kind[0]) if before.id == "list" else None
+        item = type_after(_children(before)["child"], kind[0]) if before.id == "list" else None
         return item and f"{item}[]"
     if isinstance(kind, dict):
         if before.id != "struct":
             return None
-        known = {name.lower(): each for name, each in before.children}
+        known = _children(before)
         fields = {
             name: type_after(known[name.lower()], each)
             if name.lower() in known
@@ -54,6 +54,10 @@ def types_of(connection: Connection, query: str) -> dict[str, DuckDBPyType]:
     """The names are in lower case."""
     table = connection.sql(query)
     return {name.lower(): kind for name, kind in zip(table.columns, table.types, strict=True)}
+
+
+def _children(kind: DuckDBPyType) -> dict[str, DuckDBPyType]:
+    return {name.lower(): each for name, each in kind.children if isinstance(each, DuckDBPyType)}
 
 
 def _family(sql: str) -> str:
