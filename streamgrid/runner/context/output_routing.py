@@ -89,7 +89,8 @@ class Router:
         )
 
     def mark(self, lag: float, *, ahead: int = 0) -> None:
-        for sender in self._consumers:
+        """A mark that is `ahead` is for the next batch, which does not go to the rejects."""
+        for sender in self._consumers if ahead else (*self._consumers, *self._rejects):
             sender.mark(lag, ahead=ahead)
 
     def pack(self, batch: bytes | Records, outputs: Sequence[str] = ()) -> Shipment:

@@ -13,6 +13,7 @@ from itertools import pairwise
 import pytest
 
 from streamgrid import run_async
+from streamgrid.measurement.flow_meter import STALE_AFTER
 from streamgrid.units import format_size
 from tests.testbed import ROOT, footage
 
@@ -217,3 +218,26 @@ async def test_the_guides_camera_is_played_and_recorded(out):
         assert status.state == "succeeded", status.error
         assert viewer.recv(1316, socket.MSG_DONTWAIT).startswith(b"G")
     assert len(footage.frame_times(out / "show.ts")) == 25
+
+
+@pytest.mark.slow
+async def test_the_writer_of_rejects_is_not_behind_for_having_none(make_bed, write, out):
+    bed, log = await make_bed("a"), write("log", "{}\n")
+    reading = {"path": str(log), "format": "jsonl", "follow": True}
+    tasks = {
+        "read": {"uses": "file.read", "with": reading, "on_error": "skip", "worker": "a"},
+        "write": {
+            "uses": "file.write",
+            "with": {"path": f"{out}.{{seq}}", "format": "jsonl", "roll": {"period": "1h"}},
+            "inputs": ["read"],
+            "worker": "a",
+        },
+    }
+    job = await bed.submit(tasks)
+
+    def keeps_up(status):
+        lag = status.tasks["read.rejects"].lag
+        return lag is not None and lag < STALE_AFTER
+
+    await bed.until(job, keeps_up)
+    assert (await bed.client.cancel(job)).state == "cancelled"
