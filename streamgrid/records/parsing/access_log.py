@@ -29,6 +29,8 @@ _timestamps = Timestamps()
 
 
 def parse_combined(text: str) -> Fields:
+    if "\r" in text:
+        raise ValueError("it has a bare CR, which no server logs; end the lines with LF or CRLF")
     has_escapes = "\\" in text
     if not (found := _ESCAPED(text) if has_escapes else _PLAIN(text)):
         raise ValueError("it is not in the combined or common log format; others need a pattern")

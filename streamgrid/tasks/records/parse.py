@@ -140,14 +140,17 @@ async def parse(
     async for batch in record_batches(ctx):
         problems: Problems = {}
         years.turn_to(batch)
-        rows = _parsed(parser, batch.columns([field])[0], field, problems)
+        (texts,), has_only_text = batch.columns([field]), _has_only(batch, field)
+        rows = _parsed(parser, texts, field, problems)
         for name, convert in converters.items():
             _convert(rows, name, convert, problems)
-        if keep or not _has_only(batch, field):
+        if keep or not has_only_text:
             others = batch.decoded() if keep else without(batch.decoded(), [field])
             rows = [own | new for own, new in zip(others, rows, strict=True)]
         output = Values(rows, batch.source, batch.lines, (), batch.modified).without(problems)
         ctx.look_for([*converters], output)
+        if has_only_text:  # a blank line holds nothing that could be lost
+            problems = {row: why for row, why in problems.items() if not _is_blank(texts[row])}
         await ctx.reject_all(batch.rejects(problems))
         await ctx.emit(output)
 
@@ -187,6 +190,10 @@ def _are_digits(rows: list[Fields], name: str) -> bool:
         return "".join(texts).isdecimal() and all(texts) and max(map(len, texts)) <= _MAX_DIGITS
     except (KeyError, TypeError):
         return False
+
+
+def _is_blank(text: object) -> bool:
+    return isinstance(text, str) and not text.strip()
 
 
 def _has_only(batch: Records, field: str) -> bool:

@@ -23,7 +23,8 @@ from streamgrid.api.record_context import RecordContext
 from streamgrid.errors import BadRecordError, TaskError
 from streamgrid.records.batch import Column, Problems, Records, Values
 from streamgrid.records.columns.schema import Schema
-from streamgrid.records.columns.values import TypeName
+from streamgrid.records.columns.types import NULL, widened
+from streamgrid.records.columns.values import DECLARED, TypeName
 from streamgrid.records.keyed.tables import Table, TimedTable
 from streamgrid.records.partitioning import fields_of, keys_of
 from streamgrid.records.timestamps import Timestamps, as_datetime, as_text
@@ -63,6 +64,7 @@ class Answering:
 
     async def run(self) -> None:
         self._refuse_other_fields()
+        self._refuse_narrower_types()
         try:
             await self._send_answer()
             if self._window:
@@ -201,6 +203,17 @@ class Answering:
                 "change that back, or start the job afresh"
             )
         self._ctx.state["names"] = names
+
+    def _refuse_narrower_types(self) -> None:
+        """`types` converts records as they come, and DuckDB would round those that are held."""
+        narrow = {name: kind for name, kind in self._declared.items() if kind in ("int", "bool")}
+        for types in self._tables.values() if self._held.size else ():
+            for name, kind in narrow.items():
+                if widened(types.get(name, NULL), DECLARED[kind]) != DECLARED[kind]:
+                    raise BadRecordError(
+                        f'the records that it holds have values of "{name}" that are no {kind}; '
+                        "change types back, or start the job afresh"
+                    )
 
     def _out_of_memory(self, what: str) -> BadRecordError:
         window = self._window

@@ -23,6 +23,11 @@ def reason(line, **options):
     return outcome.rejects[0]["reason"]
 
 
+def test_a_blank_line_is_passed_over_and_lines_that_end_in_cr_are_not_taken_for_one():
+    assert parse("", HIT, " ", format="combined") == parse(HIT, format="combined")
+    assert "bare CR" in reason(f"{HIT} 0.1\r{HIT} 0.2", format="combined")
+
+
 def test_combined():
     assert parse(HIT, format="combined") == [
         {

@@ -17,6 +17,8 @@ from streamgrid.records.batch import JsonLines, Values
 from streamgrid.tasks.sql import database, engine, results
 from streamgrid.tasks.sql.query import parse
 from streamgrid.testing import run_task, run_task_async
+from streamgrid.testing.case import Case
+from tests.compatibility.saves import run
 
 MINUTES = {"size": "1min", "time_field": "time", "lateness": 0}
 
@@ -36,6 +38,15 @@ def ask(query, *batches, **options):
 
 def at(second):
     return f"2026-03-01T12:{second // 60:02}:{second % 60:02}Z"
+
+
+async def test_held_fractions_are_not_rounded_by_a_new_type():
+    def case(**options):
+        return Case("sql", {"t": [[{"x": 1.5}], [{"x": 2}]]}, {"query": "FROM t", **options})
+
+    saved, _ = await run(case(), parks_at=lambda save: save.taken)
+    with pytest.raises(BadRecordError, match='values of "x" that are no int'):
+        await run(case(types={"x": "int"}), saved)
 
 
 def test_percentiles_for_each_minute_equal_duckdbs(write):
