@@ -47,6 +47,8 @@ REPORT_EVERY = 0.2
 _PURPOSE_TIMEOUT = 300.0
 """A prepared connection is silent until the hand-over ends. After this long it is redialled."""
 _VOUCH_TIMEOUT = 8.0
+_TIME_TO_RESUME = 0.5
+"""Freeing a large state takes a core, which a successor or a peer on this machine may need."""
 
 
 class Runner:
@@ -161,7 +163,9 @@ class Runner:
         await instance.join_threads()
         self._retired.append(instance.machine.order.epoch)
         self._report_now()
-        await instance.ctx.keyed_store.dispose()
+        if instance.ctx.keyed_store.tables:
+            await asyncio.sleep(_TIME_TO_RESUME)
+            await instance.ctx.keyed_store.dispose()
 
     def _stop_reason(self, assignment: Assignment, task: str) -> StopReason:
         if assignment.over:
