@@ -80,7 +80,8 @@ async def test_a_link_in_use_is_measured_unprobed_and_its_history_outlives_the_c
     used = {(link.source, link.target): link for link in await bed.client.links(measure=True)}[
         "a", "r1"
     ]
-    assert (used.probe_bytes, used.flow > 0, used.round_trip >= 0.02) == (0, True, True)
+    assert (used.probe_bytes, used.flow > 0) == (0, True)
+    assert used.round_trip > 0.015  # each of the emulator's timers may ring a millisecond early
     assert (await asked(bed.client.workers, lambda worker: worker.load is not None)).cores >= 1
     stop.touch()
     await bed.client.wait(job)

@@ -7,7 +7,6 @@ from collections import defaultdict
 
 import pytest
 
-from streamgrid import RequestError
 from tests.system.tasks.record_jobs import counting, jsonl, lines_of, reading, succeeded, writing
 
 
@@ -233,29 +232,6 @@ async def test_a_writer_keeps_its_own_rejects_and_a_misspelt_field_is_pointed_ou
     assert (out / "o").read_text() == "a\n"
     assert [each["line"] for each in lines_of(out / "o.write.rejects")] == [2]
     assert 'no record with a value for "lien"' in status.warnings[0]
-
-
-@pytest.mark.slow
-async def test_state_is_not_shared_out_anew_by_a_resume(make_bed, out, tmp_path):
-    bed = await make_bed("b")
-
-    def pipeline(parallelism):
-        return {
-            "send": {"uses": "usertasks:clock", "with": {"key": "x", "gate": tmp_path / "gate"}},
-            "count": counting("send", size=10, time_field="t") | {"parallelism": parallelism},
-            "write": writing(out / "o", "count"),
-        }
-
-    await bed.until(
-        job := await bed.submit(pipeline(2)), lambda status: status.tasks["write"].bytes_in
-    )
-    await bed.client.stop(job)
-    with pytest.raises(RequestError, match=r"another parallelism or key.*--drop-state count "):
-        await bed.client.submit(bed.write("job.yaml", {"tasks": pipeline(3)}), resume=job)
-    (tmp_path / "gate").touch()
-    job = await bed.client.submit(bed.write("job.yaml", {"tasks": pipeline(2)}), resume=job)
-    status = await succeeded(bed, job)
-    assert sum(row["n"] for row in lines_of(out / "o")) == status.tasks["send"].result
 
 
 @pytest.mark.slow

@@ -276,7 +276,7 @@ async def test_a_guest_gets_no_stream_and_no_state_that_is_not_its_own(make_bed)
         client = CheckpointClient(setup, tls, RateLimiter(), Bonds(2**20, background), lambda: None)
         for state in states:
             with pytest.raises(ConnectError, match="closed"):
-                await client._read(StateHandle(0, 0, file=state.name))
+                await client._read("hoard", StateHandle(0, 0, file=state.name), pytest.fail)
     (bed.folder / "stop").touch()
     assert_intact(status := await bed.client.wait(job))
     assert not status.restarts

@@ -7,7 +7,10 @@ import struct
 import subprocess
 from contextlib import asynccontextmanager, suppress
 
+import psutil
 import pytest
+
+from tests.testbed.cluster import PATIENCE, within
 
 METADATA, SASL_HANDSHAKE, API_VERSIONS, INIT_PRODUCER_ID, SASL_AUTHENTICATE = 3, 17, 18, 22, 36
 
@@ -25,12 +28,19 @@ async def serving(handle, tls=None):
             await handle(reader, writer)
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)
+    port = server.sockets[0].getsockname()[1]
+
+    def is_closed():
+        """A connection that is still in its TLS handshake has no writer yet."""
+        while writers:
+            writers.pop().transport.abort()
+        return all(each.laddr.port != port for each in psutil.Process().net_connections("tcp"))
+
     try:
-        yield server.sockets[0].getsockname()[1]
+        yield port
     finally:
         server.close()
-        for writer in writers:
-            writer.transport.abort()
+        assert await within(PATIENCE, is_closed)
 
 
 def mqtt_broker(heard):
