@@ -74,7 +74,7 @@ class Sqlite(Database):
         if not path.is_file():
             raise self.failure("it is not a regular file")
         uri = f"{path.as_uri()}?mode=rw"
-        return sqlite3.connect(uri, _LOCK_TIMEOUT, isolation_level=None, uri=True)
+        return sqlite3.connect(uri, timeout=_LOCK_TIMEOUT, isolation_level=None, uri=True)
 
     @property
     def _in_transaction(self) -> bool:

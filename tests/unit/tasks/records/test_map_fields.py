@@ -15,7 +15,7 @@ RECORD = {"id": 1, "user": USER, "orders": [{"n": 1, "card": "4111"}, {"n": 2}]}
 
 
 def changes(set=None, explode=None, rename=None, keep=(), drop=()):
-    return FieldChanges(set or {}, explode, rename or {}, keep, drop)
+    return FieldChanges(set or {}, explode, rename or {}, keep, drop, str)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,9 @@ def test_values_at_the_end_get_names():
     ]
 
 
-@pytest.mark.parametrize("line", ["", "example.org:80 " + HIT, HIT[:-3], HIT.replace("01/", "32/")])
+@pytest.mark.parametrize(
+    "line", ["-", "example.org:80 " + HIT, HIT[:-3], HIT.replace("01/", "32/")]
+)
 def test_what_is_not_an_access_log_is_not_misread(line):
     assert reason(line, format="combined")
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from functools import partial
 
 import pytest
 
@@ -15,6 +16,7 @@ from streamgrid.spooling.endpoints.http.bodies import (
     unpacked,
 )
 
+packed = partial(gzip.compress, mtime=0)  # or the ids of tests would differ between workers
 LINES = '{"a":1.50}\n{"b":"é\u2028"}\n'
 
 
@@ -35,7 +37,7 @@ def refusal_of(decode, body):
         LINES.replace("\n", "\r\n\r\n").encode(),
         LINES.replace("\n", "").encode(),  # as `curl -d @FILE` sends it
         '[\n {\n"a":1.50},\n {"b":\r\n"é\u2028"}\n][]'.encode(),
-        gzip.compress(LINES[:5].encode()) + gzip.compress(LINES[5:].encode()),
+        packed(LINES[:5].encode()) + packed(LINES[5:].encode()),
     ],
 )
 def test_records_keep_their_spelling_however_they_are_laid_out(body):
@@ -58,10 +60,10 @@ REFUSED = {
     "400 line 2: it is not valid UTF-8": b'{}\n{"a":"\xe9"}',
     "400 line 1: the record is nested over 64 deep": b'{"a":' + b"[" * 64 + b"]" * 64 + b"}",
     "400 line 2: the record is nested over 64 deep": b'\n{"a":' + b"[" * 200_000,
-    "400 the body is gzip that is damaged or cut short": gzip.compress(b"{}")[:-3],
+    "400 the body is gzip that is damaged or cut short": packed(b"{}")[:-3],
     "413 line 1: the record is over the limit of 1 MiB": b'{"a":"%b"}' % (b"x" * MAX_RECORD),
     "413 line 2: the record is over the limit of 1 MiB": b'\n{"a":"%b"}' % (b"x" * 3 * MAX_RECORD),
-    "413 the unpacked body is over the limit of 20 MiB": gzip.compress(b" " * 2**20) * 21,
+    "413 the unpacked body is over the limit of 20 MiB": packed(b" " * 2**20) * 21,
 }
 
 
