@@ -139,6 +139,7 @@ def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
                 assert all("which is not empty" in each for each in done.problems)
                 assert b"could not make way" in rsync.stderr
                 return
+            assume(b"get_acl" not in rsync.stderr)  # rsync has failed, so there is no reference
             assert rsync.returncode == 0, rsync.stderr
             if delete and not excludes:
                 assert without_links(snapshot(ours)) == without_links(snapshot(source))
