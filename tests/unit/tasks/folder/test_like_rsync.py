@@ -10,7 +10,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.testbed.conversation import converse
@@ -139,6 +139,7 @@ def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
                 assert all("which is not empty" in each for each in done.problems)
                 assert b"could not make way" in rsync.stderr
                 return
+            assume(b"get_acl" not in rsync.stderr)  # rsync has failed, so there is no reference
             assume(b"get_acl" not in rsync.stderr)  # rsync has failed, so there is no reference
             assert rsync.returncode == 0, rsync.stderr
             if delete and not excludes:
