@@ -56,6 +56,8 @@ class Comparison:
         self._workspace, self._tree = workspace, workspace.tree
         self._folders, self._deletion = folders, deletion
         self._visit: _Visit | None = None
+        self.obstructed: set[bytes] = set()
+        """The files that will not be written, because a folder stays in their way."""
 
     def take(self, listing: Listing) -> Iterator[None]:
         """Raises an error only if the disk is full, and may then be called again."""
@@ -239,6 +241,7 @@ class Comparison:
     def _complain_of_folder(self, path: bytes) -> None:
         text = "cannot be written: the destination has a folder of that name, which is not empty"
         self._workspace.replies.append(Problem(path, text))
+        self.obstructed.add(path)
 
     def _defer(self, table: str, path: bytes, entry: Entry) -> None:
         row = [path, msgspec.msgpack.encode(entry)]

@@ -10,7 +10,7 @@ from streamgrid.tasks.folder.destination.comparison import Comparison
 from streamgrid.tasks.folder.destination.folders import Folders, has_time
 from streamgrid.tasks.folder.destination.workspace import Workspace
 from streamgrid.tasks.folder.events import Action
-from streamgrid.tasks.folder.messages import Entry
+from streamgrid.tasks.folder.messages import Entry, Want
 from streamgrid.tasks.folder.tree import parent_of
 
 
@@ -35,6 +35,10 @@ class Links:
         first, present = self._first(entry), self._status(path)
         if first and present and os.path.samestat(first, present):
             if not verifies:
+                return
+        elif entry.first in self._comparison.obstructed:
+            if not present:  # nor, in a dry run, need its folder be
+                workspace.want(Want(path, entry.mode, entry.size, entry.mtime))
                 return
         elif workspace.is_dry_run:
             if present:

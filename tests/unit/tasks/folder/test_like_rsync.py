@@ -10,7 +10,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from tests.testbed.conversation import converse
@@ -114,6 +114,7 @@ def without_links(tree):
 @pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
 @settings(max_examples=ROUNDS)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans(), st.booleans())
+@example(2145, False, False, False)  # a folder is in the way of a file that has hard links
 @pytest.mark.slow
 def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
     with TemporaryDirectory(dir=IN_MEMORY) as folder:
@@ -139,7 +140,6 @@ def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
                 assert all("which is not empty" in each for each in done.problems)
                 assert b"could not make way" in rsync.stderr
                 return
-            assume(b"get_acl" not in rsync.stderr)  # rsync has failed, so there is no reference
             assume(b"get_acl" not in rsync.stderr)  # rsync has failed, so there is no reference
             assert rsync.returncode == 0, rsync.stderr
             if delete and not excludes:
