@@ -10,7 +10,7 @@ from tests.simulation import schedule
 from tests.simulation.bugs import BUGS
 from tests.testbed import ROOT
 
-CHUNK = 20
+CHUNK = 10
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ async def move_and_kill(bed, job, task):
     await bed.until(job, lambda now: now.checkpoint.number > again.checkpoint.number)
 
 
+@pytest.mark.slow
 async def test_keyed_state_outlasts_a_move_and_a_kill(make_bed, pipeline, tmp_path, out):
     bed, (count, query) = await make_bed("a", "b"), KINDS["own task"]
     job = await bed.client.submit(pipeline(count, 1))

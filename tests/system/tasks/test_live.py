@@ -86,6 +86,7 @@ async def test_a_pipe_delivers_with_no_coordinator_and_once_after_a_restart(
     assert copy.read_bytes() == b"one two three four"
 
 
+@pytest.mark.slow
 async def test_a_feed_outruns_its_link_and_the_recording_has_it_all(make_bed, out, tmp_path):
     bed, stop = await make_bed("a", "b", rate=100_000), tmp_path / "stop"
     tasks = {"feed": feed(stop, 2000, max_lag="500ms"), "play": player(out / "played")}
