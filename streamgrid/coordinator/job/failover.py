@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamgrid.coordinator.job.checkpoints import Checkpoints, Region
+from streamgrid.coordinator.job.checkpoints import Checkpoints
 from streamgrid.coordinator.job.failure_detector import FailureDetector
 from streamgrid.coordinator.job.job_record import KEPT_RECOVERIES, JobRecord, RestartStreak
 from streamgrid.coordinator.job.migration import Migrator
 from streamgrid.coordinator.job.placement import Placer
+from streamgrid.coordinator.job.region import Region
 from streamgrid.coordinator.job.relays import Relays
 from streamgrid.coordinator.job.restore_point import CannotRestoreError, restore_point
 from streamgrid.protocol.assignments import Fault, InstanceReport, Phase
