@@ -74,6 +74,7 @@ class TlsConnection(Connection):
             except ssl.SSLWantWriteError:
                 self._loop.add_writer(self._fd, ready.set)
             except OSError as error:
+                self._clear_error_queue()
                 raise ConnectError(_cause_of(error)) from None
             await ready.wait()
             self._unwatch()
@@ -126,6 +127,7 @@ class TlsConnection(Connection):
         except ssl.SSLWantReadError:
             return filled, False
         except OSError:
+            self._clear_error_queue()
             if not filled:  # otherwise it is raised again once those bytes are delivered
                 raise
         return filled, True
@@ -158,6 +160,7 @@ class TlsConnection(Connection):
                     delay = self._limiter.note_sent(sent)
             self._cork(False)
         except OSError as error:
+            self._clear_error_queue()
             self._lose(_cause_of(error))
             return
         if delay:
@@ -182,6 +185,15 @@ class TlsConnection(Connection):
         if _CORK and on != self._corked:
             self._sock.setsockopt(socket.IPPROTO_TCP, _CORK, on)
             self._corked = on
+
+    def _clear_error_queue(self) -> None:
+        """Keeps this connection's failure from breaking another one (CPython's gh-148594).
+
+        OpenSSL has one queue of errors for each thread, and blames what is left in it on whichever
+        connection next has to wait. The ssl module empties it as it begins a session.
+        """
+        sock, nowhere = self._sock, ssl.MemoryBIO()
+        sock.context.wrap_bio(nowhere, nowhere, sock.server_side, sock.server_hostname)
 
     def _hang_up(self) -> None:
         self._unwatch()

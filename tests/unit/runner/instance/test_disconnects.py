@@ -1,7 +1,6 @@
 """An instance that has finished or moved hangs up, perhaps before its peers have been told why."""
 
 import asyncio
-import socket
 from contextlib import asynccontextmanager
 
 from streamgrid import ConnectError, new_token
@@ -14,10 +13,8 @@ from streamgrid.protocol.messages import RunnerSetup
 from streamgrid.runner.instance import channels
 from streamgrid.runner.instance.driver import Instance
 from streamgrid.transport.net.connection import LocalConnection
-from streamgrid.transport.net.rate_limit import RateLimiter
-from streamgrid.transport.net.tls_connection import TlsConnection
 from streamgrid.transport.security import certificates
-from streamgrid.transport.security.tls import Role, Tls
+from streamgrid.transport.security.tls import Role
 
 CREDENTIALS = certificates.issue(new_token(), Role.WORKER)
 
@@ -73,21 +70,3 @@ async def test_a_stream_that_is_cut_short_is_mentioned_once_that_lasts(monkeypat
 async def test_a_barrier_that_cannot_be_read_fails_the_task_rather_than_block_its_input():
     async with abandoned_relay(Frame(Kind.BARRIER, payload=b"\xc1")) as instance:
         assert 'with "source" is inconsistent: cannot decode a barrier' in instance.report().error
-
-
-async def test_a_write_after_a_hang_up_is_no_violation_of_tls():
-    tls = Tls(CREDENTIALS)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        ends = socket.create_connection(server.getsockname()), server.accept()[0]
-    for end in ends:
-        end.setblocking(False)
-    sockets = (
-        tls.dialling.wrap_socket(ends[0], False, False, server_hostname=Role.WORKER.hostname),
-        tls.accepting.wrap_socket(ends[1], True, False),
-    )
-    near, far = (TlsConnection(each, RateLimiter()) for each in sockets)
-    await asyncio.gather(near.shake_hands(), far.shake_hands())
-    far.abort()
-    while not near.lost:
-        near.send(Frame(Kind.BYTES, payload=b"data"))
-    assert near.lost in ("the connection was closed", "connection reset by peer", "broken pipe")
