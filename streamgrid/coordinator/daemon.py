@@ -208,6 +208,7 @@ class Coordinator:
     ) -> None:
         async with self.membership.session(join, connection):
             self._services.cluster.round_trips[join.name] = round_trip
+            self._monitor.drop_probes(join.name)
             self._address_checks.on_join(join.name, join.advertised)
             self._inventory.ask([join.name])
             self._handlers.notifications.on_join(join.name)

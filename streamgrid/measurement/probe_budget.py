@@ -152,7 +152,7 @@ class Prober:
         self._measurements.on_probed(link, result, now)
 
     def forget(self, worker: str, now: float) -> None:
-        """Drops the probes of a worker that has disconnected: they say nothing of their links."""
+        """Drops a worker's probes, whose silence then says nothing of their links."""
         for source, target in [link for link in self._running if worker in link]:
             del self._running[source, target]
             self._sent_until[source] = self._received_until[target] = now

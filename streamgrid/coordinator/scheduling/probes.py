@@ -67,10 +67,14 @@ class LinkMonitor:
             self._proven[frozenset(link)] = ways[0]
         self.prober.finish(link, result, self._clock())
 
-    def on_disconnect(self, worker: str) -> None:
+    def drop_probes(self, worker: str) -> None:
+        """A request or a result may have been lost with the worker's last control connection."""
         self.prober.forget(worker, self._clock())
-        self.measurements.forget(worker)
         self._ways = {link: ways for link, ways in self._ways.items() if worker not in link}
+
+    def on_disconnect(self, worker: str) -> None:
+        self.drop_probes(worker)
+        self.measurements.forget(worker)
         self._proven = {ends: way for ends, way in self._proven.items() if worker not in ends}
 
     async def measure(self, links: list[Link]) -> None:

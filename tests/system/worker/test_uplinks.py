@@ -187,7 +187,10 @@ async def test_a_large_state_goes_by_all_uplinks_and_outlives_one(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("shut_in", ["", "a", "b"])
 async def test_a_probe_measures_the_free_uplinks_together(tmp_path, shut_in):
-    """If "b" does not listen, it dials each of the addresses of "a"."""
+    """If "b" does not listen, it dials each of the addresses of "a".
+
+    The uplink that falls silent carries control too, so it takes a request or a result with it.
+    """
     async with site(tmp_path, ["fibre", "dish", BACKUP], shut_in=[shut_in]) as bed:
         links = await bed.client.links(measure=True)
         assert [(link.bandwidth > 0, link.error) for link in links] == [(True, None)] * 2
@@ -195,7 +198,8 @@ async def test_a_probe_measures_the_free_uplinks_together(tmp_path, shut_in):
             assert min(bed.traffic("a", device)) > 1e5
         assert sum(bed.traffic("a", "lte")) < 1e5
 
-        await silence(bed, "a", "dish")
+        worker = await until_shown(bed, lambda uplinks: any(u.control for u in uplinks.values()))
+        await silence(bed, "a", next(each.device for each in worker.uplinks if each.control))
         links = await bed.client.links(measure=True)
         assert [(link.bandwidth > 0, link.error) for link in links] == [(True, None)] * 2
 
