@@ -53,7 +53,7 @@ class RecordContext(Context):
     confinement: Confinement = UNCONFINED
     """The task opens through this whatever its options or its state name."""
     inherited: Inherited | None = None
-    """A task with a `record_key` must take this over before its first safe point."""
+    """A task whose `ctx.state` can be merged must take this over before its first safe point."""
 
     @abstractmethod
     def table(self, name: str, kind: type[AnyTable]) -> AnyTable:

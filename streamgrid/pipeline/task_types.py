@@ -12,7 +12,9 @@ BUFFERS = LIVE, BACKLOG = "live.shed", "live.backlog"
 PASSING_ON = (CUT, JOIN, LIVE, BACKLOG)
 PART_OF = {"aggregate.combine": "aggregate", "checksum.compare": "checksum"}
 """For each of the loader's other helpers, the type whose work it shares."""
-MERGING = ("aggregate", "aggregate.combine", "dedupe")
+KEYLESS = ("map", "parse")
+"""Their state belongs to no key, so any instance can take it over."""
+MERGING = ("aggregate", "aggregate.combine", "dedupe", *KEYLESS)
 """When its parallelism changes, such a task takes over its own `ctx.state`, and its combiners'."""
 RUNNING_CODE = ("map", "exec")
 """These run a user's function or command, and so may use the job's files."""

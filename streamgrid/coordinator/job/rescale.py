@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import and_
 
-from streamgrid.pipeline.task_types import CUT, JOIN, MERGING, PART_OF
+from streamgrid.pipeline.task_types import CUT, JOIN, KEYLESS, MERGING, PART_OF
 from streamgrid.protocol.checkpoints import Inheritance, TaskSnapshot
-from streamgrid.protocol.job_spec import JobSpec, TaskSpec
+from streamgrid.protocol.job_spec import JobSpec, TaskSpec, Wiring
 from streamgrid.protocol.status import Counters
 
 
@@ -60,7 +60,7 @@ def _inheritance(
 ) -> Inheritance | None:
     if not any(each.handles for each in own.values()):
         return None
-    before, after = _main(old)[0].wiring, new.wiring
+    before = _main(old)[0].wiring
     if any(
         each.state and not (each.divisible or old[n].uses in MERGING) for n, each in own.items()
     ):
@@ -70,12 +70,18 @@ def _inheritance(
         )
     earlier = next((each.inherited for each in own.values() if each.inherited), None)
     key, count = (earlier.key, len(earlier.shares)) if earlier else (before.key, before.parallelism)
+    if new.uses not in KEYLESS:
+        _check_keys(key, count, new.wiring)
+    in_order = sorted(own, key=lambda name: (_is_helper(old[name]), old[name].wiring.index))
+    return earlier or Inheritance(tuple(own[name].shares[0] for name in in_order), key)
+
+
+def _check_keys(key: Sequence[str], count: int, after: Wiring) -> None:
+    """The state was shared out among `count` instances by `key`."""
     if (count > 1 and not key) or (after.parallelism > 1 and not after.key):
         raise CannotRescaleError("has keyed state, and no key by which to deal that out")
     if key and after.key and key != after.key:
         raise CannotRescaleError("has state that was shared out by another key")
-    in_order = sorted(own, key=lambda name: (_is_helper(old[name]), old[name].wiring.index))
-    return earlier or Inheritance(tuple(own[name].shares[0] for name in in_order), key)
 
 
 def _is_helper(task: TaskSpec) -> bool:

@@ -21,9 +21,10 @@ from streamgrid.api.plan_hints import PlanHints, Traits
 from streamgrid.api.record_context import RecordContext
 from streamgrid.api.secret_context import SecretContext
 from streamgrid.errors import BadRecordError, ConfigError, OptionError, StreamgridError, TaskError
-from streamgrid.records.batch import JsonLines, Problems, Records, Reject, Values
+from streamgrid.records.batch import Problems, Records, Reject, Values
 from streamgrid.records.expressions.compiler import SecretOf
 from streamgrid.tasks.input_checks import record_batches
+from streamgrid.tasks.records import map_state
 from streamgrid.tasks.records.map_fields import FieldChanges
 
 MAX_CONCURRENCY = 10_000
@@ -62,13 +63,9 @@ async def map_records(
 ) -> None:
     """Sets, renames and drops fields, or replaces each record with what a function returns."""
     work = _prepare(ctx.secret, set, explode, rename, keep, drop, function, concurrency)
-    if left := ctx.state.get("left"):
-        ctx.lineage = left["trail"]
-        kind = JsonLines if left["json"] else Values
-        batch: Records = kind(
-            left["items"], left["source"], left["lines"], (), left.get("modified")
-        )
-        await _apply(ctx, work, batch, concurrency)
+    map_state.take_over(ctx)
+    while left := map_state.take_left(ctx):
+        await _apply(ctx, work, left, concurrency)
     is_concurrent = callable(work) and _is_async(work)
     async for batch in record_batches(ctx):
         if is_concurrent:
@@ -103,14 +100,7 @@ async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: in
             ctx.state.pop("left", None)
             return
         batch, records = batch[len(results) :], records[len(results) :]
-        ctx.state["left"] = {
-            "json": isinstance(batch, JsonLines),
-            "items": batch.items,
-            "source": batch.source,
-            "lines": list(batch.lines),
-            "modified": batch.modified,
-            "trail": ctx.lineage,
-        }
+        map_state.leave(ctx, batch)
         await ctx.safe_point()
 
 
