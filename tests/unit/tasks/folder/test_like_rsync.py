@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import suppress
 from itertools import count
@@ -10,7 +11,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.testbed.conversation import converse
@@ -107,6 +108,18 @@ class Editor:
         raise FileNotFoundError
 
 
+def run_rsync(*arguments):
+    """On a few trees rsync waits for ever, and there is then no reference."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*RSYNC, *arguments], start_new_session=True, **pipes) as rsync:
+        try:
+            out, err = rsync.communicate(timeout=10)
+        except subprocess.TimeoutExpired:
+            os.killpg(rsync.pid, signal.SIGKILL)
+            reject()
+    return subprocess.CompletedProcess(rsync.args, rsync.returncode, out, err)
+
+
 def without_links(tree):
     return {name: details[:-1] for name, details in tree.items()}
 
@@ -129,7 +142,7 @@ def test_a_sync_leaves_what_rsync_does(seed, delete, checksum, excludes):
             patterns = ["*.tmp", "a/b/"] * (excludes and bool(round))
             flags = ["--delete"] * delete + ["--checksum"] * checksum
             flags += [f"--exclude={each}" for each in patterns]
-            rsync = subprocess.run([*RSYNC, *flags, f"{source}/", theirs], capture_output=True)
+            rsync = run_rsync(*flags, f"{source}/", theirs)
             options = {"delete": delete, "checksum": checksum, "excludes": patterns}
             before = ours.exists() and snapshot(ours)
             foretold = converse(source, ours, dry_run=True, **options)
