@@ -21,7 +21,7 @@ from streamgrid.runner.state.large_state import EncodedState
 from streamgrid.spooling.spool import Spool
 from streamgrid.transport.security import certificates
 from streamgrid.transport.security.tls import Guest
-from tests.compatibility import cuts, saves
+from tests.compatibility import cuts, saves, syncs
 from tests.testbed.cluster import RELAY, Bed
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -67,9 +67,19 @@ async def make_keyed(sample, folder):
     (sample / "cluster.token").write_text(bed.token)
 
 
+async def make_aggregates(sample, folder):
+    async with Bed(folder, {"a": {}}) as bed:
+        await bed.client.stop(await halted(bed, "aggregates", "aggregates.yaml"))
+        await bed.coordinator.stop()
+    shutil.copytree(bed.state_dir / "coordinator", sample / "coordinator")
+    (sample / "cluster.token").write_text(bed.token)
+
+
 async def make(sample, folder):
-    (folder / "keyed").mkdir()
-    await make_keyed(sample / "keyed", folder / "keyed")
+    for name, make_part in {"keyed": make_keyed, "aggregates": make_aggregates}.items():
+        (folder / name).mkdir()
+        await make_part(sample / name, folder / name)
+    syncs.make(sample / "sync", folder)
     async with Bed(folder, {"a": {}, "b": {}, "r1": RELAY}) as bed:
         await bed.client.stop(await halted(bed, "stopped"))
         await unsettle(bed, await halted(bed, "active"))

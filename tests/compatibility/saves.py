@@ -1,13 +1,17 @@
-"""Built-in tasks that work on files, each saved part of the way.
+"""Built-in tasks that need no server, each saved part of the way.
 
-Their states hold paths, inodes and times, which no checkout can reproduce. A stored save has a
+Some states hold paths, inodes and times, which no checkout can reproduce. A stored save has a
 placeholder for each, and the files that the task had written by then.
 """
 
 import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import duckdb
 import msgspec
 
 from streamgrid.api import StopReason
@@ -25,13 +29,20 @@ BATCHES = [ROWS[start : start + 4] for start in range(0, len(ROWS), 4)]
 BLOCKS = [b"%d whole\nand %d cut " % (n, n) for n in range(6)]
 TABLE = b"n,text\n" + b"".join(b'%d,"two\nlines"\n' % n for n in range(40_000))
 """A file is read in blocks, and this one takes three."""
+ARRAY = b"[%b]" % b",".join(b'{"n": %d, "text": "a, ]"}' % n for n in range(30_000))
+TRACES = b"".join(b"%d failed\n  at one\n  at two\n" % n for n in range(30_000))
+PARQUET = Path(__file__).with_name("job").joinpath("rows.parquet").read_bytes()
+SYSLOG = [[{"line": f"{month} 31 12:00:00 h app: hi"}] for month in ("Oct", "Dec", "Jan") * 2]
+MULTILINE = {"format": "lines", "multiline": {"start": r"^\d"}}
+HOURLY = {"size": "1h", "time_field": "time", "lateness": "1h"}
+QUERY = "SELECT host, median(n) AS n FROM input GROUP BY host ORDER BY host"
 
 
 class Plan(NamedTuple):
     """Stored saves were made by these, so none may change."""
 
     task: str
-    path: str
+    path: str | None
     options: dict[str, Any]
     inputs: list | None = None
     given: dict[str, bytes] | None = None
@@ -43,7 +54,10 @@ class Plan(NamedTuple):
             os.utime(folder / name, (0, len(data)))  # or its two times could not be told apart
 
     def case(self, folder, **changes):
-        return Case(self.task, self.inputs, {"path": folder / self.path} | self.options | changes)
+        place = {"path": folder / self.path} if self.path else {}
+        if self.task == "sql.write":
+            place = {"url": f"sqlite:///{place['path']}"}
+        return Case(self.task, self.inputs, place | self.options | changes)
 
 
 PLANS = {
@@ -65,6 +79,23 @@ PLANS = {
         {"format": "jsonl", "roll": {"period": "1h", "time_field": "time"}},
         BATCHES,
     ),
+    "read-array": Plan("file.read", "in", {"format": "json"}, given={"in": ARRAY}),
+    "read-multiline": Plan("file.read", "in", MULTILINE, given={"in": TRACES}),
+    "read-parquet": Plan("file.read", "in", {"format": "parquet"}, given={"in": PARQUET}),
+    "write-parquet": Plan("file.write", "out.parquet", {"format": "parquet"}, BATCHES),
+    "roll-parquet": Plan(
+        "file.write",
+        "{period:%H}-{seq}.parquet",
+        {"format": "parquet", "roll": {"period": "1h", "time_field": "time"}},
+        BATCHES,
+    ),
+    "decode-multiline": Plan("decode", None, MULTILINE, [b"  more\n" + b for b in BLOCKS]),
+    "parse": Plan("parse", None, {"format": "syslog", "year": 2024}, SYSLOG),
+    "dedupe": Plan("dedupe", None, {"by": "host", "within": "1h", "time_field": "time"}, BATCHES),
+    "dedupe-for-good": Plan("dedupe", None, {"by": "n"}, BATCHES * 2),
+    "sql": Plan("sql", None, {"query": QUERY}, BATCHES),
+    "sql-windows": Plan("sql", None, {"query": QUERY, "window": HOURLY}, BATCHES),
+    "sql-write": Plan("sql.write", "out.db", {"table": "rows"}, BATCHES),
 }
 
 
@@ -79,6 +110,7 @@ async def make_save(plan, folder):
     return value_codec.encode(
         {
             "state": _replaced(save.decode_state(), placeholders, (str(folder), "$FOLDER")),
+            "keyed": save.keyed,
             "taken": save.taken,
             "counters": msgspec.to_builtins(save.counters),
             "emitted": len(output),
@@ -95,12 +127,12 @@ async def resume(plan, folder, stored):
         (folder / name).mkdir() if data is None else (folder / name).write_bytes(data)
     state = _replaced(stored["state"], _facts(folder), ("$FOLDER", str(folder)))
     counters = msgspec.convert(stored["counters"], Counters)
-    save = save_of(state, stored["taken"], counters)
+    save = save_of(state, stored["taken"], counters, stored.get("keyed", ()))
     return stored["emitted"], await run_to_end(plan, folder, save)
 
 
-def save_of(state, taken, counters):
-    return SavedTask(1, (), False, taken, counters, b"".join(EncodedState(state).chunks()))
+def save_of(state, taken, counters, keyed=()):
+    return SavedTask(1, (), False, taken, counters, b"".join(EncodedState(state).chunks()), keyed)
 
 
 async def run_to_end(plan, folder, origin=None):
@@ -117,6 +149,18 @@ def contents(folder):
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in sorted(folder.rglob("*"))
     }
+
+
+def meanings(folder):
+    """Like `contents`, with the rows of each file whose bytes are a library's choice."""
+    found = contents(folder)
+    for name in found:
+        if name.endswith(".parquet"):
+            found[name] = duckdb.read_parquet(str(folder / name)).fetchall()
+        elif name.endswith(".db"):
+            with closing(sqlite3.connect(folder / name)) as database:
+                found[name] = database.execute("SELECT * FROM rows").fetchall()
+    return found
 
 
 async def run(case, origin=None, parks_at=None):

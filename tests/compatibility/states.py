@@ -1,4 +1,4 @@
-"""What the connectors of release 0.1 save, part of the way. None of these may change.
+"""What the connectors save, as of the release that brought each. None of these may change.
 
 A state means nothing without its server, so each connector's own tests set one up to match.
 """
@@ -92,6 +92,12 @@ def s3_write(bucket, key, upload):
         "unsent": {2: [b"2" * _PART]},
         "tail": [b"tail, "],
     }
+
+
+def http_write():
+    """The task has split a refused batch in two, and has begun to gather the next."""
+    unsent = [[b'{"n":0}'], [b'{"n":1}', b'{"n":2}']]
+    return {"unsent": unsent, "gathered": [b'{"n":3}'], "taken": 1, "delivered": 1}
 
 
 def tcp_lines(spool):

@@ -5,6 +5,8 @@ import json
 import shutil
 import tarfile
 import zlib
+from contextlib import closing
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -20,14 +22,20 @@ from streamgrid.protocol.checkpoints import StateHandle
 from streamgrid.runner.state.large_state import EncodedState, StateAssembler
 from streamgrid.spooling.spool import Spool
 from streamgrid.state_dir import default_state_dir
+from streamgrid.tasks.folder.events import Receipt
+from streamgrid.tasks.folder.source.removal import Ledger, Remover
 from streamgrid.worker import monthly_traffic
 from streamgrid.worker.config import WorkerConfig
-from tests.compatibility import cuts, saves
+from tests.compatibility import cuts, saves, syncs
 from tests.compatibility.job.keyed_tasks import BLOCKS, block
 from tests.compatibility.sample import DAEMON, JOB, LARGE, SAMPLES, SPOOLED
 from tests.testbed.cluster import Bed
+from tests.testbed.conversation import converse
 
 WITH_RELAY_TASKS = pytest.mark.parametrize("old", ["0.1-via", "database-2-via"])
+WITH_SYNCS = pytest.mark.parametrize(
+    "sync", sorted(SAMPLES.glob("*/sync")), ids=lambda at: at.parent.name
+)
 
 
 @pytest.fixture(params=sorted(each.parent.name for each in SAMPLES.glob("*/spool")))
@@ -114,10 +122,19 @@ async def test_a_job_that_had_relay_tasks_is_wired_as_its_pipeline_is_now(tmp_pa
     assert addresses == {"a": 0, "b": 0, "r1": 1, "r2": 1}
 
 
-@pytest.mark.parametrize(("many", "one"), [(2, 1), (3, 2), (1, 1)])
+@pytest.mark.parametrize(
+    ("old", "many", "one"),
+    [
+        ("0.1-aggregates", 2, 1),
+        ("0.1-aggregates", 3, 2),
+        ("0.1-aggregates", 1, 1),
+        ("0.2/aggregates", 2, 1),
+        ("0.2/aggregates", 3, 2),
+    ],
+)
 @pytest.mark.slow
-async def test_every_kind_of_aggregate_goes_on_with_any_parallelism(tmp_path, many, one):
-    async with bed_from(SAMPLES / "0.1-aggregates", tmp_path, {"a": {}}) as bed:
+async def test_every_kind_of_aggregate_goes_on_with_any_parallelism(tmp_path, old, many, one):
+    async with bed_from(SAMPLES / old, tmp_path, {"a": {}}) as bed:
         assert "combined.partial.1" in (await bed.client.status("aggregates")).tasks
         variables = {"MANY": str(many), "ONE": str(one)}
         job = await bed.client.submit(
@@ -201,7 +218,7 @@ def test_a_large_state(sample):
 @pytest.mark.parametrize(
     "file", sorted(SAMPLES.glob("*/saves/*")), ids=lambda file: f"{file.parts[-3]}-{file.name}"
 )
-async def test_a_task_that_works_on_files_ends_as_if_it_had_never_stopped(file, tmp_path):
+async def test_a_saved_task_ends_as_if_it_had_never_stopped(file, tmp_path):
     plan, whole, resumed = saves.PLANS[file.name], tmp_path / "whole", tmp_path / "resumed"
     plan.set_up(whole)
     expected = await saves.run_to_end(plan, whole)
@@ -209,13 +226,33 @@ async def test_a_task_that_works_on_files_ends_as_if_it_had_never_stopped(file, 
     emitted, rest = await saves.resume(plan, resumed, file.read_bytes())
 
     assert rest == expected[emitted:]
-    assert saves.contents(resumed) == saves.contents(whole)
+    assert saves.meanings(resumed) == saves.meanings(whole)
 
 
 def test_video_is_cut_as_if_the_cutter_had_never_stopped(sample):
     stored = value_codec.decode((sample / "video.save").read_bytes())
     rest = cuts.run_to_end(stored["state"], stored["video"][stored["taken"] :])
     assert rest == cuts.run_to_end({}, stored["video"])[stored["emitted"] :] != []
+
+
+@WITH_SYNCS
+def test_the_files_in_a_journal_get_their_receipts(sync, tmp_path):
+    source, copy = syncs.fill(tmp_path / "source"), syncs.fill(tmp_path / "copy")
+    syncs.restore_journal(sync, source, copy)
+    done = converse(source, copy, has_receipts=True)
+    assert done.receipts == [
+        Receipt(name, len(data), sha256(data).digest()) for name, data in syncs.FILES.items()
+    ]
+    assert (done.tally.sent_bytes, list(copy.glob(".*"))) == (0, [])
+
+
+@WITH_SYNCS
+def test_a_ledger_still_says_what_a_destination_has(sync, tmp_path):
+    ledger = Ledger(Path(shutil.copy(sync / "removals.ledger1", tmp_path)), "run", 2)
+    with closing(Remover(None, b"$SOURCE", ledger)) as remover:
+        remover.begin("$DESTINATION")
+        for name, data in syncs.FILES.items():
+            assert remover.earlier_state(name, "$IDENTITY") == (len(data), 0)
 
 
 def test_a_spool(sample):

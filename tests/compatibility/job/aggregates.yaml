@@ -1,4 +1,4 @@
-# The sample 0.1-aggregates holds this job part of the way, so it must never change.
+# Stored samples hold this job part of the way, so it must never change.
 name: aggregates
 scheduler: static
 tasks:

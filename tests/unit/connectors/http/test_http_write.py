@@ -12,6 +12,7 @@ from streamgrid.dashboard.composer import checker
 from streamgrid.dashboard.composer.schema_fields import fields_of
 from streamgrid.tasks import find
 from streamgrid.testing import instance, run_task_async
+from tests.compatibility import states
 from tests.system.connectors.brokers.servers import privately_certified
 from tests.testbed import ROOT
 
@@ -188,3 +189,9 @@ def test_the_page_and_the_form(write, tmp_path):
     }
     assert fields["batch.time"].read("5s") == "5s"
     assert fields["headers"].read("X-Key: {secret: key}") == {"X-Key": {"secret": "key"}}
+
+
+async def test_a_released_state_goes_on():
+    async with serving() as server:
+        await states.go_on("http.write", states.http_write(), {"url": server.url}, [RECORDS[4:]])
+    assert server.first_arrivals == RECORDS
