@@ -18,6 +18,7 @@ MAX_HEAD = 2**16
 _H264, _HEVC = 0x1B, 0x24
 _VIDEO = (0x01, 0x02, _H264, _HEVC)
 _UNIT = re.compile(rb"\x00\x00\x01(.)", re.DOTALL)
+_GOP_AND_PICTURE = re.compile(rb"\x00\x00\x01\xb8...(.).*?\x00\x00\x01\x00(..)", re.DOTALL)
 _WRAP = 2**33
 _CRC = 4
 _UNTIMED_VIDEO = b"\0\0\1\xe0\0\0\x80\0\0"
@@ -176,6 +177,14 @@ def is_key_frame(pes: bytes, codec: int) -> bool | None:
             return is_key and has_parameters
         has_parameters |= is_parameters
     return None
+
+
+def leads_open_gop(pes: bytes, codec: int) -> bool:
+    """Whether this MPEG-2 key frame is shown after frames that need the GOP before it."""
+    if codec in (_H264, _HEVC) or not (match := _GOP_AND_PICTURE.search(pes)):
+        return False
+    is_closed, place = match[1][0] & 0x40, int.from_bytes(match[2]) >> 6
+    return not is_closed and place > 0
 
 
 def _streams(pmt: bytes) -> Iterator[bytes]:

@@ -200,6 +200,8 @@ class Frames:
                 is_flagged = mpegts.is_flagged_as_key(packet)
             head += mpegts.payload(packet)
             is_key = mpegts.is_key_frame(head, self._program.codec)
+            if is_key and mpegts.leads_open_gop(head, self._program.codec):
+                self._warn_once("unfit")
             if is_key is not None or len(head) > MAX_HEAD:
                 return bool(is_key), is_flagged
         return False, is_flagged

@@ -116,13 +116,21 @@ def test_padding_within_frames_does_not_divide_them():
     assert len(cut(b"".join(packets))) == FRAMES
 
 
-@pytest.mark.parametrize("options", [":intra-refresh=1", ":open-gop=1:bframes=2"])
+@pytest.mark.parametrize(
+    "options", [f"{X264}:intra-refresh=1", f"{X264}:open-gop=1:bframes=2", "-c:v mpeg2video -bf 2"]
+)
 def test_flagged_frames_do_where_there_are_no_clean_ones(options):
     warnings = []
-    pieces = cut(encode(X264 + options), 5000, warnings)
+    pieces = cut(encode(options), 5000, warnings)
     assert ["closed GOPs" in each for each in warnings] == [True]
     at = entries(pieces)[1]
     assert len(decode(pieces[at].lead_in + joined(pieces[at:]))[0]) > GOP
+
+
+def test_closed_gops_of_mpeg2_may_have_b_frames():
+    warnings = []
+    cut(encode(f"{CLEAN['mpeg2']} -bf 2 -flags +cgop"), warnings=warnings)
+    assert warnings == []
 
 
 def test_a_long_time_without_a_key_frame_is_warned_of():
