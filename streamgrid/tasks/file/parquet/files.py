@@ -20,6 +20,7 @@ from streamgrid.tasks.sql.results import Result
 _DAMAGED = "it is cut short, damaged, or not Parquet"
 _ROW_GROUP = 32 * 2**20
 _LEAST_BUFFER = 2**20
+_MOST_DIGITS = 38
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG, errno.ESTALE, errno.EROFS)
 
 
@@ -47,6 +48,7 @@ class ParquetFile(AbstractContextManager["ParquetFile"]):
     def read(self, descriptor: int, offset: int) -> tuple[list[str], Iterator[list[Any]]]:
         """The names of the columns, and batches of the records from this one on."""
         with _as_os_error(_DAMAGED):
+            self._refuse_long_decimals(descriptor)
             result = Result(self._connection.execute(f"FROM {_scan(descriptor)} OFFSET {offset:d}"))
 
         def batches() -> Iterator[list[Any]]:
@@ -58,6 +60,8 @@ class ParquetFile(AbstractContextManager["ParquetFile"]):
     def check(self, path: Path) -> None:
         with open(path, "rb", 0, opener=unfollowed) as file:
             self.count_rows(file.fileno())
+            with _as_os_error(_DAMAGED):
+                self._refuse_long_decimals(file.fileno())
 
     def write(
         self, descriptor: int, staged: Path, saved: Mapping[str, Any], original: Path | None = None
@@ -74,6 +78,16 @@ class ParquetFile(AbstractContextManager["ParquetFile"]):
                 f"COPY ({query}) TO {_path(descriptor)} (FORMAT parquet, COMPRESSION zstd, "
                 f"ROW_GROUP_SIZE {_rows_in_group(rows.fileno(), saved)}, USE_TMP_FILE false)"
             )
+
+    def _refuse_long_decimals(self, descriptor: int) -> None:
+        """DuckDB would read them as floats, and so drop most of their digits."""
+        query = f"SELECT name, precision FROM parquet_schema({_path(descriptor)})"
+        for name, digits in self._connection.execute(query).fetchall():
+            if (digits or 0) > _MOST_DIGITS:
+                raise OSError(
+                    f'its column "{name}" has decimals of {digits} digits, and at most '
+                    f"{_MOST_DIGITS} can be read exactly; write that column as text"
+                )
 
     def _appended(self, original: int, staged: int, saved: Mapping[str, Any]) -> str:
         """A query for the rows of both. A column that no one type holds exactly becomes JSON."""

@@ -184,6 +184,15 @@ def test_a_damaged_file_is_named(path, duck, damage):
         load(path.parent / "*")
 
 
+def test_decimals_that_would_lose_digits_are_refused(path, duck):
+    """DuckDB writes none, so the precision is raised in the footer, where 38 is an L."""
+    duck.sql("SELECT 1.25::DECIMAL(38, 2) AS price").write_parquet(str(path))
+    path.write_bytes(path.read_bytes().replace(b"\x15\x04\x15L", b"\x15\x04\x15P"))
+    for use in (load, lambda path: store(path, [{"price": 1}], if_exists="append")):
+        with pytest.raises(StreamgridError, match='column "price" has decimals of 40 digits'):
+            use(path)
+
+
 def test_files_stay_within_the_root(tmp_path, monkeypatch):
     store(outside := tmp_path / "outside.parquet", [{"a": 0}])
     (root := tmp_path / "root").mkdir()
