@@ -65,8 +65,8 @@ def _inheritance(
         each.state and not (each.divisible or old[n].uses in MERGING) for n, each in own.items()
     ):
         raise CannotRescaleError(
-            "has state that was shared out by another parallelism or key, and only keyed state "
-            "can be dealt out anew, not what a task keeps in ctx.state"
+            "has state that was shared out by another parallelism or key, and is not keyed state, "
+            "so it cannot be dealt out anew"
         )
     earlier = next((each.inherited for each in own.values() if each.inherited), None)
     key, count = (earlier.key, len(earlier.shares)) if earlier else (before.key, before.parallelism)
@@ -81,7 +81,11 @@ def _check_keys(key: Sequence[str], count: int, after: Wiring) -> None:
     if (count > 1 and not key) or (after.parallelism > 1 and not after.key):
         raise CannotRescaleError("has keyed state, and no key by which to deal that out")
     if key and after.key and key != after.key:
-        raise CannotRescaleError("has state that was shared out by another key")
+        raise CannotRescaleError(
+            f"has state that was shared out by another key, ({', '.join(key)}) and not "
+            f"({', '.join(after.key)}). To keep it, resume with one instance and no key, and stop "
+            "the job again before you set the new key"
+        )
 
 
 def _is_helper(task: TaskSpec) -> bool:

@@ -63,7 +63,7 @@ def test_a_watermark_can_be_dealt_out():
 @pytest.mark.parametrize(
     ("old", "fields", "new", "problem"),
     [
-        (instances(2), {"state": SMALL}, instances(3), "only keyed state"),
+        (instances(2), {"state": SMALL}, instances(3), "is not keyed state"),
         (instances(2), {}, instances(2, ("page",)), "another key"),
         (instances(2, ()), {}, instances(1), "no key"),
         (instances(1), {}, instances(2, ()), "no key"),
