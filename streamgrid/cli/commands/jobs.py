@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _TIME_TO_FAIL = 0.5
 """Lets a job that has not started fail, and say why, before the client gives up on it."""
+_EXPLAIN_AFTER = 10.0
 _timeout_option = partial(click.option, "--timeout", type=parse_duration, metavar="DURATION")
 
 
@@ -122,6 +123,7 @@ def stop(remote: Remote, job: str, now: bool, as_json: bool) -> None:
             job,
             lambda client, job: client.stop(job, now=now),
             "if a job can be resumed at all, --now stops it at its latest checkpoint",
+            "--now stops at the latest checkpoint, and what was done since is then done again",
         ),
         lambda: "the job still stops once it is saved; --now stops it at its latest checkpoint",
     )
@@ -152,7 +154,9 @@ def cancel(remote: Remote, job: str, discard: bool, as_json: bool) -> None:
             job,
             lambda client, job: client.cancel(job, discard=discard),
             "--discard ends it all the same, and loses that data",
-        )
+            "--discard ends the job at once, and loses that data",
+        ),
+        lambda: "the job still ends once it has delivered; --discard ends it at once",
     )
     if as_json:
         display.print_json(ended)
@@ -164,16 +168,25 @@ def cancel(remote: Remote, job: str, discard: bool, as_json: bool) -> None:
 
 
 def _with_hint(
-    job: str, request: "Callable[[AsyncClient, str], Awaitable[JobStatus]]", hint: str
+    job: str,
+    request: "Callable[[AsyncClient, str], Awaitable[JobStatus]]",
+    if_refused: str,
+    if_slow: str,
 ) -> "Callable[[AsyncClient], Awaitable[JobStatus]]":
-    """Adds to a refusal the flag that overrides it, since the coordinator knows no flags."""
+    """Names the flag that overrides a refusal or a wait, since the coordinator knows no flags."""
+    import asyncio
+
+    waiting = f"waiting for the data that is on its way; see `streamgrid why {job}`; {if_slow}"
 
     async def ask(client: "AsyncClient") -> "JobStatus":
         found = await client.status(job)
+        notice = asyncio.get_running_loop().call_later(_EXPLAIN_AFTER, say, waiting)
         try:
             return await request(client, found.id)
         except RequestError as refusal:
-            raise RequestError(f"{refusal}; {hint}") from None
+            raise RequestError(f"{refusal}; {if_refused}") from None
+        finally:
+            notice.cancel()
 
     return ask
 
