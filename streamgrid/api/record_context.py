@@ -111,8 +111,13 @@ class RecordContext(Context):
     def unpack(self, data: bytes) -> list[Any]: ...
 
     @abstractmethod
-    def top_up(self, latest: Records, size: int) -> Records:
+    def top_up(self, latest: Records, size: float) -> Records:
         """Adds like batches that have already arrived behind `latest`, up to `size` records."""
+
+    @property
+    @abstractmethod
+    def is_halting(self) -> bool:
+        """Whether the job is to stop, once the task has taken the input that is on its way."""
 
     @abstractmethod
     def tick(self, tick: Tick) -> None:

@@ -14,6 +14,7 @@ from streamgrid.records.windowing.watermarks import Live, SourceEvent, Tick
 from streamgrid.runner.context import batch_framing
 from streamgrid.transport.channel.sender_receiver import ChannelReceiver
 
+_decode_access = msgspec.msgpack.Decoder(Access).decode
 _decode_tick = msgspec.msgpack.Decoder(tuple[float, float, SourceEvent | None]).decode
 
 
@@ -50,20 +51,42 @@ class InputGate:
             if frame and frame.kind is Kind.TICK:
                 return self._tick(origin, frame)
             if frame and frame.kind is Kind.ACCESS:
-                return msgspec.msgpack.decode(frame.payload, type=Access)
+                return _decode_access(frame.payload)
             if frame:
                 self.origin, self.lineage = origin, self._lineage_of(origin, frame)
                 self.bytes_taken += len(frame.payload)
                 return FileBoundary() if frame.kind is Kind.BREAK else batch_framing.unpack(frame)
         return None
 
-    def top_up(self, batch: Records, size: int) -> Records:
-        """Joins the like batches behind `batch` to it, dropping ticks that need not arrive."""
-        receiver = self._inputs[self.origin]
+    def top_up(self, batch: Records, lineage: int | None, size: float) -> Records:
+        """Joins the like batches that are waiting to `batch`. It drops ticks that need not come."""
+        for origin in self._turns:
+            own = self._lineages[origin]
+            if origin == self.origin or lineage in own or not own:  # others keep their ticks
+                batch = self._top_up_from(origin, batch, lineage, size)
+        return batch
+
+    def take_notice(self) -> Access | Live | None:
+        """Takes what may overtake the records before it. `Live` may not, on its way to a window."""
+        for origin in self._turns:
+            receiver = self._inputs[origin]
+            if (frame := receiver.inbox.head) and frame.kind is Kind.ACCESS:
+                receiver.take()
+                return _decode_access(frame.payload)
+            event = frame and frame.kind is Kind.TICK and _read_tick(0, frame).source_event
+            if isinstance(event, Live) and not self._lineages[origin]:
+                receiver.take()
+                return event
+        return None
+
+    def _top_up_from(
+        self, origin: str, batch: Records, lineage: int | None, size: float
+    ) -> Records:
+        receiver = self._inputs[origin]
         while len(batch) < size and (frame := receiver.inbox.head):
             if frame.kind in (Kind.RECORDS, Kind.JSON_LINES):
                 more = batch_framing.unpack(frame)
-                same_lineage = self._lineage_of(self.origin, frame) == self.lineage
+                same_lineage = self._lineage_of(origin, frame) == lineage
                 if not (
                     isinstance(more, Records) and same_lineage and (both := batch.joined(more))
                 ):

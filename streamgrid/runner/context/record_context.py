@@ -81,8 +81,20 @@ class RunningRecordContext(RunningContext):
         records: list[Any] = value_codec.decode(data)
         return records
 
-    def top_up(self, latest: Records, size: int) -> Records:
-        return self._inputs.top_up(latest, size)
+    def top_up(self, latest: Records, size: float) -> Records:
+        while True:
+            latest = self._inputs.top_up(latest, self.lineage, size)
+            if (notice := self._inputs.take_notice()) is None:
+                return latest
+            if isinstance(notice, Live):
+                self._say_live(notice)
+            else:
+                self.restrict(notice)
+
+    @property
+    def is_halting(self) -> bool:
+        barriers = self._machine.barriers
+        return barriers.pending and barriers.round.halt
 
     def tick(self, tick: Tick) -> None:
         self._router.tick(tick)

@@ -7,6 +7,7 @@ records, in order, with no call left under way.
 import ast
 import asyncio
 import inspect
+import math
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -100,6 +101,9 @@ async def _apply(ctx: RecordContext, work: Work, batch: Records, concurrency: in
             ctx.state.pop("left", None)
             return
         batch, records = batch[len(results) :], records[len(results) :]
+        if ctx.is_halting and map_state.is_last(ctx):  # or `stop` would wait for the whole queue
+            batch = ctx.top_up(batch, math.inf)
+            records += batch[len(records) :].decoded()
         map_state.leave(ctx, batch)
         await ctx.safe_point()
 

@@ -30,6 +30,11 @@ def take_left(ctx: RecordContext) -> Records | None:
     return _restored(left)
 
 
+def is_last(ctx: RecordContext) -> bool:
+    """Whether the input comes next, after the batch at hand."""
+    return not ctx.state.get("inherited")
+
+
 def take_over(ctx: RecordContext) -> None:
     """Records go to the instance that has their key, or else each rest to one instance."""
     inherited, ctx.inherited = ctx.inherited, None

@@ -106,6 +106,31 @@ async def test_instances_run_in_their_own_processes_and_equal_keys_meet(make_bed
     assert len(set.union(*homes.values())) == 3
 
 
+@pytest.mark.slow
+async def test_a_slow_function_stops_with_its_backlog_and_is_rescaled(make_bed, write, out):
+    """At its slow pace the function would need minutes for what is on its way to it."""
+    bed, brake, count = await make_bed("a", "b"), write("brake", ""), 30_000
+    records = ({"n": n, "k": n % 9, "brake": str(brake)} for n in range(count))
+    tasks = {
+        "read": reading(write("in.jsonl", jsonl(records))),
+        "write": writing(out / "o", "call"),
+    }
+
+    async def submit(earlier, **instances):
+        call = {"uses": "map", "with": {"function": "usertasks:dawdle"}, "inputs": ["read"]}
+        pipeline = bed.write("job.yaml", {"tasks": tasks | {"call": call | instances}})
+        return await bed.client.submit(pipeline, resume=earlier)
+
+    job, written = None, 0
+    for parallelism in (1, 2):
+        job = await submit(job, parallelism=parallelism)
+        await bed.until(job, lambda now, written=written: now.tasks["write"].bytes_in > written)
+        written = (await bed.client.stop(job)).tasks["write"].bytes_in
+    brake.unlink()
+    await succeeded(bed, await submit(job, parallelism=3, key="k"))
+    assert sorted(record["n"] for record in lines_of(out / "o")) == [*range(count)]
+
+
 async def test_sums_taken_before_the_exchange_add_up(make_bed, write, out):
     bed = await make_bed("a", "b")
     write("in/0.jsonl", jsonl({"k": n % 3, "x": n} for n in range(3000)))
