@@ -11,6 +11,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 
 from streamgrid.errors import ConnectError, ProtocolError, cause_of
 from streamgrid.protocol.frames import Frame, FrameParser
@@ -74,7 +75,7 @@ class TlsConnection(Connection):
             except ssl.SSLWantWriteError:
                 self._loop.add_writer(self._fd, ready.set)
             except OSError as error:
-                self._clear_error_queue()
+                _clear_error_queue()
                 raise ConnectError(_cause_of(error)) from None
             await ready.wait()
             self._unwatch()
@@ -127,7 +128,7 @@ class TlsConnection(Connection):
         except ssl.SSLWantReadError:
             return filled, False
         except OSError:
-            self._clear_error_queue()
+            _clear_error_queue()
             if not filled:  # otherwise it is raised again once those bytes are delivered
                 raise
         return filled, True
@@ -160,7 +161,7 @@ class TlsConnection(Connection):
                     delay = self._limiter.note_sent(sent)
             self._cork(False)
         except OSError as error:
-            self._clear_error_queue()
+            _clear_error_queue()
             self._lose(_cause_of(error))
             return
         if delay:
@@ -186,15 +187,6 @@ class TlsConnection(Connection):
             self._sock.setsockopt(socket.IPPROTO_TCP, _CORK, on)
             self._corked = on
 
-    def _clear_error_queue(self) -> None:
-        """Keeps this connection's failure from breaking another one (CPython's gh-148594).
-
-        OpenSSL has one queue of errors for each thread, and blames what is left in it on whichever
-        connection next has to wait. The ssl module empties it as it begins a session.
-        """
-        sock, nowhere = self._sock, ssl.MemoryBIO()
-        sock.context.wrap_bio(nowhere, nowhere, sock.server_side, sock.server_hostname)
-
     def _hang_up(self) -> None:
         self._unwatch()
         self._unsent.clear()
@@ -205,6 +197,20 @@ class TlsConnection(Connection):
     def _unwatch(self) -> None:
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
+
+
+def _clear_error_queue() -> None:
+    """Keeps one connection's failure from breaking another (CPython's gh-148594).
+
+    OpenSSL has one queue of errors for each thread, and blames what is left in it on whichever
+    connection next has to wait. The ssl module empties it as it begins a session.
+    """
+    _spare_context().wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_side=True)
+
+
+@cache
+def _spare_context() -> ssl.SSLContext:
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 
 
 def _cause_of(error: Exception) -> str:
