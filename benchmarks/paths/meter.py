@@ -13,6 +13,8 @@ import time
 import zlib
 from typing import BinaryIO
 
+_MPTCP = 262
+"""IPPROTO_MPTCP, which a Python that was built with old headers lacks."""
 PORT = 5300
 _BLOCK = 2**15
 
@@ -38,7 +40,7 @@ def receive(source: BinaryIO) -> dict[str, object]:
 def open_end(sending: bool, host: str | None = None) -> BinaryIO:
     if not host:
         return sys.stdout.buffer if sending else sys.stdin.buffer
-    end = socket.socket(proto=socket.IPPROTO_MPTCP)
+    end = socket.socket(proto=_MPTCP)
     if sending:
         end.connect((host, PORT))
         return end.makefile("wb")
