@@ -12,11 +12,11 @@ BUFFERS = LIVE, BACKLOG = "live.shed", "live.backlog"
 PASSING_ON = (CUT, JOIN, LIVE, BACKLOG)
 PART_OF = {"aggregate.combine": "aggregate", "checksum.compare": "checksum"}
 """For each of the loader's other helpers, the type whose work it shares."""
-KEYLESS = ("map", "parse")
-"""Their state belongs to no key, so any instance can take it over."""
-MERGING = ("aggregate", "aggregate.combine", "dedupe", *KEYLESS)
+MAP = "map"
+"""Its state belongs to no key, so any instance can take that over."""
+MERGING = ("aggregate", "aggregate.combine", "dedupe", MAP)
 """When its parallelism changes, such a task takes over its own `ctx.state`, and its combiners'."""
-RUNNING_CODE = ("map", "exec")
+RUNNING_CODE = (MAP, "exec")
 """These run a user's function or command, and so may use the job's files."""
 BEYOND_ROOTS = (*RUNNING_CODE, "sql")
 """A worker cannot hold these to its roots. DuckDB does not promise to withstand a hostile query."""

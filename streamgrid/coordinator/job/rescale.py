@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import and_
 
-from streamgrid.pipeline.task_types import CUT, JOIN, KEYLESS, MERGING, PART_OF
+from streamgrid.pipeline.task_types import CUT, JOIN, MAP, MERGING, PART_OF
 from streamgrid.protocol.checkpoints import Inheritance, TaskSnapshot
 from streamgrid.protocol.job_spec import JobSpec, TaskSpec, Wiring
 from streamgrid.protocol.status import Counters
@@ -70,7 +70,7 @@ def _inheritance(
         )
     earlier = next((each.inherited for each in own.values() if each.inherited), None)
     key, count = (earlier.key, len(earlier.shares)) if earlier else (before.key, before.parallelism)
-    if new.uses not in KEYLESS:
+    if new.uses != MAP:
         _check_keys(key, count, new.wiring)
     in_order = sorted(own, key=lambda name: (_is_helper(old[name]), old[name].wiring.index))
     return earlier or Inheritance(tuple(own[name].shares[0] for name in in_order), key)

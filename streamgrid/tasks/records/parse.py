@@ -133,7 +133,6 @@ async def parse(
 ) -> None:
     """Turns a line of a log into fields, by a known format or by a regular expression."""
     options = _Options(format, pattern, types, extra, time_format, timezone, year)
-    _take_over(ctx)
     years = _Years(year, ctx.state)
     converters, parser = options.converters(), options.parser(years)
     if year and ctx.parallelism > 1:
@@ -201,12 +200,3 @@ def _has_only(batch: Records, field: str) -> bool:
     """Whether no record has more than the text, which is so for the lines of a file."""
     is_flat = isinstance(batch, Values) and "." not in field
     return is_flat and max(map(len, batch.items), default=0) <= 1
-
-
-def _take_over(ctx: RecordContext) -> None:
-    """After a rescaling, each source goes on from the latest month that any instance reached."""
-    inherited, ctx.inherited = ctx.inherited, None
-    for state in inherited.states if inherited else ():
-        for source, reached in state.get("months", {}).items():
-            months = ctx.state.setdefault("months", {})
-            months[source] = max(months.get(source, reached), reached)

@@ -83,9 +83,8 @@ def test_instances_must_all_have_finished_or_none():
         deal(saved, old, instances(3))
 
 
-@pytest.mark.parametrize("uses", ["map", "parse"])
 @pytest.mark.parametrize("key", [(), ("page",)])
-def test_a_task_that_takes_records_singly_needs_no_key(uses, key):
-    old = instances(2, (), uses)
-    dealt = deal(saved_by(old, keyed=None, state=SMALL), old, instances(3, key, uses))
+def test_map_needs_no_key(key):
+    old = instances(2, (), "map")
+    dealt = deal(saved_by(old, keyed=None, state=SMALL), old, instances(3, key, "map"))
     assert [share.state for share in dealt["count.2"].shares] == [SMALL] * 2

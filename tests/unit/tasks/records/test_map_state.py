@@ -1,4 +1,4 @@
-"""What `map` and `parse` take over from their earlier instances."""
+"""What `map` takes over from its earlier instances."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ import pytest
 from streamgrid.api.record_context import Inherited
 from streamgrid.records.batch import JsonLines, Values
 from streamgrid.records.partitioning import Partitioner
-from streamgrid.tasks.records import map_state, parse
+from streamgrid.tasks.records import map_state
 
 ROWS = [{"user": f"u{n % 5}", "n": n} for n in range(30)]
 
@@ -64,9 +64,3 @@ def test_a_function_that_has_dropped_everything_is_still_reported_once():
     silent = [{"dropped": 2}, {"dropped": 3}]
     assert [ctx.state.get("dropped") for ctx in rescaled(silent, 3)] == [5, None, None]
     assert not any("dropped" in ctx.state for ctx in rescaled([*silent, {"returned": True}], 3))
-
-
-def test_syslog_goes_on_from_the_latest_month_of_each_source():
-    ctx = instance([{"months": {"a": 24_299, "b": 7}}, {"months": {"a": 24_300}}, {}])
-    parse._take_over(ctx)
-    assert ctx.state == {"months": {"a": 24_300, "b": 7}}
