@@ -219,14 +219,14 @@ async def trickle(ctx: Context, path: str, gate: str) -> None:
     await ctx.emit(data[at:])
 
 
-async def dawdle(record: dict) -> dict:
+def dawdle(record: dict) -> dict:
     """Is slow for as long as the file that the record names exists."""
     if os.path.exists(record["brake"]):
         time.sleep(0.05)
     return {"n": record["n"], "k": record["k"]}
 
 
-def whereabouts(record: dict) -> dict:
+async def whereabouts(record: dict) -> dict:
     return record | {"pid": os.getpid()}
 
 
