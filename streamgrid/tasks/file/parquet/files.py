@@ -12,7 +12,15 @@ from typing import Any
 import duckdb
 
 from streamgrid.files.confinement import unfollowed
-from streamgrid.records.columns.types import NULL, Type, as_sql, distinct_names, literal, quoted
+from streamgrid.records.columns.types import (
+    MAX_DIGITS,
+    NULL,
+    Type,
+    as_sql,
+    distinct_names,
+    literal,
+    quoted,
+)
 from streamgrid.tasks.file.parquet.appending import changed_by_union, type_after, types_of
 from streamgrid.tasks.sql.database import Connection, connect, gist
 from streamgrid.tasks.sql.results import Result
@@ -20,7 +28,6 @@ from streamgrid.tasks.sql.results import Result
 _DAMAGED = "it is cut short, damaged, or not Parquet"
 _ROW_GROUP = 32 * 2**20
 _LEAST_BUFFER = 2**20
-_MOST_DIGITS = 38
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG, errno.ESTALE, errno.EROFS)
 
 
@@ -83,10 +90,10 @@ class ParquetFile(AbstractContextManager["ParquetFile"]):
         """DuckDB would read them as floats, and so drop most of their digits."""
         query = f"SELECT name, precision FROM parquet_schema({_path(descriptor)})"
         for name, digits in self._connection.execute(query).fetchall():
-            if (digits or 0) > _MOST_DIGITS:
+            if (digits or 0) > MAX_DIGITS:
                 raise OSError(
                     f'its column "{name}" has decimals of {digits} digits, and at most '
-                    f"{_MOST_DIGITS} can be read exactly; write that column as text"
+                    f"{MAX_DIGITS} can be read exactly; write that column as text"
                 )
 
     def _appended(self, original: int, staged: int, saved: Mapping[str, Any]) -> str:
